@@ -1,0 +1,113 @@
+"""Failures that a user is meant to read. Each has a cause, then a remedy, and needs no traceback."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+
+class Problem(Struct, frozen=True, kw_only=True):
+    """Something wrong with the machine or the set-up. A `notice` does not make the server degraded."""
+
+    code: str
+    message: str
+    remedy: str
+    severity: Literal["fault", "notice"] = "fault"
+
+
+class Failed(Struct, frozen=True, kw_only=True, tag="failed"):
+    """A `MoorageError` as a value: the terminal event of a reply that went wrong."""
+
+    code: str
+    cause: str
+    remedy: str = ""
+    details: dict[str, int | str] = {}
+
+    def error(self) -> "MoorageError":
+        kind = MoorageError.kinds.get(self.code, MoorageError)
+        return kind(self.cause, self.remedy, **self.details)
+
+
+class MoorageError(Exception):
+    """`details` holds what a dialect may need apart from the text, such as the `field` at fault."""
+
+    kinds: ClassVar[dict[str, type["MoorageError"]]] = {}
+    code: ClassVar[str] = "failed"
+    status: ClassVar[int] = 500
+
+    def __init_subclass__(cls) -> None:
+        MoorageError.kinds.setdefault(cls.code, cls)
+
+    def __init__(self, cause: str, remedy: str = "", **details: int | str) -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
+        self.details = details
+
+    def event(self) -> Failed:
+        return Failed(code=self.code, cause=self.cause, remedy=self.remedy, details=self.details)
+
+
+class BadRequestError(MoorageError):
+    code, status = "bad_request", 400
+
+
+class PromptTooLongError(BadRequestError):
+    """Its details are `prompt_tokens` and `limit`."""
+
+    code = "prompt_too_long"
+
+
+class UnauthorizedError(MoorageError):
+    code, status = "unauthorized", 401
+
+
+class ForbiddenError(MoorageError):
+    code, status = "forbidden", 403
+
+
+class NotFoundError(MoorageError):
+    code, status = "not_found", 404
+
+
+class TooLargeError(MoorageError):
+    code, status = "too_large", 413
+
+
+class UnavailableError(MoorageError):
+    """The request is sound, but cannot be served now: the policy cannot be met, or the server is stopping."""
+
+    code, status = "unavailable", 503
+
+
+class OverloadedError(UnavailableError):
+    """Its detail is `retry_after`, in seconds."""
+
+    code = "overloaded"
+
+
+class OutOfMemoryError(UnavailableError):
+    """An engine raises this when an allocation fails; core then reads free memory again and replans."""
+
+    code = "out_of_memory"
+
+
+class ChildCrashedError(MoorageError):
+    """Its detail is `log`, the child's last lines."""
+
+    code = "child_crashed"
+
+
+class ChildTimeoutError(MoorageError):
+    """Its detail is `log`, the child's last lines."""
+
+    code = "child_timeout"
+
+
+class BackendError(MoorageError):
+    """A backend cannot be opened. Its detail is `problem`, the problem code to report."""
+
+    code = "backend_failed"
+
+
+class ConfigError(MoorageError):
+    code = "bad_config"

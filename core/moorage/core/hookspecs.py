@@ -1,0 +1,164 @@
+"""Every hook. A docstring is the contract: where it runs, how results combine, what an exception does."""
+
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+
+import pluggy
+
+from moorage.core.types.engine import Engine
+from moorage.core.types.extensions import Command, DefaultSettings, Route
+from moorage.core.types.hardware import Backend, Device, Discovery
+from moorage.core.types.host import Host
+from moorage.core.types.models import Model, Progress
+from moorage.core.types.placement import Demand, Measure, Plan
+from moorage.core.types.prompts import ChatFormat, Tokenizer
+from moorage.core.types.settings import Config
+from moorage.core.types.status import Observation
+
+hookspec = pluggy.HookspecMarker("moorage")
+hookimpl = pluggy.HookimplMarker("moorage")
+
+
+@hookspec
+def moorage_discover_devices(config: Config) -> Discovery | None:
+    """List this provider's devices, with their free memory as it is now.
+
+    Runs in a probe, with a deadline: at the start, and whenever free memory must be read again.
+    All results count. Absent hardware is no problem: return None. An exception, crash or hang is
+    reported, and costs no other provider its devices. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_find_backends(config: Config, devices: Sequence[Device]) -> Sequence[Backend] | None:
+    """List candidate backends, each with the discovered devices that it claims.
+
+    Runs in a probe, after discovery. Look at files, but load nothing: core validates each claim.
+    All results count. An exception is reported as `plugin_failed`. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_load_backend(config: Config, backend: Backend) -> Engine | None:
+    """Open `backend`, or return None if it is for another engine.
+
+    Runs in a probe or a runner, once in the life of the process. The first answer wins. Raise
+    `BackendError` to give the verdict a problem code; any exception rejects the backend. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_plan_memory(demand: Demand, devices: Sequence[Device], measure: Measure) -> Plan | None:
+    """Lay a model out over `devices`, or return None to pass.
+
+    Runs in a probe, once for each candidate backend. `devices` are those that validated with it and that
+    the config allows, the CPU always among them; their `free_bytes` is the budget, before the reserve.
+    The first answer wins, and core checks it by a dry run of its own. An exception fails this load only.
+    Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_load_tokenizer(config: Config, model: Model) -> Tokenizer | None:
+    """Give a tokenizer for `model`, or return None to pass.
+
+    Runs in the runner, once after the load. The first answer wins; with none, the engine's own is used.
+    An exception fails this load only. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_load_chat_format(
+    config: Config, model: Model, metadata: Mapping[str, str], tokenizer: Tokenizer
+) -> ChatFormat | None:
+    """Give the way to render prompts and parse replies for `model`, or return None to pass.
+
+    Runs in the runner, once after a model that can generate is loaded. `metadata` is the model's own.
+    The first answer wins. An exception fails this load only. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_resolve_model(config: Config, reference: str, allow_paths: bool) -> Model | None:
+    """Find a model that is on this machine, or return None to pass.
+
+    Runs in the server, on a worker thread, for each request: keep it quick, and use no network. Unless
+    `allow_paths`, the reference came from an HTTP client and must never be taken for a path.
+    The first answer wins. An exception fails this request only. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_list_models(config: Config) -> Sequence[Model] | None:
+    """List the models that `moorage_resolve_model` would find by name.
+
+    Runs in the server, on a worker thread. All results count; of two with one name, the first is kept.
+    An exception is logged, and the other plugins' models are listed. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_fetch_model(
+    host: Host, reference: str, allowed_hosts: Sequence[str] | None
+) -> AsyncIterator[Progress] | None:
+    """Return an iterator that brings `reference` to this machine, or None to pass.
+
+    Runs in the server or the CLI, on the event loop: do not block. Raise `ForbiddenError` for a source
+    outside `allowed_hosts`, which is None on the command line. Core shares one fetch among all who ask
+    for the same reference. The first answer wins. An exception fails this fetch only. Added in 0.1.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_preview_model(
+    host: Host, reference: str, allowed_hosts: Sequence[str] | None, folder: str
+) -> Awaitable[Model] | None:
+    """Return an awaitable stand-in for a model that is not downloaded, or None to pass.
+
+    The stand-in need only survive a dry run. Write its files in `folder`, which core deletes afterwards.
+    In all else it is like `moorage_fetch_model`. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_default_settings(environment: Mapping[str, str]) -> DefaultSettings | None:
+    """Give settings that come from elsewhere. The config file wins over them.
+
+    Runs in the server and the CLI, each time the config is read. All results count.
+    An exception is reported as `plugin_failed`. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_register_routes(host: Host) -> Sequence[Route] | None:
+    """Add HTTP routes.
+
+    Runs in the server, once at the start. All results count; a route that is already claimed is reported
+    and left out. An exception is reported as `plugin_failed`. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_register_commands() -> Sequence[Command] | None:
+    """Add subcommands.
+
+    Runs on every use of the command line, `--help` included: import nothing heavy until a command runs.
+    Results and exceptions are treated as those of `moorage_register_routes` are. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_observe(event: Observation) -> None:
+    """Hear of something that happened.
+
+    Runs in the server, on the event loop: do not block. An exception is logged, and the other plugins
+    still hear. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_prepare_child() -> None:
+    """Import what a load will need, so that it need not wait.
+
+    Runs in the spare child, before that has a task or knows its devices: touch no driver. An exception is
+    ignored here, to be met again by whatever needs the import. Added in 0.1.
+    """

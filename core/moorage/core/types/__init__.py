@@ -1,0 +1,1 @@
+"""The values and interfaces that cross a hook or a process boundary."""

@@ -1,0 +1,178 @@
+"""What an engine plugin provides. All of it lives in child processes, never in the server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from moorage.core.errors import Failed, MoorageError
+from moorage.core.types.events import Finished, Text, Warned
+from moorage.core.types.hardware import DeviceKind
+from moorage.core.types.models import Model
+from moorage.core.types.options import Options
+from moorage.core.types.placement import Layout, Placement, Shape
+from moorage.core.types.prompts import Tokenizer
+from moorage.core.types.requests import Image
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Floats: TypeAlias = "NDArray[np.float32]"
+
+
+class EngineDevice(Struct, frozen=True, kw_only=True):
+    """A device as an engine shows it. Core matches it to a discovered one by kind (the CPU), UUID or PCI id."""
+
+    handle: str
+    """The engine's own name for it."""
+    name: str
+    kind: DeviceKind
+    family: str = ""
+    """Prefixes the id of a device that no provider claims: `metal` gives `metal:0`."""
+    uuid: str | None = None
+    pci: str | None = None
+    total_bytes: int = 0
+    free_bytes: int = 0
+
+
+Binding = Mapping[str, EngineDevice]
+"""The engine's devices, by the ids that a layout uses."""
+
+
+class Media(Protocol):
+    """An image, made ready for one loaded model."""
+
+    @property
+    def tokens(self) -> int:
+        """How much of the context it takes."""
+        ...
+
+    @property
+    def digest(self) -> bytes:
+        """Equal for equal images, so that a cached prefix may hold one."""
+        ...
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """One reply to generate. Core has checked that the prompt leaves room for a token."""
+
+    prompt: Sequence[int | Media]
+    tokenizer: Tokenizer
+    options: Options
+    emit: Callable[[Text | Warned | Finished | Failed], None]
+    """Takes whole characters, with stop strings cut off; then `Finished`, with the reply's tokens, or `Failed`."""
+    grammar: str | None = None
+    markers: frozenset[str] = frozenset()
+    """Control tokens to spell out in the reply. Others are left out."""
+    logprobs: int | None = None
+    scope: str = ""
+    """Jobs share a cached prefix only within one scope."""
+
+
+class Generation(Protocol):
+    """A prepared job. Its methods are called on the decode thread."""
+
+    def start(self) -> None: ...
+
+    def cancel(self) -> None:
+        """Free what it holds and emit nothing more. Harmless before the start or after the end."""
+        ...
+
+
+class Generator(Protocol):
+    def prepare(self, job: Job) -> Generation:
+        """Do the slow part, such as compiling the grammar, off the decode thread; or raise `BadRequestError`."""
+        ...
+
+    def step(self) -> bool:
+        """Advance every started job a little, on the decode thread. Return whether any is unfinished."""
+        ...
+
+
+class Embedder(Protocol):
+    @property
+    def max_tokens(self) -> int:
+        """The longest input. Core passes none that is longer, and none that is empty."""
+        ...
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        """One pooled row for each input, not normalised. Core joins the inputs of waiting requests."""
+        ...
+
+
+class Reranker(Protocol):
+    @property
+    def max_tokens(self) -> int: ...
+
+    def pair(self, query: Sequence[int], document: Sequence[int]) -> list[int]:
+        """Join the two, tokenized with nothing added, into the model's input. Called from any thread."""
+        ...
+
+    def score(self, pairs: Sequence[Sequence[int]]) -> Floats:
+        """One score for each pair."""
+        ...
+
+
+class LoadedModel(ABC):
+    """A model in memory. It sets whichever of the three abilities it has; its process's exit frees it."""
+
+    tokenizer: Tokenizer
+    metadata: Mapping[str, str] = MappingProxyType({})
+    """The model's own scalar metadata, in which a chat format finds its template."""
+    generator: Generator | None = None
+    embedder: Embedder | None = None
+    reranker: Reranker | None = None
+
+    @abstractmethod
+    def placement(self) -> Placement:
+        """Read back what is really allocated, and where."""
+
+    def resize(self, context: int) -> None:
+        """Rebuild the context, keeping the weights. Called on the decode thread while no job is started.
+
+        After an `OutOfMemoryError` the model must still work, at its old size. The abilities may be replaced.
+        """
+        raise MoorageError(
+            "This engine cannot resize a context.", "Set `context` in the config."
+        )
+
+    def prepare_image(self, image: Image) -> Media | None:
+        """Return None if the model cannot see; raise `BadRequestError` for a bad image. Any thread."""
+        return None
+
+
+class Engine(ABC):
+    """One backend, opened in this process."""
+
+    weight_types: Sequence[str] = ("f32",)
+    """The forms of weights that `multiply` takes. Core allows more error for any but `f32`."""
+
+    @abstractmethod
+    def devices(self) -> Sequence[EngineDevice]:
+        """Every device that this backend shows, the CPU included."""
+
+    @abstractmethod
+    def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
+        """Compute `inputs @ weights.T` on `device` and nowhere else. Rows are a multiple of 256 long."""
+
+    @abstractmethod
+    def supports(self, model: Model) -> bool: ...
+
+    @abstractmethod
+    def inspect(self, model: Model) -> Shape:
+        """Raise `MoorageError` for a model that is damaged, or of an unknown architecture."""
+
+    @abstractmethod
+    def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
+        """Count what `load` would allocate, without allocating it."""
+
+    @abstractmethod
+    def load(self, model: Model, layout: Layout, devices: Binding) -> LoadedModel:
+        """Raise `OutOfMemoryError` if an allocation fails."""
+
+    def quantize(self, source: str, target: str, quantization: str) -> bool:
+        """Write `source` again as `target`. Return False if this engine cannot."""
+        return False

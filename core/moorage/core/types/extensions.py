@@ -1,0 +1,104 @@
+"""How a plugin describes itself, and the routes, commands and settings that it adds."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from msgspec import Struct
+
+from moorage.core.errors import MoorageError, Problem
+from moorage.core.types.host import Host
+from moorage.core.types.requests import Caller
+from moorage.core.types.settings import Config, Settings
+
+if TYPE_CHECKING:
+    import httpx
+    from starlette.requests import Request
+    from starlette.responses import Response
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """A plugin may have one, as its attribute `manifest`."""
+
+    requires: str = ""
+    """The SDK versions that it works with, as in `>=0.1`."""
+    settings: type[Settings] | None = None
+    """The type of its `[plugins.NAME]` table."""
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    """An HTTP route. Core has checked the key and put a `Caller` in `request.state.caller`."""
+
+    path: str
+    """As Starlette spells it: `/v1/models/{name:path}`."""
+    handler: "Callable[[Request], Awaitable[Response]]"
+    methods: tuple[str, ...] = ("GET",)
+    access: Literal["open", "user", "admin"] = "user"
+    when: "Callable[[Mapping[str, str]], bool] | None" = None
+    """Shares the path: takes the requests whose headers pass this test, and leaves the rest."""
+    on_error: "Callable[[MoorageError], Response] | None" = None
+    """Puts a failure in the dialect's own shape, those that core raises before the handler included."""
+    uploads: bool = False
+    """Frees the body from the size limit, for a handler that streams it to disk."""
+
+
+class PluginInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    distribution: str
+    version: str
+    state: Literal["loaded", "disabled", "failed"]
+    problem: Problem | None = None
+
+
+class Invocation(Protocol):
+    """One run of a command."""
+
+    @property
+    def args(self) -> Namespace: ...
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def caller(self) -> Caller: ...
+
+    @property
+    def plugins(self) -> Sequence[PluginInfo]: ...
+
+    @property
+    def hook_order(self) -> Mapping[str, Sequence[str]]:
+        """For each hook, the plugins that implement it, in the order in which they are called."""
+        ...
+
+    def host(self) -> AbstractAsyncContextManager[Host]:
+        """A host of this command's own, which needs no server."""
+        ...
+
+    def server(self) -> "AbstractAsyncContextManager[httpx.AsyncClient | None]":
+        """A client for the running server, with its address and key set; None if there is none."""
+        ...
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    """A subcommand. A `MoorageError` that it raises is printed, and gives exit status 1."""
+
+    name: str
+    """One word, or a group and a word: `backend build`."""
+    help: str
+    run: Callable[[Invocation], Awaitable[int]]
+    configure: Callable[[ArgumentParser], object] | None = None
+    reports: bool = False
+    """Adds `--json`."""
+
+
+class DefaultSettings(Struct, frozen=True, kw_only=True):
+    """Settings from outside the config file."""
+
+    values: dict[str, dict[str, Any]] = {}
+    """By the variable that gave them, and spelt as in the file: `{"PORT": {"server": {"listen": ":80"}}}`."""
+    variables: tuple[str, ...] = ()
+    """Other environment variables that this plugin honours, so that they are not reported as unknown."""
+    prefixes: tuple[str, ...] = ()
+    """A variable that starts with one of these, and that no plugin honours, is reported as unknown."""
+    problems: tuple[Problem, ...] = ()

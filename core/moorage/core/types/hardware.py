@@ -1,0 +1,78 @@
+"""Devices, the backends that may drive them, and what validation found."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from moorage.core.errors import Problem
+
+CPU = "cpu"
+"""The id of the device that stands for the host's processors and RAM."""
+
+DeviceKind = Literal["cpu", "discrete", "integrated", "software", "remote"]
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """A device as its provider discovered it."""
+
+    id: str
+    """`cpu`, or the provider's prefix and a number: `cuda:0`."""
+    name: str
+    kind: DeviceKind
+    """An `integrated` device shares host RAM. A `software` one is used only where the config names it."""
+    total_bytes: int
+    free_bytes: int
+    uuid: str | None = None
+    pci: str | None = None
+    """Lower case, as in `0000:01:00.0`."""
+    architecture: str = ""
+    """What a build must cover, such as `8.6` or `gfx1100`."""
+    bandwidth: float = 0
+    """Memory bandwidth in bytes a second, or 0 where unknown. It ranks devices by speed."""
+    threads: int = 0
+    """How many threads are worth running; for the CPU only."""
+    visibility: dict[str, str] = {}
+    """Environment variables that show this device to a process. Core joins the values with commas."""
+    details: dict[str, str] = {}
+    """Facts for `doctor` to show, such as the driver's version."""
+    problems: tuple[Problem, ...] = ()
+    backends: tuple[str, ...] = ()
+    """The backends that computed a right answer on it. Core fills this and `usable`, whatever is given."""
+    usable: bool = False
+
+
+class Discovery(Struct, frozen=True, kw_only=True):
+    """What one provider found, and the problems that belong to no single device."""
+
+    devices: tuple[Device, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+
+class Backend(Struct, frozen=True, kw_only=True):
+    """A candidate way to compute. One that arrives with a fault is reported and never loaded."""
+
+    name: str
+    engine: str
+    """Lets the plugin that can open it know it, in `moorage_load_backend`."""
+    kind: str
+    """The family of devices that it drives, such as `cpu` or `cuda`."""
+    devices: tuple[str, ...] = ()
+    """The ids of the discovered devices that it claims."""
+    path: str | None = None
+    """Its folder; None for one that is built into the engine."""
+    fingerprint: str = ""
+    """Changes whenever its files do, so that it is validated again."""
+    details: dict[str, str] = {}
+    problems: tuple[Problem, ...] = ()
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    """The machine, after validation."""
+
+    devices: tuple[Device, ...] = ()
+    backends: tuple[Backend, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+    def all_problems(self) -> list[Problem]:
+        holders: list[Inventory | Device | Backend] = [self, *self.devices, *self.backends]
+        return list(dict.fromkeys(problem for holder in holders for problem in holder.problems))

@@ -1,0 +1,121 @@
+"""What core offers to a plugin's routes, commands and model sources."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol, TypeVar
+
+from moorage.core.types.engine import Engine
+from moorage.core.types.events import Embeddings, Event, Result, Scores
+from moorage.core.types.hardware import Backend, Inventory
+from moorage.core.types.models import Model, Progress
+from moorage.core.types.placement import Plan
+from moorage.core.types.requests import Caller, EmbedRequest, GenerateRequest, Request, RerankRequest
+from moorage.core.types.settings import CacheType, Config
+from moorage.core.types.status import Status
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+
+
+class Reply(Protocol):
+    """The events of one reply. Reading never raises: the last event is `Finished` or `Failed`."""
+
+    def __aiter__(self) -> AsyncIterator[Event]: ...
+
+    async def __anext__(self) -> Event: ...
+
+    @property
+    def ready(self) -> bool:
+        """Whether the next event is already here, so that it can share a write with this one."""
+        ...
+
+    def close(self) -> None:
+        """Cancel the request if it is unfinished. Whoever asked for the reply must call this."""
+        ...
+
+
+class Probe(Protocol):
+    """What a function has at hand when it runs in a child process."""
+
+    @property
+    def config(self) -> Config: ...
+
+    def open_engine(self, backend: Backend) -> Engine:
+        """A process can open one backend only."""
+        ...
+
+    def report(self, progress: Progress) -> None: ...
+
+
+class Host(Protocol):
+    """Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work."""
+
+    @property
+    def config(self) -> Config:
+        """The settings in force now; a reload replaces them."""
+        ...
+
+    def generate(self, request: GenerateRequest, caller: Caller) -> Reply: ...
+
+    async def embed(self, request: EmbedRequest, caller: Caller) -> Embeddings: ...
+
+    async def rerank(self, request: RerankRequest, caller: Caller) -> Scores: ...
+
+    async def count_tokens(self, request: GenerateRequest, caller: Caller) -> Result:
+        """Render and tokenize the prompt, however long; the count is in `usage`."""
+        ...
+
+    async def tokenize(self, model: str, text: str, caller: Caller) -> Sequence[int]: ...
+
+    async def detokenize(self, model: str, tokens: Sequence[int], caller: Caller) -> str: ...
+
+    async def load(self, request: Request, caller: Caller) -> Result: ...
+
+    async def unload(self, model: str, caller: Caller) -> Sequence[str]:
+        """Unload a model once its running requests end. Returns warnings, as for one that is pinned."""
+        ...
+
+    async def resolve(self, reference: str, caller: Caller) -> Model:
+        """Find a model by name, alias or (for a local caller) path, with its settings filled in."""
+        ...
+
+    async def models(self) -> Sequence[Model]: ...
+
+    def fetch(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
+        """Bring a model to this machine, after which `reference` resolves."""
+        ...
+
+    async def plan(
+        self,
+        reference: str,
+        caller: Caller,
+        *,
+        context: int | None = None,
+        parallel: int | None = None,
+        kv_cache: CacheType | None = None,
+    ) -> Plan:
+        """Say where a model would go, even one that is not downloaded. Loads and evicts nothing."""
+        ...
+
+    async def inventory(self) -> Inventory:
+        """The validated machine, with free memory as it is now."""
+        ...
+
+    async def validate(self, backend: Backend) -> Inventory:
+        """Try a backend that is not installed on every device that it shows. Nothing is remembered."""
+        ...
+
+    def status(self) -> Status: ...
+
+    async def in_child(
+        self,
+        function: Callable[[Probe, _A], _R],
+        argument: _A,
+        *,
+        seconds: float | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> _R:
+        """Run a module-level function in a child process, for at most `seconds`.
+
+        The argument and the result travel by msgspec, as the function's annotations describe them.
+        """
+        ...

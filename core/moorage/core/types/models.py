@@ -1,0 +1,62 @@
+"""Models, as their sources describe them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from moorage.core.errors import Problem
+from moorage.core.types.options import Options
+from moorage.core.types.requests import Message
+from moorage.core.types.settings import ModelSettings
+
+Capability = Literal["completion", "tools", "thinking", "insert", "vision", "embedding", "rerank"]
+
+
+class ModelDetails(Struct, frozen=True, kw_only=True):
+    """What can be told of a model without loading it."""
+
+    format: str
+    family: str = ""
+    parameters: int = 0
+    quantization: str = ""
+    context_length: int = 0
+    embedding_length: int = 0
+    capabilities: tuple[Capability, ...] = ()
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    """A model on this machine. One with a fault among its `problems` is listed, and refuses to load."""
+
+    name: str
+    files: tuple[str, ...]
+    """The weights: one path, or each shard in order."""
+    digest: str
+    """64 hex digits that stay the same until the model changes, and differ between models."""
+    size_bytes: int
+    modified: datetime
+    details: ModelDetails
+    projector: str | None = None
+    adapters: tuple[str, ...] = ()
+    draft: str | None = None
+    """The file of a smaller model that proposes tokens for this one."""
+    template: str | None = None
+    """A template kept beside the weights. `settings.template` wins over it."""
+    system: str = ""
+    messages: tuple[Message, ...] = ()
+    """Turns that open every conversation."""
+    options: Options = Options()
+    license: str = ""
+    problems: tuple[Problem, ...] = ()
+    settings: ModelSettings = ModelSettings()
+    """Core fills this in from the config."""
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """A step of a long task. Steps with the same `digest`, or else the same `status`, share one bar."""
+
+    status: str
+    digest: str = ""
+    completed: int = 0
+    total: int = 0
+    """In bytes; 0 where the step has no size."""

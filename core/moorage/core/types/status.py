@@ -1,0 +1,96 @@
+"""What the server is doing: a snapshot to show, and events to observe."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from moorage.core.errors import Problem
+from moorage.core.types.events import Usage
+from moorage.core.types.models import ModelDetails
+from moorage.core.types.placement import Placement
+
+
+class LoadedStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    digest: str
+    details: ModelDetails
+    pid: int
+    placement: Placement
+    """As read back from the engine."""
+    expires_at: datetime | None
+    """None for a model that stays for ever."""
+    running: int
+    waiting: int
+
+
+class RequestStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    model: str
+    key: str
+    client: str
+    running: bool
+    """False while it waits for its model or a slot."""
+    seconds: float
+
+
+class RecentWarning(Struct, frozen=True, kw_only=True):
+    """Kept because many clients drop the warnings in a reply."""
+
+    model: str
+    key: str
+    client: str
+    code: str
+    message: str
+    count: int
+    last_seen: datetime
+
+
+class KeyUsage(Struct, frozen=True, kw_only=True):
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    models: tuple[LoadedStatus, ...] = ()
+    requests: tuple[RequestStatus, ...] = ()
+    warnings: tuple[RecentWarning, ...] = ()
+    usage: dict[str, KeyUsage] = {}
+    """By the name of the API key, since the server started."""
+    problems: tuple[Problem, ...] = ()
+    """Of the machine, the plugins, the settings and the loaded models. Any fault means degraded."""
+    tokens_per_second: float = 0
+    """Generated over the last few seconds, by all models together."""
+
+
+class RequestEnded(Struct, frozen=True, kw_only=True, tag="request_ended"):
+    model: str
+    """Empty where no such model exists, so that clients cannot invent labels."""
+    kind: str
+    key: str
+    outcome: str
+    """`ok`, `cancelled`, or the error's code."""
+    usage: Usage
+    first_token_seconds: float | None = None
+
+
+class ModelLoaded(Struct, frozen=True, kw_only=True, tag="model_loaded"):
+    model: str
+    cause: str
+    placement: Placement
+    seconds: float
+
+
+class ContextResized(Struct, frozen=True, kw_only=True, tag="context_resized"):
+    model: str
+    cause: str
+    placement: Placement
+
+
+class ModelUnloaded(Struct, frozen=True, kw_only=True, tag="model_unloaded"):
+    model: str
+    cause: str
+
+
+Observation = RequestEnded | ModelLoaded | ContextResized | ModelUnloaded
+"""Causes are single words, fit for a label. Later versions may add kinds: ignore those you do not know."""

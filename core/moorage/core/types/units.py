@@ -1,0 +1,26 @@
+"""Numbers that the config file may spell with a unit. Once read, they are plain numbers."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Bytes = Annotated[int, Meta(ge=0, extra={"unit": "bytes"})]
+"""`"1GiB"`, `"512 MB"`, or a number of bytes."""
+
+Seconds = Annotated[float, Meta(ge=0, extra={"unit": "seconds"})]
+"""`"30s"`, `"1h30m"`, `"forever"` (infinity), or a number of seconds."""
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1, extra={"unit": "count"})]
+"""`"32k"` (32,768), or a number."""
+
+FilePath = Annotated[str, Meta(extra={"unit": "path"})]
+"""`~` is expanded, and a relative path starts at the config file's folder."""
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+def format_bytes(count: float) -> str:
+    """As messages spell a size: `9.1 GiB`, `138 MiB`."""
+    if count >= GIB:
+        return f"{count / GIB:.1f} GiB"
+    return f"{count / MIB:.0f} MiB" if count >= MIB else f"{count / KIB:.0f} KiB"

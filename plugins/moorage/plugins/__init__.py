@@ -1,0 +1,1 @@
+"""The built-in plugins. Each loads by entry point and imports only `moorage.sdk`."""
