@@ -1,0 +1,88 @@
+"""From files to a `Model`."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from moorage.sdk import Capability, Model, ModelDetails, MoorageError, Problem
+from moorage.sdk.gguf.header import DamagedError
+from moorage.sdk.gguf.summary import Summary, summarize, template_capabilities
+
+
+def describe(
+    name: str,
+    files: Sequence[Path],
+    *,
+    projector: Path | None = None,
+    template: str | None = None,
+    home: str | None = None,
+) -> Model:
+    """The model whose weights are `files`, each shard in order.
+
+    Raises `NotFoundError` for a file that is missing, and `DamagedError` for one that is unsound, is no
+    model, or lacks its fellow shards. `home` is as for `summarize`.
+    """
+    everything = [*files, projector] if projector else list(files)
+    summaries = [summarize(path, home) for path in everything]
+    shards = summaries[: len(files)]
+    _check_whole(files, shards)
+    stats = [path.stat() for path in everything]
+    details = structs.replace(
+        shards[0].details,
+        parameters=sum(shard.details.parameters for shard in shards),
+        capabilities=_capabilities(shards[0].details, template, sees=projector is not None),
+    )
+    return Model(
+        name=name,
+        files=tuple(map(str, files)),
+        digest=hashlib.sha256("".join(summary.fingerprint for summary in summaries).encode()).hexdigest(),
+        size_bytes=sum(stat.st_size for stat in stats),
+        modified=datetime.fromtimestamp(max(stat.st_mtime for stat in stats), UTC),
+        details=details,
+        projector=str(projector) if projector else None,
+        template=template,
+        problems=tuple(shard.problem for shard in shards if shard.problem),
+    )
+
+
+def unusable(name: str, path: Path, error: MoorageError) -> Model:
+    """Stands in the list for the model at `path` that `describe` refused, and says why."""
+    try:
+        stat = path.stat()
+        size, modified = stat.st_size, stat.st_mtime
+    except OSError:
+        size, modified = 0, 0
+    code = "model_damaged" if isinstance(error, DamagedError) else "model_missing"
+    return Model(
+        name=name,
+        files=(str(path),),
+        digest=hashlib.sha256(os.fsencode(path)).hexdigest(),
+        size_bytes=size,
+        modified=datetime.fromtimestamp(modified, UTC),
+        details=ModelDetails(format="gguf"),
+        problems=(Problem(code=code, message=error.cause, remedy=error.remedy),),
+    )
+
+
+def _check_whole(files: Sequence[Path], shards: Sequence[Summary]) -> None:
+    if shards[0].role != "model":
+        raise DamagedError(
+            f"{files[0]} is a model's {shards[0].role}, not a model.", "Name the model that it belongs to."
+        )
+    for number, (path, shard) in enumerate(zip(files, shards, strict=True), 1):
+        if (shard.shard, shard.shards) != (number, len(files)):
+            raise DamagedError(
+                f"{path} is shard {shard.shard} of {shard.shards}, not {number} of {len(files)}.",
+                "Keep every shard in one folder, named as in `m-00001-of-00003.gguf`.",
+            )
+
+
+def _capabilities(details: ModelDetails, template: str | None, *, sees: bool) -> tuple[Capability, ...]:
+    if "completion" not in details.capabilities:
+        return details.capabilities
+    vision: list[Capability] = ["vision"] if sees else []
+    return tuple(dict.fromkeys([*details.capabilities, *template_capabilities(template or ""), *vision]))

@@ -1,0 +1,138 @@
+"""The little that listing needs to know of one file, remembered until the file changes."""
+
+import contextlib
+import hashlib
+import math
+import os
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from moorage.sdk import Capability, ModelDetails, Problem
+from moorage.sdk.files import Stamp, stamp_of, write_atomically
+from moorage.sdk.gguf.header import Header, read_header, unreadable
+from moorage.sdk.gguf.kinds import QUANTIZATIONS
+from moorage.sdk.gguf.layouts import foreign_layout
+
+_VERSION = 1  # raise it whenever a file would be summarised differently
+_RANK_POOLING = 4
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+_TEMPLATE_SIGNS: dict[Capability, tuple[str, ...]] = {
+    "tools": ("tools", "tool_call", ".Tools"),
+    "thinking": ("<think>", "enable_thinking", "reasoning_content", ".Think", "<|channel|>", "[THINK]"),
+    "insert": (".Suffix",),
+}
+_INFILL_KEYS = ("tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id")
+
+Role = Literal["model", "projector", "adapter"]
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    role: Role
+    details: ModelDetails
+    fingerprint: str
+    """A hash of the header, the size and blocks spread over the weights. Copies of a file share it."""
+    shard: int
+    """Which of `shards` files this is, from 1."""
+    shards: int
+    has_template: bool
+    problem: Problem | None
+
+
+class _Note(msgspec.Struct):
+    version: int
+    stamp: Stamp
+    summary: Summary
+
+
+def summarize(path: Path, home: str | None = None) -> Summary:
+    """Raise as `read_header` does. Given Moorage's `home`, the answer also outlives this process."""
+    try:
+        return _remembered(path, stamp_of(path), home)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def template_capabilities(template: str) -> list[Capability]:
+    return [name for name, signs in _TEMPLATE_SIGNS.items() if any(sign in template for sign in signs)]
+
+
+@lru_cache(maxsize=4096)
+def _remembered(path: Path, stamp: Stamp, home: str | None) -> Summary:
+    if home is None:
+        return _read(path)
+    note_path = Path(home, "cache", "headers", hashlib.sha256(os.fsencode(path)).hexdigest()[:32])
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        note = msgspec.json.decode(note_path.read_bytes(), type=_Note)
+        if (note.version, note.stamp) == (_VERSION, stamp):
+            return note.summary
+    summary = _read(path)
+    with contextlib.suppress(OSError):  # a full or read-only disk costs only time
+        write_atomically(note_path, msgspec.json.encode(_Note(_VERSION, stamp, summary)), durable=False)
+    return summary
+
+
+def _read(path: Path) -> Summary:
+    header = read_header(path)
+    role = _role(header)
+    return Summary(
+        role=role,
+        details=ModelDetails(
+            format="gguf",
+            family=header.architecture,
+            parameters=sum(math.prod(tensor.shape) for tensor in header.tensors),
+            quantization=_quantization(header),
+            context_length=header.number(f"{header.architecture}.context_length"),
+            embedding_length=header.number(f"{header.architecture}.embedding_length"),
+            capabilities=_capabilities(header),
+        ),
+        fingerprint=_fingerprint(path, header),
+        shard=header.number("split.no") + 1,
+        shards=header.number("split.count") or 1,
+        has_template="tokenizer.chat_template" in header.metadata,
+        problem=foreign_layout(header) if role == "model" else None,
+    )
+
+
+def _role(header: Header) -> Role:
+    if header.text("general.type") == "adapter":
+        return "adapter"
+    is_projector = header.architecture == "clip" or header.text("general.type") in ("mmproj", "projector")
+    return "projector" if is_projector else "model"
+
+
+def _quantization(header: Header) -> str:
+    if "general.file_type" in header.metadata and header.number("general.file_type") in QUANTIZATIONS:
+        return QUANTIZATIONS[header.number("general.file_type")]
+    sizes = Counter[str]()
+    for tensor in header.tensors:
+        sizes[tensor.type] += tensor.size_bytes
+    return max(sizes, key=sizes.__getitem__, default="")
+
+
+def _capabilities(header: Header) -> tuple[Capability, ...]:
+    pooling = header.number(f"{header.architecture}.pooling_type")
+    if pooling == _RANK_POOLING or any(t.name in ("cls.weight", "cls.output.weight") for t in header.tensors):
+        return ("rerank",)
+    if pooling or header.metadata.get(f"{header.architecture}.attention.causal") is False:
+        return ("embedding",)
+    template = header.text("tokenizer.chat_template") + header.text("tokenizer.chat_template.tool_use")
+    infill: list[Capability] = ["insert"] if any(key in header.metadata for key in _INFILL_KEYS) else []
+    return ("completion", *template_capabilities(template), *infill)
+
+
+def _fingerprint(path: Path, header: Header) -> str:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        while block := file.read(min(header.data_offset - file.tell(), 256 * 1024)):
+            digest.update(block)
+        span = max(size - header.data_offset - _SAMPLE_BYTES, 0)
+        for sample in range(_SAMPLES):
+            file.seek(header.data_offset + span * sample // (_SAMPLES - 1))
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
