@@ -1,0 +1,84 @@
+"""A request's body as a JSON object, whatever its Content-Type says: `curl -d` calls it a form."""
+
+import asyncio
+import json
+import re
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+
+from moorage.sdk import KIB, BadRequestError, Limits, Warned
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_INLINE_BYTES = 256 * KIB
+_REPAIRED = Warned(
+    "invalid_unicode",
+    "The body held bytes that are not UTF-8, or half of a surrogate pair. Each was read as U+FFFD.",
+)
+
+
+async def read_json(request: Request, limits: Limits) -> tuple[dict[str, Any], list[Warned]]:
+    """`decode_json` of the request's body. A large one is decoded on a thread, so that replies keep flowing."""
+    data = await request.body()
+    if len(data) <= _INLINE_BYTES:
+        return decode_json(data, limits.nesting)
+    return await asyncio.to_thread(decode_json, data, limits.nesting)
+
+
+def decode_json(data: bytes, nesting: int) -> tuple[dict[str, Any], list[Warned]]:
+    """The object in `data`, and a warning if its text needed repair. Raises only `BadRequestError`."""
+    if not data or data.isspace():
+        raise BadRequestError("The request has no body.", "Send a JSON object.")
+    try:
+        value, repaired = _decode(data)
+    except RecursionError:
+        raise _too_deep(nesting) from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise BadRequestError(f"The body is not valid JSON, at {place}.", f"{error.msg}.") from error
+    except ValueError as error:
+        raise BadRequestError(
+            "The body is not valid JSON: a number is not finite, or is too long.", "Send ordinary numbers."
+        ) from error
+    if not isinstance(value, dict):
+        raise BadRequestError("The body is JSON, but not an object.", 'Send one, as in {"model": "NAME"}.')
+    if _is_deeper(value, nesting):
+        raise _too_deep(nesting)
+    return value, [_REPAIRED] if repaired else []
+
+
+def _decode(data: bytes) -> tuple[Any, bool]:
+    try:
+        return msgspec.json.decode(data), False
+    except ValueError:
+        return _decode_forgivingly(data)
+
+
+def _decode_forgivingly(data: bytes) -> tuple[Any, bool]:
+    """Takes a BOM, UTF-16, and the lone surrogate that JavaScript leaves when it cuts an emoji in two."""
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "replace")
+    plain = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
+    plain, surrogates = _SURROGATE.subn("\ufffd", plain)
+    return msgspec.json.decode(plain), surrogates > 0 or text != data.decode(encoding, "ignore")
+
+
+def _is_deeper(value: dict[str, Any], nesting: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(nesting):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _too_deep(nesting: int) -> BadRequestError:
+    return BadRequestError(
+        f"The body is nested more than {nesting} levels deep.", "Flatten it, or raise limits.nesting."
+    )

@@ -1,0 +1,192 @@
+"""Reading other people's JSON into structs, so that nothing in it is ignored in silence.
+
+A struct lists every field that its API has, and says of those that Moorage does not act on why not:
+
+    class Body(Wire, kw_only=True):
+        model: str
+        user: Harmless = None
+        store: Annotated[Any, ignored("Nothing is stored.")] = None
+        audio: Annotated[Any, refused("Only text is generated.")] = None
+"""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, inspect
+
+from moorage.sdk import BadRequestError, Warned
+
+_T = TypeVar("_T")
+_MOST_WARNINGS = 16
+_INDEX = re.compile(r"\[\d+\]")
+
+Harmless = Annotated[Any, Meta(extra={"harmless": True})]
+"""A field that cannot change the answer. It is accepted without a word."""
+
+
+def ignored(why: str) -> Meta:
+    """Marks a field that earns a warning, unless it is false."""
+    return Meta(extra={"ignored": why})
+
+
+def refused(why: str) -> Meta:
+    """Marks a field that gets 400, unless it is false, since the answer would be wrong without it."""
+    return Meta(extra={"refused": why})
+
+
+class Wire(Struct, frozen=True):
+    """An object in a request. In a union, `type` tells the members apart."""
+
+    implied: ClassVar[bool] = False
+    """Whether an object with no `type` is of this kind."""
+
+
+def quoted(value: object) -> str:
+    """A name that a client sent, made short and plain enough for a message."""
+    text = str(value)
+    return json.dumps(text if len(text) <= 80 else f"{text[:77]}...")
+
+
+class FieldReader:
+    """Reads the objects of one request, and gathers the warnings that they earn."""
+
+    def __init__(self, warnings: Iterable[Warned] = ()) -> None:
+        self._warnings = dict.fromkeys(warnings)
+        self._unknown_places: set[str] = set()
+
+    @property
+    def warnings(self) -> tuple[Warned, ...]:
+        return tuple(self._warnings)
+
+    def warn(self, code: str, message: str) -> None:
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings[Warned(code, message)] = None
+        elif Warned(code, message) not in self._warnings:
+            self._warnings[Warned("more_warnings", "More fields than these are amiss.")] = None
+
+    def read(self, kind: type[_T], value: object, path: str = "") -> _T:
+        """Convert `value`, which was found at `path`, or raise a `BadRequestError` that names the field.
+
+        A null or empty value stands for an absent one, and a name's case does not matter.
+        """
+        try:
+            return msgspec.convert(self._tidy(value, _describe(kind), path), kind, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise _invalid(error, path) from error
+
+    def _tidy(self, value: object, info: inspect.Type, path: str) -> object:
+        choices = _choices(info)
+        if isinstance(value, dict):
+            structs = [choice for choice in choices if isinstance(choice, inspect.StructType)]
+            return self._tidy_object(value, _member(structs, value, path), path) if structs else value
+        if isinstance(value, list):
+            return self._tidy_array(value, choices, path)
+        if isinstance(value, float) and value.is_integer() and not _takes(choices, inspect.FloatType):
+            return int(value) if _takes(choices, inspect.IntType) else value
+        return value
+
+    def _tidy_array(self, value: list[object], choices: list[inspect.Type], path: str) -> list[object]:
+        for choice in choices:
+            if isinstance(choice, inspect.CollectionType):
+                if not _takes(_choices(choice.item_type), inspect.StructType):
+                    break
+                return [self._tidy(item, choice.item_type, f"{path}[{at}]") for at, item in enumerate(value)]
+        return value
+
+    def _tidy_object(
+        self, value: dict[str, object], info: inspect.StructType, path: str
+    ) -> dict[str, object]:
+        fields = _fields(info.cls)
+        tidied: dict[str, object] = {info.tag_field: info.tag} if info.tag_field else {}
+        for name, item in value.items():
+            field = fields.get(name) or (None if name.lower() in value else fields.get(name.lower()))
+            if item is None or name == info.tag_field or (_is_empty(item) and not (field and field.required)):
+                continue
+            place = f"{path}.{name}" if path else name
+            if field is None:
+                self._unknown(name, place, fields)
+            elif self._is_acted_on(field, item, place):
+                tidied[field.encode_name] = self._tidy(item, field.type, place)
+        return tidied
+
+    def _is_acted_on(self, field: inspect.Field, value: object, place: str) -> bool:
+        marks = (field.type.extra if isinstance(field.type, inspect.Metadata) else None) or {}
+        if "refused" in marks and value is not False:
+            raise BadRequestError(f"{quoted(place)} is not supported.", marks["refused"], field=place)
+        if "ignored" in marks and value is not False:
+            self.warn("unsupported_field", f"{_general(place)} has no effect. {marks['ignored']}")
+        return marks.keys().isdisjoint(("harmless", "ignored", "refused"))
+
+    def _unknown(self, name: str, place: str, known: Iterable[str]) -> None:
+        # The search for a near name is slow, and a body may hold a million keys.
+        general = _general(place)
+        if general in self._unknown_places or len(self._warnings) > _MOST_WARNINGS:
+            return
+        self._unknown_places.add(general)
+        nearest = difflib.get_close_matches(name[:80].lower(), known, n=1)
+        hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
+        self.warn("unknown_field", f"{general} is not a known field, and has no effect.{hint}")
+
+
+@cache
+def _describe(kind: Any) -> inspect.Type:
+    return inspect.type_info(kind)
+
+
+@cache
+def _fields(kind: type[Struct]) -> dict[str, inspect.Field]:
+    info = _describe(kind)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: field for field in info.fields}
+
+
+def _choices(info: inspect.Type) -> list[inspect.Type]:
+    if isinstance(info, inspect.Metadata):
+        return _choices(info.type)
+    if isinstance(info, inspect.UnionType):
+        return [choice for member in info.types for choice in _choices(member)]
+    return [info]
+
+
+def _takes(choices: list[inspect.Type], kind: type[inspect.Type]) -> bool:
+    return any(isinstance(choice, kind) for choice in choices)
+
+
+def _member(structs: list[inspect.StructType], value: dict[str, object], path: str) -> inspect.StructType:
+    """The struct of a union that `value` claims to be."""
+    tag_field = structs[0].tag_field
+    if tag_field is None:
+        return structs[0]
+    tag = value.get(tag_field)
+    for struct in structs:
+        if struct.tag == tag or (not tag and getattr(struct.cls, "implied", False)):
+            return struct
+    place = f"{path}.{tag_field}".lstrip(".")
+    found = f"is {quoted(tag)}, which is not supported" if tag else "is missing"
+    choices = ", ".join(f'"{struct.tag}"' for struct in structs)
+    raise BadRequestError(f"{quoted(place)} {found}.", f"Use one of {choices}.", field=place)
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str | list | dict) and not value
+
+
+def _general(place: str) -> str:
+    """Without its indexes, so that a field in every message earns one warning."""
+    return quoted(_INDEX.sub("[]", place))
+
+
+def _invalid(error: msgspec.ValidationError, path: str) -> BadRequestError:
+    what, at, where = str(error).rpartition(" - at `")
+    if not at:
+        what, where = where, ""
+    place = f"{path}{where.partition('$')[2].rstrip('`')}".lstrip(".")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", what):
+        place = f"{place}.{missing[1]}".lstrip(".")
+        return BadRequestError(f"{quoted(place)} is required.", "Add it to the request.", field=place)
+    return BadRequestError(f"{quoted(place)} is not valid.", f"{what[:200].replace('`', '')}.", field=place)

@@ -1,0 +1,40 @@
+"""Whole responses, and the headers that say where a model ran and what was amiss."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+from starlette.responses import Response
+
+from moorage.sdk import MoorageError, Placement, Warned
+
+_LONGEST_HEADER = 2048
+"""Proxies commonly allow 4 KiB for all of a response's headers together."""
+
+
+def json_response(value: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def plain_error(error: MoorageError) -> Response:
+    """A failure as `{"error": text}`."""
+    return json_response({"error": str(error)}, error_headers(error), error.status)
+
+
+def error_headers(error: MoorageError) -> dict[str, str]:
+    if "retry_after" in error.details:
+        return {"Retry-After": str(error.details["retry_after"])}
+    return {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+
+
+def reply_headers(placement: Placement | None, warnings: Iterable[Warned] = ()) -> dict[str, str]:
+    """`X-Moorage-Placement` and `X-Moorage-Warning`, each where there is something to say."""
+    headers = {}
+    if placement is not None:
+        headers["X-Moorage-Placement"] = f"{placement.gpu_layers}/{placement.layers}"
+    if text := " | ".join(dict.fromkeys(warning.message for warning in warnings)):
+        text = " ".join(text.split()).encode("ascii", "backslashreplace").decode()
+        text = "".join(character for character in text if character.isprintable())
+        headers["X-Moorage-Warning"] = (
+            text if len(text) <= _LONGEST_HEADER else f"{text[: _LONGEST_HEADER - 3]}..."
+        )
+    return headers
