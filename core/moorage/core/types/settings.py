@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct, convert
 
 from moorage.core.types.options import Options
-from moorage.core.types.units import GIB, MIB, Bytes, Count, FilePath, Seconds
+from moorage.core.types.units import GIB, MIB, Address, Bytes, Count, FilePath, Reference, Seconds
 
 Policy = Literal["auto", "gpu", "cpu"]
 Overflow = Literal["error", "truncate"]
@@ -26,7 +26,7 @@ class ApiKey(Settings, kw_only=True):
 
 
 class ServerSettings(Settings, kw_only=True):
-    listen: str = "127.0.0.1:11434"
+    listen: Address = "127.0.0.1:11434"
     api_keys: tuple[str | ApiKey, ...] = ()
     api_keys_file: FilePath | None = None
     tls_certificate: FilePath | None = None
@@ -64,7 +64,7 @@ class BackendSettings(Settings, kw_only=True):
 class ModelSettings(Settings, kw_only=True):
     """A `[models.NAME]` table, laid over `[defaults]`. None leaves the choice to Moorage or the request."""
 
-    source: str | None = None
+    source: Reference | None = None
     aliases: tuple[str, ...] = ()
     placement: Policy = "auto"
     devices: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class ModelSettings(Settings, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     batch: Count | None = None
     projector: FilePath | None = None
-    draft: str | None = None
+    draft: Reference | None = None
     flash_attention: bool | None = None
     prefix_cache: bool = True
     prefix_cache_ram: Bytes = 2 * GIB

@@ -16,6 +16,12 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1, extra={"unit": "count"})]
 FilePath = Annotated[str, Meta(extra={"unit": "path"})]
 """`~` is expanded, and a relative path starts at the config file's folder."""
 
+Reference = Annotated[str, Meta(extra={"unit": "reference"})]
+"""A model's name, or a path, which is read as a `FilePath` is."""
+
+Address = Annotated[str, Meta(extra={"unit": "address"})]
+"""`"127.0.0.1:11434"`, `":8080"`, `"[::1]:8080"`, or a port."""
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 

@@ -1,0 +1,81 @@
+"""Settings that are each sound, and cannot all hold together."""
+
+from collections.abc import Iterator
+
+from moorage.core.config.document import Fault, name_key
+from moorage.core.config.lines import Key
+from moorage.core.config.quantities import show_value
+from moorage.core.types.hardware import CPU
+from moorage.core.types.settings import Config, ModelSettings, ServerSettings
+
+
+def find_conflicts(config: Config) -> Iterator[Fault]:
+    yield from _in_server(config.server)
+    yield from _in_model(("defaults",), config.defaults)
+    for name, settings in config.models.items():
+        yield from _in_model(("models", name), settings)
+    for name in ("source", "aliases"):
+        if getattr(config.defaults, name):
+            yield Fault(
+                ("defaults", name), f'every model cannot have the same "{name}".', "Move it to one model."
+            )
+    if not config.defaults.aliases:
+        yield from _among_names(config)
+    if config.backends.probe_timeout == 0:
+        yield Fault(("backends", "probe_timeout"), "a probe_timeout of 0 fails every device.", 'Try "30s".')
+    preloaded, limit = sum(model.preload for model in config.models.values()), config.server.max_loaded_models
+    if limit is not None and preloaded > limit:
+        yield Fault(
+            ("server", "max_loaded_models"),
+            f"{preloaded} models have preload = true, but server.max_loaded_models is {limit}.",
+            "Raise it, or preload fewer.",
+        )
+
+
+def _in_server(server: ServerSettings) -> Iterator[Fault]:
+    if bool(server.tls_certificate) != bool(server.tls_key):
+        given = "tls_key" if server.tls_key else "tls_certificate"
+        yield Fault(("server", given), "TLS needs both tls_certificate and tls_key.", "Add the other.")
+    for position, entry in enumerate(server.api_keys):
+        if not is_sendable(entry if isinstance(entry, str) else entry.key):
+            yield Fault(
+                key := ("server", "api_keys", position),
+                f"{name_key(key)} could never be sent in a header.",
+                "A key is one or more ASCII letters, digits or punctuation marks, with no space.",
+            )
+
+
+def is_sendable(api_key: str) -> bool:
+    return bool(api_key) and all("!" <= character <= "~" for character in api_key)
+
+
+def _in_model(table: Key, model: ModelSettings) -> Iterator[Fault]:
+    names_gpus = any(device.lower() != CPU for device in model.devices)
+    clashes = {
+        "cpu": {"devices": names_gpus, "gpu_layers": bool(model.gpu_layers)},
+        "gpu": {"devices": bool(model.devices) and not names_gpus, "gpu_layers": model.gpu_layers == 0},
+    }
+    for name, clash in clashes.get(model.placement, {}).items():
+        if clash:
+            yield Fault(
+                (*table, name),
+                f'in [{name_key(table)}], "{name}" contradicts placement = "{model.placement}".',
+                "Change one of them; either may come from [defaults].",
+            )
+
+
+def _among_names(config: Config) -> Iterator[Fault]:
+    owners: dict[str, str] = {}
+    claims: list[tuple[Key, str, str]] = [(("models", name), name, name) for name in config.models]
+    for name, model in config.models.items():
+        claims += [(("models", name, "aliases", i), alias, name) for i, alias in enumerate(model.aliases)]
+    for key, claimed, claimant in claims:
+        owner = owners.setdefault(claimed.lower().removesuffix(":latest"), claimant)
+        if not claimed.strip():
+            yield Fault(key, f"{name_key(key)}: a name cannot be empty.", "Give one.")
+        elif owner != claimant:
+            yield Fault(
+                key,
+                f"the name {show_value(claimed)} already stands for the model {show_value(owner)}.",
+                'Choose another: names ignore case and ":latest".',
+            )

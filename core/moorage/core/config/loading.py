@@ -1,0 +1,97 @@
+"""Reads the settings, at the start and again on a reload.
+
+From weakest to strongest: built-in defaults, what plugins find in the environment, the file, `MOORAGE_*`.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from moorage.core.config.conflicts import find_conflicts
+from moorage.core.config.document import Document, read_document
+from moorage.core.config.environment import read_defaults, read_overrides
+from moorage.core.config.tables import build_config, check_tables, disabled_plugins, merge
+from moorage.core.errors import Problem
+from moorage.core.registry import Registry
+from moorage.core.types.settings import Config
+
+_RESTART_NEEDED = Problem(
+    code="restart_needed",
+    message="`disable` under [plugins] has changed, and plugins are loaded only at the start.",
+    remedy="Restart the server to apply it. The rest of the file is in force.",
+    severity="notice",
+)
+
+
+class Startup(Struct, frozen=True):
+    """The settings, the plugins that they let load, and what was wrong with neither enough to stop."""
+
+    config: Config
+    registry: Registry
+    problems: tuple[Problem, ...] = ()
+    environment: Mapping[str, str] = {}
+    """Kept for a reload."""
+
+
+def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Startup:
+    """Read the file at `path`, or `MOORAGE_CONFIG`, or the user's own if there is one, and load the plugins.
+
+    Raises `ConfigError`, which lists every fault with its line.
+    """
+    document = _find_document(path or environment.get("MOORAGE_CONFIG"))
+    disabled = disabled_plugins(document.tables)
+    return _assemble(document, Registry(disabled), disabled, dict(environment))
+
+
+def reload(startup: Startup) -> Startup:
+    """Read the same file again, keeping the plugins. Raises as `start` does, having changed nothing."""
+    document = _find_document(startup.config.path)
+    disabled = startup.config.disabled_plugins
+    fresh = _assemble(document, startup.registry, disabled, startup.environment)
+    if set(disabled_plugins(document.tables)) == set(disabled):
+        return fresh
+    return structs.replace(fresh, problems=(*fresh.problems, _RESTART_NEEDED))
+
+
+def default_path() -> Path:
+    """The file that is read when none is named."""
+    from platformdirs import user_config_path
+
+    return user_config_path("moorage", appauthor=False) / "moorage.toml"
+
+
+def _find_document(path: str | None) -> Document:
+    if path:
+        return read_document(_absolute(path))
+    own = default_path()
+    return read_document(own) if os.path.lexists(own) else Document()
+
+
+def _assemble(
+    document: Document, registry: Registry, disabled: tuple[str, ...], environment: Mapping[str, str]
+) -> Startup:
+    tables, faults = check_tables(document.tables, registry, document.folder)
+    if faults:
+        raise document.error(faults)
+    defaults = read_defaults(registry, environment)
+    tables = merge(defaults.tables, tables)
+    tables = merge(tables, read_overrides(environment, tables.get("server", {})))
+    path = str(document.path) if document.path else None
+    config = build_config(tables, home=str(_home(environment)), path=path, disabled=disabled)
+    if faults := list(find_conflicts(config)):
+        raise document.error(faults)
+    return Startup(config, registry, defaults.problems, environment)
+
+
+def _home(environment: Mapping[str, str]) -> Path:
+    if home := environment.get("MOORAGE_HOME"):
+        return _absolute(home)
+    from platformdirs import user_data_path
+
+    return user_data_path("moorage", appauthor=False)
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)

@@ -1,0 +1,107 @@
+"""The layout of the config file, as plain tables: checking them, layering them, and making a `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import ValidationError, convert, to_builtins
+
+from moorage.core.config.checking import Checker
+from moorage.core.config.document import Fault
+from moorage.core.config.lines import Key
+from moorage.core.config.quantities import show_value
+from moorage.core.config.suggestions import nearest
+from moorage.core.registry import Registry
+from moorage.core.types.settings import (
+    BackendSettings,
+    Config,
+    Limits,
+    ModelSettings,
+    ServerSettings,
+    Settings,
+)
+
+Tables = dict[str, Any]
+
+
+class File(Settings, kw_only=True):
+    """The top of the file."""
+
+    server: ServerSettings = ServerSettings()
+    """How the server listens, whom it admits, and how long it waits."""
+    limits: Limits = Limits()
+    """Bounds on what one request may hold."""
+    backends: BackendSettings = BackendSettings()
+    """Where backends are found, and how they are tried."""
+    defaults: ModelSettings = ModelSettings()
+    """Any model key, for every model."""
+    models: dict[str, ModelSettings] = {}
+    """A table for each model, by the name that clients use."""
+    plugins: dict[str, Any] = {}
+    """`disable`, and a table for each plugin that has settings."""
+
+
+def check_tables(tables: Mapping[str, Any], registry: Registry, folder: Path) -> tuple[Tables, list[Fault]]:
+    """The tables with their units resolved, and every fault in them."""
+    checker = Checker(folder)
+    checked: Tables = checker.check(dict(tables), File)
+    if plugins := checked.get("plugins"):
+        checked["plugins"] = {name: _check_plugin(name, plugins[name], registry, checker) for name in plugins}
+    return checked, checker.faults
+
+
+def disabled_plugins(tables: Mapping[str, Any]) -> tuple[str, ...]:
+    """The one setting that is needed before the plugins load. Whatever is wrong with it is reported later."""
+    match tables:
+        case {"plugins": {"disable": str(name)}}:
+            return (name,)
+        case {"plugins": {"disable": list(names)}}:
+            return tuple(name for name in names if isinstance(name, str))
+    return ()
+
+
+def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> Tables:
+    """Lay one table over another. Tables within them are merged too; a list replaces a list."""
+    merged = dict(below)
+    for name, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(below.get(name), dict)
+        merged[name] = merge(below[name], value) if both_tables else value
+    return merged
+
+
+def build_config(tables: Tables, *, home: str, path: str | None, disabled: tuple[str, ...]) -> Config:
+    """Make the settings from tables that have no fault."""
+    defaults = tables.get("defaults", {})
+    models = {name: merge(defaults, table) for name, table in tables.get("models", {}).items()}
+    plugins = {name: table for name, table in tables.get("plugins", {}).items() if name != "disable"}
+    rest = {"home": home, "path": path, "disabled_plugins": disabled}
+    return convert({**tables, "models": models, "plugins": to_builtins(plugins), **rest}, Config)
+
+
+def _check_plugin(name: str, value: object, registry: Registry, checker: Checker) -> object:
+    key = ("plugins", name)
+    installed = [plugin.name for plugin in registry.plugins]
+    if name == "disable":
+        names = checker.check(value, tuple[str, ...], key)
+        unknown = [(i, item) for i, item in enumerate(names) if item is not None and item not in installed]
+        checker.faults += [_unknown_plugin((*key, i), item, installed) for i, item in unknown]
+        return names
+    if name not in installed:
+        checker.faults.append(_unknown_plugin(key, name, [*installed, "disable"]))
+        return {}
+    if name not in registry.manifests:  # disabled or broken: its table waits, unread, until it runs again
+        return {}
+    kind = registry.manifests[name].settings or Settings
+    faults_before = len(checker.faults)
+    table = checker.check(value, kind, key)
+    if len(checker.faults) == faults_before:
+        try:
+            convert(table, kind)  # for its rarer types, and its __post_init__
+        except ValidationError as error:
+            checker.faults.append(Fault(key, f"[plugins.{name}]: {str(error).removesuffix('.')}."))
+    return table
+
+
+def _unknown_plugin(key: Key, name: str, known: list[str]) -> Fault:
+    guess = f'Did you mean "{nearest(name, known)}"?' if known else ""
+    return Fault(key, f"no plugin named {show_value(name)} is installed.", guess)
