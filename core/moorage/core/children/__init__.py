@@ -1,0 +1,5 @@
+"""Child processes. Whatever touches a driver or an engine runs in one, so that its crash is only a verdict."""
+
+from moorage.core.children.pool import Children
+
+__all__ = ["Children"]

@@ -1,0 +1,64 @@
+"""Starts children, and keeps a spare one so that a load waits for no interpreter."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from moorage.core.children.process import Child
+from moorage.core.types.models import Progress
+from moorage.core.types.settings import Config
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+_RESTOCK_SECONDS = 3.0  # so that the next spare's imports take no core from the load that used the last
+
+
+class Children:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._spare: Child | None = None
+        self._restocking: asyncio.Task[None] | None = None
+
+    async def call(
+        self,
+        function: Callable[[Any, _A], _R],
+        argument: _A,
+        *,
+        seconds: float | None = None,
+        environment: Mapping[str, str] | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> _R:
+        """Run `function(probe, argument)` in a new child, which is gone when this returns."""
+        child = await Child.spawn(self.config)
+        try:
+            return await child.call(
+                function, argument, seconds=seconds, environment=environment, on_progress=on_progress
+            )
+        finally:
+            await child.close()
+
+    async def take(self) -> Child:
+        """A child for the caller to keep and close: the spare, if there is one."""
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return await Child.spawn(self.config)
+        self.keep_spare(after=_RESTOCK_SECONDS)
+        if not spare.alive:
+            spare.kill()
+            return await Child.spawn(self.config)
+        spare.config = self.config
+        return spare
+
+    def keep_spare(self, after: float = 0) -> None:
+        async def restock() -> None:
+            await asyncio.sleep(after)
+            self._spare = await Child.spawn(self.config, spare=True)
+
+        self._restocking = asyncio.create_task(restock())
+
+    async def close(self) -> None:
+        if self._restocking:
+            self._restocking.cancel()
+            await asyncio.wait([self._restocking])
+        if self._spare:
+            await self._spare.close()

@@ -1,0 +1,143 @@
+"""The server's handle on one child process."""
+
+import asyncio
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar, get_type_hints
+
+from msgspec import Raw, msgpack
+
+from moorage.core.children.wire import LENGTH, Answer, Call, Hello, Reported, Returned, frame
+from moorage.core.errors import ChildCrashedError, ChildTimeoutError, Failed, MoorageError
+from moorage.core.logs import log
+from moorage.core.types.models import Progress
+from moorage.core.types.settings import Config
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+_ANSWER: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)
+_LOG_BYTES = 8192
+_LOG_LINES = 20
+_EXIT_SECONDS = 10  # a process stuck in a driver call can outlast even SIGKILL
+
+
+class Child:
+    def __init__(self, process: Process, config: Config) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self.config = config
+        self._process = process
+        self._input, self._output = process.stdin, process.stdout
+        self._log = b""
+        self._logging = asyncio.create_task(self._keep_log(process.stderr))
+
+    @classmethod
+    async def spawn(cls, config: Config, *, spare: bool = False) -> "Child":
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "moorage.core.children"),  # -P: no code from the working directory
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            start_new_session=True,  # Ctrl-C is for the server, which then drains
+        )
+        child = cls(process, config)
+        child.send(Hello(disabled_plugins=config.disabled_plugins, spare=spare))
+        return child
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    @property
+    def log_tail(self) -> str:
+        return "\n".join(self._log.decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+
+    def send(self, message: object) -> None:
+        """A message to a dead child is dropped; the next `receive` tells of the death."""
+        if not self._input.is_closing():
+            self._input.write(frame(message))
+
+    async def receive(self) -> bytes:
+        try:
+            header = await self._output.readexactly(LENGTH.size)
+            return await self._output.readexactly(*LENGTH.unpack(header))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise await self._crash() from None
+
+    def start(self, function: Callable[[Any, _A], object], argument: _A, environment: Mapping[str, str]) -> None:
+        self.send(
+            Call(
+                module=function.__module__,
+                function=function.__name__,
+                argument=Raw(msgpack.encode(argument)),
+                config=self.config,
+                environment=dict(environment),
+            )
+        )
+
+    async def call(
+        self,
+        function: Callable[[Any, _A], _R],
+        argument: _A,
+        *,
+        seconds: float | None = None,
+        environment: Mapping[str, str] | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> _R:
+        """Run `function(probe, argument)` there. After a crash or a timeout, the child is of no more use."""
+        self.start(function, argument, environment or {})
+        try:
+            async with asyncio.timeout(None if seconds == float("inf") else seconds):
+                while isinstance(answer := _ANSWER.decode(await self.receive()), Reported):
+                    if on_progress:
+                        on_progress(answer.progress)
+        except TimeoutError:
+            raise ChildTimeoutError(
+                f"The child process gave no answer within {seconds:g} s.", log=self.log_tail
+            ) from None
+        if not isinstance(answer, Returned):
+            raise raised(answer)
+        result: _R = msgpack.decode(answer.value, type=get_type_hints(function)["return"])
+        return result
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        self._input.close()
+
+    async def close(self) -> None:
+        """Kill it, and wait until its memory is free."""
+        self.kill()
+        await self._ended(_EXIT_SECONDS)
+
+    async def _ended(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.shield(self._logging)
+                await self._process.wait()
+
+    async def _crash(self) -> ChildCrashedError:
+        await self._ended(2)
+        status = self._process.returncode
+        how = f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return ChildCrashedError(f"The child process {how}.", log=self.log_tail)
+
+    async def _keep_log(self, stream: asyncio.StreamReader) -> None:
+        while chunk := await stream.read(65536):
+            self._log = (self._log + chunk)[-_LOG_BYTES:]
+
+
+def raised(failed: Failed) -> MoorageError:
+    """A child's failure as an exception. Its traceback, if it has one, goes to the log and no further."""
+    error = failed.error()
+    if trace := error.details.pop("traceback", None):
+        log.error("child_raised", exception=trace)
+    return error
