@@ -1,0 +1,120 @@
+"""Runs CMake. The build folder is kept, so an interrupted build resumes where it stopped."""
+
+import asyncio
+import hashlib
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moorage.plugins.llama.building.recipes import Recipe
+from moorage.sdk import GIB, MoorageError, Progress
+from moorage.sdk.backends import BuildRecord, engine_version, module_name
+
+_COMMON = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "BUILD_SHARED_LIBS": "ON",
+    "GGML_BACKEND_DL": "ON",
+    "GGML_NATIVE": "OFF",
+    "GGML_CPU": "OFF",
+    "GGML_CCACHE": "OFF",
+    "GGML_ALL_WARNINGS": "OFF",
+    # The module must find its toolkit's libraries, and any put beside it, but never the build folder's.
+    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+    "CMAKE_INSTALL_RPATH": "$ORIGIN",
+    "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    **{f"LLAMA_BUILD_{part}": "OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")},
+}
+
+_STEP = re.compile(r"\[ *(\d+/\d+|\d+%)\]")  # as ninja and make count
+_MEMORY_PER_JOB = 2 * GIB
+
+
+class Build:
+    """One recipe, applied to one source tree."""
+
+    def __init__(self, recipe: Recipe, source: Path, cache: Path) -> None:
+        self._recipe = recipe
+        generator = ["-G", "Ninja"] if os.name == "posix" and shutil.which("ninja") else []
+        definitions = [f"-D{name}={value}" for name, value in (_COMMON | recipe.definitions).items()]
+        self._arguments = ["-S", str(source), *generator, *definitions]
+        key = hashlib.sha256(repr((self._arguments, recipe.toolkit)).encode()).hexdigest()[:12]
+        self.folder = cache / f"build-{recipe.kind}-{key}"
+        self.log = self.folder / "build.log"
+
+    async def run(self, jobs: int) -> AsyncIterator[Progress]:
+        """Configure and compile. Closing the iterator stops the compiler."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.folder / "build.lock").acquire(timeout=0)
+        except Timeout as error:
+            raise MoorageError(f"Another build is running in {self.folder}.", "Wait for it.") from error
+        with held:
+            self.log.write_bytes(b"")
+            target = self._recipe.target
+            stages = {
+                "configuring": [*self._arguments, "-B", str(self.folder)],
+                "compiling": ["--build", str(self.folder), "--config", "Release", "-t", target, f"-j{jobs}"],
+            }
+            for stage, arguments in stages.items():
+                yield Progress(status=f"{stage} {target}", digest=stage)
+                async with aclosing(self._cmake(stage, arguments)) as lines:
+                    async for line in lines:
+                        if step := _STEP.match(line):
+                            yield Progress(status=f"{stage} {target}: {step[1]}", digest=stage)
+
+    def export(self, folder: Path) -> None:
+        """Put the module, and the record of how it was built, in `folder`."""
+        name = module_name(self._recipe.kind)
+        module = next((self.folder / "bin").rglob(name), None)
+        if module is None:
+            raise MoorageError(f"The build made no {name}.", f"See {self.log}.")
+        shutil.copyfile(module, folder / name)
+        record = BuildRecord(
+            kind=self._recipe.kind,
+            engine_version=engine_version(),
+            architectures=self._recipe.architectures,
+            toolkit=self._recipe.toolkit,
+            built=datetime.now(UTC).isoformat(timespec="seconds"),
+            files={name: module.stat().st_size},
+        )
+        record.write(folder)
+
+    async def _cmake(self, stage: str, arguments: list[str]) -> AsyncGenerator[str]:
+        pipe, merged = asyncio.subprocess.PIPE, asyncio.subprocess.STDOUT
+        process = await asyncio.create_subprocess_exec(
+            "cmake", *arguments, stdout=pipe, stderr=merged, limit=2**24
+        )
+        assert process.stdout is not None
+        tail: deque[str] = deque(maxlen=15)
+        try:
+            with self.log.open("ab", buffering=0) as log:
+                async for raw in process.stdout:
+                    log.write(raw)
+                    tail.append(raw.decode(errors="replace").rstrip()[:300])
+                    yield tail[-1]
+            await process.wait()
+        finally:
+            if process.returncode is None:
+                process.terminate()
+        if process.returncode:
+            last_lines = "\n".join(tail)
+            raise MoorageError(
+                f"CMake failed while {stage} {self._recipe.target}:\n{last_lines}\n",
+                f"The whole log is {self.log}. No backend was changed; the same command resumes the build.",
+            )
+
+
+def default_jobs() -> int:
+    """One job for each core, as far as memory goes: a GPU compiler takes up to 2 GiB."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not hasattr(os, "sysconf"):
+        return cores
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(cores, memory // _MEMORY_PER_JOB))

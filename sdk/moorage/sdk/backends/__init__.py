@@ -1,0 +1,54 @@
+"""Backends for the llama engine, as they lie on disk. Nothing here loads one.
+
+A backend is either linked into the installed engine, or a folder with a ggml module in it. A device
+provider calls `find_backends` for its own kind; the engine asks `modules_of` what to open.
+"""
+
+from moorage.sdk.backends.engine import (
+    ENGINE,
+    ENGINE_PACKAGE,
+    engine_libraries,
+    engine_version,
+    kind_of_module,
+    linked_kinds,
+    module_name,
+)
+from moorage.sdk.backends.folders import RECORD_NAME, BuildRecord, read_folder, rebuild_remedy
+from moorage.sdk.backends.remote import ENDPOINTS_VARIABLE, remote_endpoints, remote_uuid
+from moorage.sdk.backends.search import (
+    UNKNOWN_KIND,
+    all_backends,
+    claim,
+    combine,
+    find_backends,
+    install_folder,
+    kinds_of,
+    modules_of,
+    retired_folder,
+)
+
+__all__ = [
+    "ENDPOINTS_VARIABLE",
+    "ENGINE",
+    "ENGINE_PACKAGE",
+    "RECORD_NAME",
+    "UNKNOWN_KIND",
+    "BuildRecord",
+    "all_backends",
+    "claim",
+    "combine",
+    "engine_libraries",
+    "engine_version",
+    "find_backends",
+    "install_folder",
+    "kind_of_module",
+    "kinds_of",
+    "linked_kinds",
+    "module_name",
+    "modules_of",
+    "read_folder",
+    "rebuild_remedy",
+    "remote_endpoints",
+    "remote_uuid",
+    "retired_folder",
+]
