@@ -1,0 +1,12 @@
+"""Simulated GPUs, for tests on Linux.
+
+The real driver bindings and the real engine meet stand-in libraries through `LD_LIBRARY_PATH` and
+`[backends] paths`, so the code under test cannot tell. Building the stand-ins needs a C compiler and, once,
+the engine's source.
+"""
+
+from moorage.sdk.testing.rig.cards import Card
+from moorage.sdk.testing.rig.ledger import Use
+from moorage.sdk.testing.rig.machine import Rig
+
+__all__ = ["Card", "Rig", "Use"]
