@@ -1,0 +1,15 @@
+"""Text generation: the SDK's batcher, over llama.cpp's memory and samplers."""
+
+from moorage.plugins.llama.generation.decoder import LlamaDecoder
+from moorage.plugins.llama.generation.samplers import Samplers
+from moorage.plugins.llama.session import Session
+from moorage.sdk import ModelSettings
+from moorage.sdk.batcher import Batcher
+
+__all__ = ["create_generator"]
+
+
+def create_generator(session: Session, settings: ModelSettings) -> Batcher:
+    """The generator owns every sequence of the session, and of its draft."""
+    draft = LlamaDecoder(session.draft, target=session) if session.draft else None
+    return Batcher(LlamaDecoder(session), Samplers(session).create, settings, draft=draft)

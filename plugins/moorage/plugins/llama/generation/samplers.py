@@ -1,0 +1,111 @@
+"""From a row of logits to a token: biases, penalties, the grammar, then the draw."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from moorage.plugins.llama.generation.chain import Chain
+from moorage.plugins.llama.generation.penalties import Penalties
+from moorage.plugins.llama.generation.recipe import Recipe, recommended
+from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.session import Session
+from moorage.sdk import BadRequestError, Floats, Job, MoorageError
+
+if TYPE_CHECKING:
+    from moorage.plugins.llama.generation.grammar import Constraint
+
+
+class LlamaSampler:
+    """Implements `moorage.sdk.batcher.Sampler`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        vocabulary: int,
+        biases: dict[int, float],
+        penalties: Penalties | None = None,
+        constraint: "Constraint | None" = None,
+    ) -> None:
+        self.repeatable = recipe.greedy or recipe.seed != -1
+        self._chain = None if recipe.greedy else Chain(recipe, vocabulary)
+        self._biased = np.fromiter(biases.keys(), np.intp)
+        self._biases = np.fromiter(biases.values(), np.float32)
+        self._penalties = penalties
+        self._constraint = constraint
+
+    @property
+    def complete(self) -> bool:
+        return self._constraint is not None and self._constraint.complete
+
+    def sample(self, logits: Floats) -> int:
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if self._penalties:
+            self._penalties.apply(logits)
+        if self._constraint:
+            self._constraint.mask(logits)
+        token = self._chain.draw(logits) if self._chain else int(logits.argmax())
+        if token is None or not math.isfinite(logits[token]):
+            raise MoorageError(
+                "The model gave no usable number for any token that may come next.",
+                'Its file may be damaged, or the backend at fault: try placement = "cpu" and kv_cache = "f16".',
+            )
+        if self._constraint:
+            self._constraint.accept(token)
+        if self._penalties:
+            self._penalties.record((token,))
+        return token
+
+    def fast_forward(self, limit: int) -> Sequence[int]:
+        tokens = self._constraint.fast_forward(limit) if self._constraint else []
+        if self._penalties:
+            self._penalties.record(tokens)
+        return tokens
+
+
+class Samplers:
+    """Makes each job's sampler, on any thread. It keeps nothing of the context, which a resize frees."""
+
+    def __init__(self, session: Session) -> None:
+        self._recipe = recommended(session.metadata)
+        self._vocabulary = session.n_vocab
+        self._context = session.n_ctx
+        self._suppressed = dict.fromkeys(_suppressed_tokens(session), -math.inf)
+
+    def create(self, job: Job) -> LlamaSampler:
+        recipe = self._recipe.under(job.options)
+        penalties = None
+        if Penalties.wanted(recipe):
+            penalties = Penalties(
+                recipe, [item for item in job.prompt if isinstance(item, int)], self._context
+            )
+        return LlamaSampler(recipe, self._vocabulary, self._biases(job), penalties, _constraint(job))
+
+    def _biases(self, job: Job) -> dict[int, float]:
+        biases = job.options.logit_bias or {}
+        for token in biases:
+            if not 0 <= token < self._vocabulary:
+                raise BadRequestError(
+                    f"logit_bias names token {token}, which this model does not have.",
+                    f"Use its own tokens, 0 to {self._vocabulary - 1}.",
+                    field="logit_bias",
+                )
+        return biases | self._suppressed
+
+
+def _constraint(job: Job) -> "Constraint | None":
+    if job.grammar is None:
+        return None
+    from moorage.plugins.llama.generation.grammar import grammars_for  # Most runners never need llguidance.
+
+    return grammars_for(job.tokenizer).constraint(job.grammar)
+
+
+def _suppressed_tokens(session: Session) -> list[int]:
+    """Tokens that the model's makers say it must never produce."""
+    count = ctypes.c_int32()
+    tokens: Any = llama.llama_vocab_get_suppress_tokens(session.vocab, ctypes.pointer(count))
+    return [token for token in tokens[: count.value] if 0 <= token < session.n_vocab] if tokens else []

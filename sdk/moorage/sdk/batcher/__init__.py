@@ -1,0 +1,11 @@
+"""Continuous batching for any engine that can decode, fork and rewind sequences.
+
+An engine supplies a `Decoder` and a `Sampler` for each job. `Batcher` is then its `Generator`: it owns
+admission, the prefix cache and speculation. Nothing here does I/O or calls native code.
+"""
+
+from moorage.sdk.batcher.batcher import Batcher
+from moorage.sdk.batcher.invariants import check_invariants
+from moorage.sdk.batcher.primitives import Decoder, Memory, Sampler, Span, State, Traits
+
+__all__ = ["Batcher", "Decoder", "Memory", "Sampler", "Span", "State", "Traits", "check_invariants"]

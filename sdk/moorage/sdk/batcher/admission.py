@@ -1,0 +1,121 @@
+"""Who runs and who waits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from moorage.sdk.batcher.cache import WORTH_KEEPING, Match, PrefixCache
+from moorage.sdk.batcher.primitives import Traits
+from moorage.sdk.batcher.request import Request
+from moorage.sdk.batcher.slots import Slot
+from moorage.sdk.batcher.tokens import common_prefix
+
+_HEADROOM = 32
+"""Free cells for each running job before another may join, so that it is not suspended at once."""
+
+_TAIL = 8
+"""A template's next turn often rewrites the last few tokens of this one's prompt."""
+
+_FIRST_LANDMARK = 2048
+"""A long prompt gets a checkpoint here and at each doubling, for a later one that departs midway."""
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A request that holds a slot."""
+
+    request: Request
+    slot: Slot
+    flowing: bool = False
+    """Whether it has read its prompt, and so takes a turn in every step."""
+    pauses: set[int] = field(default_factory=set)
+    """Lengths at which a chunk of its prompt must end; a checkpoint is taken there, if the model needs one."""
+
+    @property
+    def pending(self) -> int:
+        """The tokens that it has yet to decode."""
+        return len(self.request.tokens) - len(self.slot.tokens)
+
+
+class Admission:
+    """First come, first seated. Both lists are oldest first."""
+
+    def __init__(self, cache: PrefixCache, traits: Traits, on_seated: Callable[[Seat], None]) -> None:
+        self.waiting: list[Request] = []
+        self.seats: list[Seat] = []
+        self.stale = False
+        """Whether anything has happened that may let a waiting request in."""
+        self._cache = cache
+        self._traits = traits
+        self._on_seated = on_seated
+
+    def enqueue(self, request: Request) -> None:
+        self.waiting.append(request)
+        self.stale = True
+
+    def admit(self) -> None:
+        """Seat whoever can be. A follower keeps its place, and a slot, while its leader reads for both."""
+        self.stale = False
+        self.waiting = [request for request in self.waiting if not request.over]
+        for request in self.waiting[: self._traits.sequences - len(self.seats)]:
+            match = self._cache.find(request.scope, request.tokens)
+            if self._follows(request, match):
+                continue
+            if self.seats and not self._has_room(request, match):
+                return
+            self._seat(request, match)
+
+    def reap(self) -> None:
+        """Free the slots of requests that are over."""
+        for seat in [seat for seat in self.seats if seat.request.over]:
+            self._unseat(seat)
+            self.stale = True
+
+    def suspend_youngest(self) -> None:
+        """Send a request back to wait. Its slot is left idle, to be evicted like any other."""
+        seat = self.seats[-1]
+        self._unseat(seat)
+        self.waiting.insert(0, seat.request)
+        seat.request.suspended()
+
+    def _follows(self, request: Request, match: Match) -> bool:
+        """Whether a seated request is about to compute much more of this prompt than `match` gives."""
+        if not self._cache.enabled:
+            return False
+        for seat in self.seats:
+            if seat.flowing or seat.request.scope != request.scope:
+                continue
+            shared = min(common_prefix(seat.request.tokens, request.tokens), len(request.tokens) - 1)
+            if shared > len(seat.slot.tokens) and shared - match.length >= WORTH_KEEPING:
+                if self._traits.memory != "full":
+                    seat.pauses.add(shared)
+                return True
+        return False
+
+    def _has_room(self, request: Request, match: Match) -> bool:
+        to_come = len(request.tokens) - match.length + min(request.room, _HEADROOM)
+        to_come += sum(seat.pending + min(seat.request.room, _HEADROOM) for seat in self.seats)
+        return self._cache.cells_with(match) + to_come <= self._traits.context
+
+    def _seat(self, request: Request, match: Match) -> None:
+        slot = self._cache.acquire(request.scope, match)
+        seat = Seat(request, slot)
+        seat.pauses = {length for length in self._pauses(request, match) if length > len(slot.tokens)}
+        self.waiting.remove(request)
+        self.seats.append(seat)
+        request.seated(slot)
+        self._on_seated(seat)
+
+    def _pauses(self, request: Request, match: Match) -> list[int]:
+        length = request.prompt_length
+        if self._cache.takes_checkpoints:
+            pauses = [_FIRST_LANDMARK << doublings for doublings in range(length.bit_length())]
+            if match.shared - match.length >= WORTH_KEEPING:
+                pauses.append(match.shared)  # Two prompts have parted here, so a third probably will.
+            return [pause for pause in (*pauses, length - _TAIL) if WORTH_KEEPING <= pause <= length - _TAIL]
+        # Asked again, this prompt would have only its last token decoded. Doing that now as well gives the
+        # same rounding both times, and so the same reply.
+        return [len(request.tokens) - 1] if request.repeatable and self._cache.enabled else []
+
+    def _unseat(self, seat: Seat) -> None:
+        self.seats.remove(seat)
+        self._cache.release(seat.slot)

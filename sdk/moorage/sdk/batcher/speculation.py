@@ -1,0 +1,74 @@
+"""Adding guesses to a step, and keeping those that prove right."""
+
+import sys
+from collections.abc import Sequence
+
+from moorage.sdk import Floats
+from moorage.sdk.batcher.admission import Seat
+from moorage.sdk.batcher.draft_model import DraftModel
+from moorage.sdk.batcher.drafts import Price
+from moorage.sdk.batcher.primitives import Decoder
+from moorage.sdk.batcher.steps import Turn
+from moorage.sdk.batcher.tokens import common_prefix
+
+_CHECKPOINT_COST = 2.0
+"""In steps: copying a recurrent state out, and then perhaps back in and decoding the right guesses again."""
+
+
+class Speculator:
+    """Guesses from the request's own tokens first, as that is free, and then from the draft model if any."""
+
+    def __init__(self, decoder: Decoder, draft: Decoder | None) -> None:
+        self.guessed = 0
+        self.confirmed = 0
+        self._decoder = decoder
+        self._traits = traits = decoder.traits
+        self._draft = DraftModel(draft, traits.vocabulary) if draft else None
+        self._recurrent = traits.memory == "recurrent"
+        setup = _CHECKPOINT_COST if self._recurrent else 0.0
+        self._prices = [Price(streams, traits.token_cost, setup) for streams in range(traits.sequences + 1)]
+
+    def seated(self, seat: Seat) -> None:
+        if self._draft:
+            self._draft.assign(seat.slot.sequence, seat.request.tokens)
+
+    def extend(self, turns: Sequence[Turn]) -> None:
+        """Add guesses to a step in which every turn samples, sharing out the rows that are left."""
+        traits, price = self._traits, self._prices[len(turns)]
+        spare = min(traits.outputs - len(turns), traits.batch - sum(len(turn.tokens) for turn in turns))
+        for index, turn in enumerate(turns):
+            limit = min(spare // (len(turns) - index), turn.seat.request.room - 1)
+            # A recurrent model decodes again what it had to take back; that must not pile up.
+            if limit <= 0 or (self._recurrent and len(turn.tokens) > 1):
+                continue
+            if guesses := self._guess(turn.seat, limit, price):
+                turn.guesses = guesses
+                spare -= len(guesses)
+                if self._recurrent:
+                    turn.checkpoint = self._decoder.checkpoint(turn.seat.slot.sequence, sys.maxsize)
+
+    def settle(self, turn: Turn, guesses: list[int], rows: Floats) -> bool:
+        """Sample for as long as the guesses hold, and take back the rest. False: the sequence is lost."""
+        request, slot = turn.seat.request, turn.seat.slot
+        base = len(request.tokens)
+        new: list[int] = []
+        while not request.over and new == guesses[: len(new)]:
+            request.advance(rows[len(new)])
+            new = request.tokens[base:]
+        right = common_prefix(new, guesses)
+        self.guessed += len(guesses)
+        self.confirmed += right
+        if right < len(guesses) and turn.checkpoint:
+            return self._decoder.rewind(slot.sequence, len(slot.tokens), turn.checkpoint)
+        slot.tokens += turn.tokens + guesses[:right]
+        if right == len(guesses):
+            return True
+        length = len(slot.tokens)
+        return length >= self._decoder.floor(slot.sequence) and self._decoder.rewind(slot.sequence, length)
+
+    def _guess(self, seat: Seat, limit: int, price: Price) -> list[int]:
+        request = seat.request
+        guesses = request.guesses.propose(limit, price) if request.guesses else []
+        if guesses or self._draft is None:
+            return guesses
+        return self._draft.propose(seat.slot.sequence, request.tokens, limit, price)

@@ -1,0 +1,79 @@
+"""What goes into one decode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moorage.sdk.batcher.admission import Seat
+from moorage.sdk.batcher.primitives import Span, State, Traits
+
+_LEAST_CHUNK = 64
+"""Below this, kernels read a prompt far less efficiently."""
+
+_TARGET_GAP = 0.1
+"""Seconds between a reply's tokens while a prompt is being read beside it."""
+
+
+@dataclass(slots=True)
+class Turn:
+    """A seat's part in a step: tokens that it is sure of, then guesses."""
+
+    seat: Seat
+    tokens: list[int]
+    samples: bool
+    """Whether these are the last that it has, so that a new token follows."""
+    guesses: list[int] | None = None
+    checkpoint: State | None = None
+    """From before the step, where nothing else could undo a wrong guess."""
+
+    def span(self) -> Span:
+        if self.guesses:
+            return Span(self.seat.slot.sequence, self.tokens + self.guesses, 1 + len(self.guesses))
+        return Span(self.seat.slot.sequence, self.tokens, int(self.samples))
+
+
+class Composer:
+    """Gives every flowing reply its turn, then fills the step with prompts."""
+
+    def __init__(self, traits: Traits) -> None:
+        self._traits = traits
+        self._chunk = _LEAST_CHUNK
+
+    def compose(self, seats: Sequence[Seat], budget: int) -> list[Turn]:
+        """At most `budget` tokens. A seat that stands before an image gets no turn."""
+        turns: list[Turn] = []
+        reading = []
+        for seat in seats:
+            if not seat.flowing:
+                reading.append(seat)
+            elif budget:
+                tokens = seat.request.tokens
+                start = len(seat.slot.tokens)
+                turn = Turn(seat, tokens[start : start + budget], start + budget >= len(tokens))
+                turns.append(turn)
+                budget -= len(turn.tokens)
+        if reading:
+            turns += self._read(reading, min(budget, self._chunk) if turns else budget)
+        return turns[: self._traits.outputs]
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Learn, from a step that read a prompt beside a reply, how much of one fits between two tokens."""
+        if tokens >= self._chunk and seconds > 0:
+            fits = min(int(tokens * _TARGET_GAP / seconds), self._traits.batch)
+            self._chunk = max(fits - fits % _LEAST_CHUNK, _LEAST_CHUNK)
+
+    def _read(self, seats: list[Seat], budget: int) -> list[Turn]:
+        """Oldest first, except that prompts which can be finished with half of the budget go ahead."""
+        quick, spare = [], budget // 2
+        for seat in seats:
+            if seat.pending <= spare:
+                quick.append(seat)
+                spare -= seat.pending
+        turns = []
+        for seat in dict.fromkeys(quick + seats):
+            tokens, start = seat.request.tokens, len(seat.slot.tokens)
+            images = (at for at in seat.request.images if at >= start)
+            end = min(start + budget, len(tokens), *seat.pauses, *images)
+            if end > start:
+                turns.append(Turn(seat, tokens[start:end], end == len(tokens)))
+                budget -= end - start
+        return turns
