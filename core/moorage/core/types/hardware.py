@@ -1,5 +1,6 @@
 """Devices, the backends that may drive them, and what validation found."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +10,14 @@ from moorage.core.errors import Problem
 CPU = "cpu"
 """The id of the device that stands for the host's processors and RAM."""
 
+POSITION = "#"
+"""As a value of `Device.visibility`: the device's place, from 0, among those that a process is shown."""
+
 DeviceKind = Literal["cpu", "discrete", "integrated", "software", "remote"]
+
+
+def has_fault(problems: Iterable[Problem]) -> bool:
+    return any(problem.severity == "fault" for problem in problems)
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -34,11 +42,31 @@ class Device(Struct, frozen=True, kw_only=True):
     visibility: dict[str, str] = {}
     """Environment variables that show this device to a process. Core joins the values with commas."""
     details: dict[str, str] = {}
-    """Facts for `doctor` to show, such as the driver's version."""
+    """Facts for `doctor` to show, such as the driver's version. A change has it validated again."""
+    features: tuple[str, ...] = ()
+    """Instruction sets that are worth using. Core reports those that a backend's build leaves unused."""
+    setup: str = ""
+    """The remedy for having no backend that suits it: how to get one."""
     problems: tuple[Problem, ...] = ()
+    """A provider's fault here keeps the device from being tried."""
+    wanted: bool = True
+    """False for one that is not worth trying. A notice in `problems` says why."""
+    handle: str = ""
+    """The engine's name for one that no provider claims. Core fills this and the rest, whatever is given."""
+    provider: str = ""
     backends: tuple[str, ...] = ()
-    """The backends that computed a right answer on it. Core fills this and `usable`, whatever is given."""
+    """The backends that computed a right answer on it."""
     usable: bool = False
+
+
+class Symptom(Struct, frozen=True, kw_only=True):
+    """What it means when `text` is among the last words of a failed validation."""
+
+    text: str
+    code: str
+    meaning: str
+    remedy: str = ""
+    """Left empty, it is the device's `setup`."""
 
 
 class Discovery(Struct, frozen=True, kw_only=True):
@@ -46,6 +74,11 @@ class Discovery(Struct, frozen=True, kw_only=True):
 
     devices: tuple[Device, ...] = ()
     problems: tuple[Problem, ...] = ()
+    hidden: tuple[str, ...] = ()
+    """The PCI addresses of cards that the user has hidden. They stay out under every backend."""
+    symptoms: tuple[Symptom, ...] = ()
+    harmless: bool = False
+    """Promises that discovery loads no driver and cannot hang, so that the server may repeat it itself."""
 
 
 class Backend(Struct, frozen=True, kw_only=True):
@@ -64,6 +97,8 @@ class Backend(Struct, frozen=True, kw_only=True):
     """Changes whenever its files do, so that it is validated again."""
     details: dict[str, str] = {}
     problems: tuple[Problem, ...] = ()
+    refusals: dict[str, Problem] = {}
+    """By id, the claimed devices that it is known not to suit. They are not tried."""
 
 
 class Inventory(Struct, frozen=True, kw_only=True):

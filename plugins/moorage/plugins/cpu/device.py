@@ -1,0 +1,53 @@
+"""Describes the CPU as a device."""
+
+import platform
+from pathlib import Path
+
+from moorage.plugins.cpu import memory, portable, processors
+from moorage.sdk import CPU, Device, Symptom, format_bytes
+from moorage.sdk.wheels import compile_command
+
+_REBUILD = f"Compile the engine on this machine, with a recent compiler: `{compile_command()}`."
+
+SYMPTOMS = (
+    Symptom(
+        text="Illegal instruction",
+        code="architecture_unsupported",
+        meaning="it was built for instructions that this processor lacks",
+    ),
+)
+
+
+def on_linux(root: Path) -> Device:
+    name, features = processors.identify(root)
+    threads, why = processors.threads(root)
+    room = memory.measure(root)
+    details = {"threads": f"{threads} ({why})", "instructions": " ".join(features).upper()}
+    if room.limited:
+        details["memory"] = f"limited to {format_bytes(room.total)} by the control group"
+    return Device(
+        id=CPU,
+        name=name or platform.machine(),
+        kind="cpu",
+        total_bytes=room.total,
+        free_bytes=room.free,
+        architecture=platform.machine(),
+        threads=threads,
+        features=features,
+        details={key: value for key, value in details.items() if value},
+        setup=_REBUILD,
+    )
+
+
+def elsewhere() -> Device:
+    total, free = portable.memory()
+    return Device(
+        id=CPU,
+        name=platform.processor() or platform.machine(),
+        kind="cpu",
+        total_bytes=total,
+        free_bytes=free,
+        architecture=platform.machine(),
+        threads=portable.cores(),
+        setup=_REBUILD,
+    )
