@@ -19,7 +19,7 @@ _REPAIRED = Warned(
 
 
 async def read_json(request: Request, limits: Limits) -> tuple[dict[str, Any], list[Warned]]:
-    """`decode_json` of the request's body. A large one is decoded on a thread, so that replies keep flowing."""
+    """`decode_json` of the request's body. A large one goes to a thread, so that replies keep flowing."""
     data = await request.body()
     if len(data) <= _INLINE_BYTES:
         return decode_json(data, limits.nesting)

@@ -39,7 +39,7 @@ def refused(why: str) -> Meta:
     return Meta(extra={"refused": why})
 
 
-class Wire(Struct, frozen=True):
+class Wire(Struct):
     """An object in a request. In a union, `type` tells the members apart."""
 
     implied: ClassVar[bool] = False

@@ -1,5 +1,6 @@
 """Whole responses, and the headers that say where a model ran and what was amiss."""
 
+import struct
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -13,6 +14,11 @@ _LONGEST_HEADER = 2048
 
 def json_response(value: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def floats(vector: bytes) -> tuple[float, ...]:
+    """One of `Embeddings.vectors`, as numbers."""
+    return struct.unpack(f"<{len(vector) // 4}f", vector)
 
 
 def plain_error(error: MoorageError) -> Response:

@@ -1,0 +1,153 @@
+"""From a Messages body to a neutral request."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from moorage.plugins.anthropic import wire
+from moorage.sdk import (
+    BadRequestError,
+    Chat,
+    GenerateRequest,
+    Image,
+    JsonFormat,
+    Message,
+    Options,
+    Tool,
+    ToolCall,
+)
+from moorage.sdk.web import Exchange, FieldReader, inline_image, quoted
+
+_MOST_TOKENS = 2**31 - 1
+_BILLING = "x-anthropic-billing-header:"
+_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
+_THINK = {"enabled": True, "disabled": False}
+"""The other kinds leave it to the model."""
+
+
+def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
+    tools = tuple(_tools(exchange.fields, body.tools))
+    turns = (
+        message for at, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{at}]")
+    )
+    chat = Chat(
+        messages=(*_system(body.system), *turns),
+        tools=tools,
+        tool_choice=_CHOICES[body.tool_choice.type],
+        tool_name=_tool_name(body.tool_choice, tools),
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        think=_THINK.get(body.thinking.type) if body.thinking else False,
+        effort=body.output_config.effort,
+    )
+    shape = body.output_config.format or body.output_format
+    return GenerateRequest(
+        model=body.model,
+        input=chat,
+        options=_options(exchange.fields, body),
+        format=JsonFormat(shape.schema) if shape else None,
+        warnings=exchange.warnings(),
+    )
+
+
+def _options(fields: FieldReader, body: wire.MessagesBody) -> Options:
+    """A limit beyond the context is no error: the reply ends where the context does."""
+    given = {
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "top_k": body.top_k,
+        "stop": [stop for stop in body.stop_sequences if stop],
+        "num_predict": None if body.max_tokens is None else min(body.max_tokens, _MOST_TOKENS),
+    }
+    return fields.read(Options, given)
+
+
+def _system(given: str | tuple[wire.TextBlock, ...]) -> list[Message]:
+    texts = [given] if isinstance(given, str) else [block.text for block in given]
+    # Claude Code's billing line differs in each request, and would defeat the prefix cache from token one.
+    kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+    text = "\n\n".join(text for text in kept if text)
+    return [Message(role="system", content=(text,))] if text else []
+
+
+def _messages(turn: wire.Turn, path: str) -> Iterator[Message]:
+    """Here tool results are blocks of a user's turn. Templates want each as a turn, ahead of the rest."""
+    if isinstance(turn.content, str):
+        yield Message(role=turn.role, content=(turn.content,))
+        return
+    results = [block for block in turn.content if isinstance(block, wire.ToolResultBlock)]
+    for result in results:
+        content = _content(result.content, path)
+        failed = ("Error: ",) if result.is_error else ()
+        yield Message(role="tool", content=failed + content, tool_call_id=result.tool_use_id)
+    if results and len(results) == len(turn.content):
+        return
+    yield Message(
+        role=turn.role,
+        content=_content([block for block in turn.content if isinstance(block, wire.Material)], path),
+        thinking="".join(block.thinking for block in turn.content if isinstance(block, wire.ThinkingBlock)),
+        tool_calls=tuple(
+            ToolCall(id=block.id, name=block.name, arguments=msgspec.json.encode(block.input).decode())
+            for block in turn.content
+            if isinstance(block, wire.ToolUseBlock)
+        ),
+    )
+
+
+def _content(blocks: str | Iterable[wire.Material], path: str) -> tuple[str | Image, ...]:
+    """Blocks are paragraphs: a blank line keeps one text from running into the next."""
+    if isinstance(blocks, str):
+        return (blocks,)
+    content: list[str | Image] = []
+    for part in (part for block in blocks for part in _parts(block, path) if part):
+        follows_text = content and isinstance(content[-1], str)
+        content.append(f"\n\n{part}" if follows_text and isinstance(part, str) else part)
+    return tuple(content)
+
+
+def _parts(block: wire.Material, path: str) -> list[str | Image]:
+    match block:
+        case wire.TextBlock():
+            return [block.text]
+        case wire.ImageBlock(source=source):
+            return [inline_image(source.url if isinstance(source, wire.UrlSource) else source.data, path)]
+        case wire.SearchResultBlock():
+            return [block.title, block.source, *(text.text for text in block.content)]
+        case wire.ToolReferenceBlock():
+            return [f"The tool {block.tool_name} is available."]
+    inner = block.source.data if isinstance(block.source, wire.TextSource) else block.source.content
+    parts = [inner] if isinstance(inner, str) else [part for each in inner for part in _parts(each, path)]
+    return [block.title, block.context, *parts]
+
+
+def _tools(fields: FieldReader, given: Iterable[wire.Json]) -> Iterator[Tool]:
+    for at, entry in enumerate(given):
+        if (kind := entry.get("type") or "custom") != "custom":
+            message = f"The tool of type {quoted(kind)} was left out: only Anthropic's models know it."
+            fields.warn("hosted_tool", message)
+            continue
+        tool = fields.read(wire.ClientTool, entry, f"tools[{at}]")
+        examples = (f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples)
+        description = "\n".join((tool.description, *examples))
+        yield Tool(name=tool.name, description=description, parameters=tool.input_schema, strict=tool.strict)
+
+
+def _tool_name(choice: wire.ToolChoice, tools: tuple[Tool, ...]) -> str | None:
+    if choice.type == "any" and not tools:
+        raise BadRequestError(
+            '"tool_choice" requires a call, but the request has no tool with an input_schema.',
+            'Add one, or use "auto".',
+            field="tool_choice",
+        )
+    if choice.type == "tool" and all(tool.name != choice.name for tool in tools):
+        raise BadRequestError(
+            f'"tool_choice" names {quoted(choice.name)}, which is not among the tools with an input_schema.',
+            "Name one of them.",
+            field="tool_choice",
+        )
+    return choice.name if choice.type == "tool" else None

@@ -1,0 +1,115 @@
+"""The fields that chat completions, completions and responses have in common."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from moorage.sdk import JsonFormat, Logprob, Options
+from moorage.sdk.web import Exchange, Harmless, Wire, ignored, refused
+
+Json = dict[str, Any]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+NoFiles = Annotated[Any, refused("Moorage stores no files. Send the content itself.")]
+
+_MOST_TOKENS = 2**31 - 1
+
+
+class StreamOptions(Wire, kw_only=True):
+    include_usage: bool = False
+    include_obfuscation: Harmless = None
+
+
+class Generating(Wire, kw_only=True):
+    """Sampling fields are checked when they are read as `Options`, which has their ranges."""
+
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    temperature: Any = None
+    top_p: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    seed: Any = None
+    logit_bias: Any = None
+    stop: str | tuple[str, ...] = ()
+    # Not OpenAI's, but clients of local servers send them.
+    top_k: Any = None
+    min_p: Any = None
+    typical_p: Any = None
+    repeat_penalty: Any = None
+    repetition_penalty: Any = None
+    user: Harmless = None
+
+
+class Conversing(Generating, kw_only=True):
+    parallel_tool_calls: bool = True
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: Json = field(default_factory=dict)
+    metadata: Harmless = None
+    service_tier: Harmless = None
+    safety_identifier: Harmless = None
+    prompt_cache_key: Harmless = None
+    prompt_cache_options: Harmless = None
+    prompt_cache_retention: Harmless = None
+    store: Annotated[Any, ignored("Moorage stores no conversation.")] = None
+    moderation: Annotated[Any, refused("Moorage has no moderation model.")] = None
+
+
+class TextFormat(Wire, tag="text"):
+    pass
+
+
+class ObjectFormat(Wire, kw_only=True, tag="json_object"):
+    schema: Json | None = None
+
+
+class Schema(Wire, kw_only=True):
+    """Every schema is enforced, so `strict` changes nothing."""
+
+    schema: Json | None = None
+    name: Harmless = None
+    description: Harmless = None
+    strict: Harmless = None
+
+
+class Reasoning(Wire, kw_only=True):
+    effort: Effort | None = None
+    summary: Harmless = None
+    generate_summary: Harmless = None
+    context: Harmless = None
+
+
+def options_of(exchange: Exchange, body: Generating, token_limit: int | None) -> Options:
+    given = {name: getattr(body, name, None) for name in Options.__struct_fields__}
+    if body.repeat_penalty is None:
+        given["repeat_penalty"] = body.repetition_penalty
+    given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    given["num_predict"] = None if token_limit is None else max(-1, min(token_limit, _MOST_TOKENS))
+    return exchange.fields.read(Options, given)
+
+
+def format_of(given: TextFormat | ObjectFormat | Schema | None) -> JsonFormat | None:
+    return None if given is None or isinstance(given, TextFormat) else JsonFormat(given.schema)
+
+
+def thinking_of(effort: Effort | None, body: Conversing) -> tuple[bool | None, str | None]:
+    """`Chat.think` and `Chat.effort`."""
+    if effort is not None:
+        return (False, None) if effort == "none" else (True, effort)
+    switch = body.chat_template_kwargs.get("enable_thinking")
+    return switch if isinstance(switch, bool) else None, None
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def token_logprob(logprob: Logprob) -> Json:
+    return _token(logprob) | {"top_logprobs": [_token(other) for other in logprob.top]}
+
+
+def _token(logprob: Logprob) -> Json:
+    piece = logprob.piece
+    return {"token": piece.decode(errors="replace"), "logprob": logprob.logprob, "bytes": list(piece)}

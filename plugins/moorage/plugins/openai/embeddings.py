@@ -1,0 +1,55 @@
+"""/v1/embeddings."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from starlette.responses import Response
+
+from moorage.sdk import BadRequestError, EmbedRequest
+from moorage.sdk.web import Exchange, Harmless, Wire, floats, json_response, reply_headers
+
+
+class EmbeddingsBody(Wire, kw_only=True):
+    model: str
+    input: str | tuple[Any, ...]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    user: Harmless = None
+
+
+async def embed(exchange: Exchange) -> Response:
+    body = exchange.read(EmbeddingsBody)
+    request = EmbedRequest(
+        model=body.model,
+        inputs=_texts(exchange, body.input),
+        dimensions=body.dimensions,
+        warnings=exchange.warnings(),
+    )
+    result = await exchange.host.embed(request, exchange.caller)
+    encode = _base64 if body.encoding_format == "base64" else floats
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        for index, vector in enumerate(result.vectors)
+    ]
+    usage = {"prompt_tokens": result.usage.prompt_tokens, "total_tokens": result.usage.prompt_tokens}
+    reply = {"object": "list", "model": body.model, "data": data, "usage": usage}
+    return json_response(reply, reply_headers(result.placement, result.warnings))
+
+
+def _texts(exchange: Exchange, given: str | tuple[Any, ...]) -> tuple[str, ...]:
+    if isinstance(given, str):
+        return (given,)
+    if not given:
+        raise BadRequestError('"input" is empty.', "Give a text, or a list of texts.", field="input")
+    if any(isinstance(item, int | list) for item in given):
+        raise BadRequestError(
+            '"input" holds token ids, which would be embedded as other words in this model\'s vocabulary.',
+            "Send text. With LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False.",
+            field="input",
+        )
+    return exchange.fields.read(tuple[str, ...], given, "input")
+
+
+def _base64(vector: bytes) -> str:
+    return base64.b64encode(vector).decode()
