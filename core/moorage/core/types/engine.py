@@ -36,6 +36,8 @@ class EngineDevice(Struct, frozen=True, kw_only=True):
     pci: str | None = None
     total_bytes: int = 0
     free_bytes: int = 0
+    features: tuple[str, ...] | None = None
+    """The instruction sets that the build uses on it, in lower case; None where unknown."""
 
 
 Binding = Mapping[str, EngineDevice]
@@ -135,9 +137,7 @@ class LoadedModel(ABC):
 
         After an `OutOfMemoryError` the model must still work, at its old size. The abilities may be replaced.
         """
-        raise MoorageError(
-            "This engine cannot resize a context.", "Set `context` in the config."
-        )
+        raise MoorageError("This engine cannot resize a context.", "Set `context` in the config.")
 
     def prepare_image(self, image: Image) -> Media | None:
         """Return None if the model cannot see; raise `BadRequestError` for a bad image. Any thread."""
@@ -176,3 +176,7 @@ class Engine(ABC):
     def quantize(self, source: str, target: str, quantization: str) -> bool:
         """Write `source` again as `target`. Return False if this engine cannot."""
         return False
+
+    def share(self, devices: Sequence[EngineDevice], endpoint: str, cache: str | None, threads: int) -> None:
+        """Let other machines compute on `devices`, until the process ends. `cache` is a folder for weights."""
+        raise MoorageError("This engine cannot share its devices.", "Use another backend.")

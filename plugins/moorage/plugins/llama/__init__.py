@@ -1,0 +1,55 @@
+"""The llama.cpp engine, on llama-cpp-python's low-level bindings. Nothing heavy is imported until it is opened."""
+
+import re
+from collections.abc import Sequence
+from importlib import import_module
+
+from moorage.sdk import Backend, BackendError, Command, Config, Device, Engine, hookimpl
+
+
+@hookimpl
+def moorage_load_backend(backend: Backend) -> Engine | None:
+    if backend.engine != "llama":
+        return None
+    try:
+        import_module(f"{__name__}.native")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise _cannot_import(error) from error
+    from moorage.plugins.llama.engine import LlamaEngine
+
+    return LlamaEngine(backend)
+
+
+@hookimpl
+def moorage_prepare_child() -> None:
+    for module in ("engine", "generation"):
+        import_module(f"{__name__}.{module}")
+
+
+@hookimpl
+def moorage_find_backends(config: Config, devices: Sequence[Device]) -> Sequence[Backend]:
+    from moorage.plugins.llama.building import find_backends
+
+    return find_backends(config, devices)
+
+
+@hookimpl
+def moorage_register_commands() -> Sequence[Command]:
+    from moorage.plugins.llama.building import COMMANDS
+
+    return COMMANDS
+
+
+def _cannot_import(error: Exception) -> BackendError:
+    """A build with a GPU backend linked in does not load at all without that GPU's libraries."""
+    if missing := re.search(r"(\S+): cannot open shared object file", str(error)):
+        return BackendError(
+            f"The installed llama-cpp-python needs {missing[1]}, which cannot be found.",
+            "Install that library, or reinstall llama-cpp-python for the CPU and use `moorage backend build`.",
+            problem="dependency_missing",
+        )
+    return BackendError(
+        f"The installed llama-cpp-python cannot be loaded: {error}.",
+        "Reinstall it, and check that LLAMA_CPP_LIB_PATH is unset.",
+        problem="backend_incomplete",
+    )

@@ -1,0 +1,78 @@
+"""Counting what a load would allocate, by building the model and its context without their buffers."""
+
+import threading
+from contextlib import closing
+from functools import cache
+
+from moorage.plugins.llama.arrangement import Arrangement, Part, generates, projector_of
+from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.placement import read_placement
+from moorage.plugins.llama.session import open_session
+from moorage.plugins.llama.tally import Tally
+from moorage.plugins.llama.weights import DryVocabulary, Siting, Weights
+from moorage.sdk import Binding, Layout, Model, MoorageError, Placement, Shape
+from moorage.sdk.gguf import LongArray, read_header
+
+_KEPT_OPEN = 4
+
+
+class DryRuns:
+    """Keeps its latest models open, as a plan tries many contexts on one siting. They hold no device memory."""
+
+    def __init__(self) -> None:
+        self._open: dict[Part, Weights] = {}
+        self._lock = threading.Lock()
+
+    def inspect(self, model: Model) -> Shape:
+        with self._lock:
+            weights = self._weights(Part(model.files, Siting()))
+            _check_servable(model, weights)
+            return Shape(
+                layers=len(weights.layer_devices),
+                trained_context=weights.trained_context,
+                has_experts=weights.has_experts,
+                has_projector=generates(model) and projector_of(model) is not None,
+                has_kv_cache=_has_kv_cache(weights),
+            )
+
+    def measure(self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding) -> Placement:
+        tally = Tally(binding)
+        with self._lock:
+            weights = self._weights(arrangement.main)
+            draft = self._weights(arrangement.draft) if arrangement.draft else None
+            if arrangement.sight is not None:
+                from moorage.plugins.llama.vision import count_projector
+
+                count_projector(tally, arrangement.sight, layout, model.settings)
+            with closing(open_session(model, weights, draft, layout)) as session:
+                return read_placement(tally, model, session)
+
+    def _weights(self, part: Part) -> Weights:
+        weights = self._open.pop(part, None) or Weights(*part, dry_vocabulary=_vocabulary_of(part.files[0]))
+        self._open[part] = weights
+        if len(self._open) > _KEPT_OPEN:
+            self._open.pop(next(iter(self._open))).close()
+        return weights
+
+
+@cache
+def _vocabulary_of(path: str) -> DryVocabulary:
+    """Reading the header first also keeps a damaged file from the engine."""
+    header = read_header(path)
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    return DryVocabulary(header.architecture, tokens.length if isinstance(tokens, LongArray) else 0)
+
+
+def _has_kv_cache(weights: Weights) -> bool:
+    return weights.fact("attention.causal") != "false" and not llama.llama_model_is_recurrent(weights.model)
+
+
+def _check_servable(model: Model, weights: Weights) -> None:
+    in_one_pass = llama.llama_model_has_encoder(weights.model) or llama.llama_model_is_diffusion(
+        weights.model
+    )
+    if in_one_pass and generates(model):
+        raise MoorageError(
+            f'Model "{model.name}" is a {weights.architecture}, which does not write one token after another.',
+            "Use a decoder-only model.",
+        )

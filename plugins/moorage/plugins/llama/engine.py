@@ -1,0 +1,100 @@
+"""llama.cpp, with one backend open."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from msgspec import structs
+
+from moorage.plugins.llama import devices, ggml, remote
+from moorage.plugins.llama.arrangement import arrange
+from moorage.plugins.llama.dry_runs import DryRuns
+from moorage.plugins.llama.loaded import LlamaModel
+from moorage.plugins.llama.modules import open_module
+from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.quantize import quantize
+from moorage.sdk import (
+    Backend,
+    BackendError,
+    Binding,
+    Engine,
+    EngineDevice,
+    Floats,
+    Layout,
+    Model,
+    MoorageError,
+    Placement,
+    Shape,
+)
+from moorage.sdk.backends import kinds_of, modules_of
+
+
+class LlamaEngine(Engine):
+    # Between them these take the three kinds of kernel that models use: floats, plain blocks and K-quants.
+    weight_types = ("f32", "f16", "q8_0", "q4_K")
+
+    def __init__(self, backend: Backend) -> None:
+        # With nothing registered, `llama_backend_init` would load whatever lies in the working directory.
+        if ggml.device_of_type(ggml.DeviceType.CPU) is None:
+            raise BackendError(
+                "The installed llama-cpp-python has no CPU backend linked in.",
+                "Reinstall it without GGML_BACKEND_DL.",
+                problem="backend_incomplete",
+            )
+        llama.llama_backend_init()
+        kinds = {"cpu", *kinds_of(backend)}
+        linked = [registry for registry in devices.registries() if devices.family_of(registry) in kinds]
+        opened = [open_module(path) for path in modules_of(backend)]
+        # A module takes the place of a linked-in build of its family, whose devices have the same names.
+        self._registries = {devices.family_of(registry): registry for registry in (*linked, *opened)}
+        self._dry_runs = DryRuns()
+
+    def devices(self) -> Sequence[EngineDevice]:
+        return [_describe(device, uuid) for device, uuid in self._devices.values()]
+
+    def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
+        from moorage.plugins.llama.multiply import multiply
+
+        return multiply(self._find(device), weights, inputs, weight_type)
+
+    def supports(self, model: Model) -> bool:
+        return model.details.format == "gguf"
+
+    def inspect(self, model: Model) -> Shape:
+        return self._dry_runs.inspect(model)
+
+    def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
+        return self._dry_runs.measure(model, layout, arrange(model, layout, devices, self._find), devices)
+
+    def load(self, model: Model, layout: Layout, devices: Binding) -> LlamaModel:
+        return LlamaModel(model, layout, arrange(model, layout, devices, self._find), devices)
+
+    def quantize(self, source: str, target: str, quantization: str) -> bool:
+        quantize(source, target, quantization)
+        return True
+
+    def share(self, devices: Sequence[EngineDevice], endpoint: str, cache: str | None, threads: int) -> None:
+        if "rpc" not in self._registries:
+            raise MoorageError("This backend has no RPC module.", "Run `moorage backend build rpc`.")
+        remote.serve(self._registries["rpc"], list(map(self._find, devices)), endpoint, cache, threads)
+
+    @cached_property
+    def _devices(self) -> dict[str, tuple[int, str | None]]:
+        """By handle: each ggml device, with its UUID if it is remote."""
+        return {ggml.device_name(device).decode(): (device, uuid) for device, uuid in self._find_all()}
+
+    def _find_all(self) -> Iterator[tuple[int, str | None]]:
+        for family, registry in self._registries.items():
+            if family == "rpc":
+                yield from remote.reach_workers(registry)
+            else:
+                yield from ((device, None) for device in devices.devices_in(registry))
+
+    def _find(self, device: EngineDevice) -> int:
+        return self._devices[device.handle][0]
+
+
+def _describe(device: int, remote_uuid: str | None) -> EngineDevice:
+    described = devices.describe(device)
+    if remote_uuid is None:
+        return described
+    return structs.replace(described, kind="remote", family="rpc", uuid=remote_uuid, pci=None)

@@ -1,0 +1,69 @@
+"""The engine's log. It goes to stderr, which core keeps for crash reports, and a caller may read along.
+
+Debug lines never reach stderr: some of them quote prompts.
+"""
+
+import atexit
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from moorage.plugins.llama.native import llama
+
+_DEBUG, _INFO, _WARNING, _ERROR, _CONTINUED = range(1, 6)
+_STDERR = 2
+
+
+class Transcript:
+    """What the engine logged on one thread, during one piece of work."""
+
+    def __init__(self, echo: bool) -> None:
+        self.echo = echo
+        self.entries: list[tuple[int, bytes]] = []
+
+    @property
+    def text(self) -> str:
+        return b"".join(text for _, text in self.entries).decode(errors="replace")
+
+    @property
+    def errors(self) -> list[str]:
+        return [text.decode(errors="replace").strip() for level, text in self.entries if level == _ERROR]
+
+
+class _ThreadState(threading.local):
+    transcript: Transcript | None = None
+    level = _INFO
+
+
+_state = _ThreadState()
+
+
+@contextmanager
+def capture(*, echo: bool = True) -> Iterator[Transcript]:
+    """Record this thread's lines. Without `echo`, only errors also go to stderr."""
+    outer, transcript = _state.transcript, Transcript(echo)
+    _state.transcript = transcript
+    try:
+        yield transcript
+    finally:
+        _state.transcript = outer
+
+
+def _receive(level: int, text: bytes, _user_data: object) -> None:
+    if level == _CONTINUED:
+        level = _state.level
+    _state.level = level
+    transcript = _state.transcript
+    if transcript is not None:
+        transcript.entries.append((level, text))
+    if level == _ERROR or (level != _DEBUG and (transcript is None or transcript.echo)):
+        with suppress(OSError):  # Nobody is left to read it.
+            os.write(_STDERR, text)
+
+
+callback = llama.llama_log_callback(_receive)
+llama.llama_log_set(callback, ctypes.c_void_p())
+# The engine's destructors may log after the interpreter has gone.
+atexit.register(llama.llama_log_set, llama.llama_log_callback(), ctypes.c_void_p())

@@ -1,0 +1,60 @@
+"""Reading back where a model is. A dry run and a real load are read in the same way."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+from moorage.plugins.llama import abi
+from moorage.plugins.llama.estimate import estimate
+from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.tally import Tally
+from moorage.sdk import CPU, DeviceUse, Model, Placement
+from moorage.sdk.gguf import Tensor, read_header
+
+
+def read_placement(tally: Tally, model: Model, session: Session) -> Placement:
+    """Add the session, its draft and the adapters to `tally`, which may hold a projector already."""
+    weights = session.weights
+    _add_session(tally, session)
+    if session.draft is not None:
+        _add_session(tally, session.draft)
+    for adapter in model.adapters:  # The engine's count leaves them out. Each tensor goes beside its base.
+        tally.add_tensors(tensors_of(adapter), weights)
+    layers = Counter(map(tally.id_of_name, weights.layer_devices))
+    holders = dict.fromkeys([*layers, *(tally.weights + tally.kv + tally.compute), CPU])
+    return Placement(
+        layers=layers.total(),
+        gpu_layers=layers.total() - layers[CPU],
+        context=session.n_ctx,
+        devices=tuple(_use(tally, device, layers[device]) for device in sorted(holders, key=CPU.__eq__)),
+        cpu_experts=min(weights.siting.cpu_experts, layers.total() - 1) if weights.has_experts else 0,
+        estimated=tally.estimated,
+    )
+
+
+@cache
+def tensors_of(path: str) -> Sequence[Tensor]:
+    """Remembered, as a plan asks again for each layout that it tries."""
+    return read_header(path).tensors
+
+
+def _add_session(tally: Tally, session: Session) -> None:
+    breakdown = abi.memory_breakdown(session.context)
+    if breakdown is None:
+        estimate(tally, session)
+        return
+    for buffer_type, sizes in breakdown.items():
+        device = tally.id_of_buffer_type(buffer_type)
+        tally.weights[device] += sizes.weights
+        tally.kv[device] += sizes.kv
+        tally.compute[device] += sizes.compute
+
+
+def _use(tally: Tally, device: str, layers: int) -> DeviceUse:
+    return DeviceUse(
+        id=device,
+        layers=layers,
+        weights_bytes=tally.weights[device],
+        kv_bytes=tally.kv[device],
+        compute_bytes=tally.compute[device],
+    )

@@ -1,0 +1,168 @@
+"""Images, through the engine's multimodal library. Only a model with a projector imports this."""
+
+import ctypes
+import hashlib
+import os
+import weakref
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moorage.plugins.llama import abi, engine_log
+from moorage.plugins.llama.arrangement import Sight
+from moorage.plugins.llama.failures import explain
+from moorage.plugins.llama.native import import_bindings, llama
+from moorage.plugins.llama.pixels import read_pixels
+from moorage.plugins.llama.placement import tensors_of
+from moorage.plugins.llama.session import Session, batch_size, flash_attention
+from moorage.plugins.llama.tally import Tally
+from moorage.plugins.llama.weights import Weights
+from moorage.sdk import BadRequestError, Image, Layout, Media, ModelSettings, MoorageError
+
+if TYPE_CHECKING:
+    from llama_cpp import mtmd_cpp as mtmd
+else:
+    mtmd = import_bindings("mtmd_cpp")
+
+mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
+
+_POOL_FULL = 1
+_UNCAPPED = -1
+_REMEDY = "Use the projector that came with this model, or set `vision = false`."
+
+
+class Picture:
+    """An image cut up for one projector, with the tokens that the model expects around it."""
+
+    def __init__(self, chunks: mtmd.mtmd_input_chunks_p, digest: bytes) -> None:
+        self.chunks = chunks
+        self.digest = digest
+        self.tokens: int = mtmd.mtmd_helper_get_n_tokens(chunks)
+        self.positions: int = mtmd.mtmd_helper_get_n_pos(chunks)
+        """How far it moves a sequence on: less than `tokens` where positions have rows and columns."""
+        weakref.finalize(self, mtmd.mtmd_input_chunks_free, chunks)
+
+
+class Projector:
+    def __init__(self, sight: Sight, weights: Weights, layout: Layout, settings: ModelSettings) -> None:
+        self._sight = sight
+        self._batch = batch_size(layout)
+        params = _parameters(sight, self._batch, flash_attention(settings))
+        params.n_threads = layout.threads
+        with engine_log.capture() as self._log:
+            context = mtmd.mtmd_init_from_file(os.fsencode(sight.file), weights.model, params)
+        if not context:
+            raise explain(self._log, f"The projector {Path(sight.file).name} could not be loaded", _REMEDY)
+        self._context = context
+
+    def count(self, tally: Tally) -> None:
+        """Add what it holds."""
+        tally.weights[tally.id_of_device(self._sight.device)] += _weights_bytes(self._sight)
+        tally.compute += tally.logged(self._log.text, "compute")
+
+    def prepare(self, image: Image) -> Picture | None:
+        """Return None if the projector is for sound alone. Any thread may call it."""
+        if not mtmd.mtmd_support_vision(self._context):
+            return None
+        pixels = read_pixels(image.data)
+        rgb = ctypes.cast(pixels.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+        bitmap = mtmd.mtmd_bitmap_init(pixels.width, pixels.height, rgb)
+        chunks = mtmd.mtmd_input_chunks_init()
+        assert bitmap and chunks
+        marker = mtmd.mtmd_default_marker()
+        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+        status = mtmd.mtmd_tokenize(self._context, chunks, ctypes.pointer(text), bitmaps, 1)
+        mtmd.mtmd_bitmap_free(bitmap)
+        picture = Picture(chunks, hashlib.sha256(image.data).digest())
+        if status != 0:
+            cause = f"This model cannot take an image of {pixels.width} by {pixels.height} pixels."
+            raise BadRequestError(cause, "Scale or crop it.", field="images")
+        self._check_fits_batch(picture)
+        return picture
+
+    def decode(self, session: Session, media: Media, sequence: int, position: int) -> int | None:
+        assert isinstance(media, Picture)
+        after = llama.llama_pos(position)
+        with engine_log.capture(echo=False) as log:
+            status = mtmd.mtmd_helper_eval_chunks(
+                self._context,
+                session.context,
+                media.chunks,
+                llama.llama_pos(position),
+                llama.llama_seq_id(sequence),
+                session.n_ubatch,
+                False,
+                ctypes.pointer(after),
+            )
+        # A failure to encode the image has the same status as a full pool.
+        if status == _POOL_FULL and "failed to find a memory slot" in log.text:
+            return None
+        if status != 0:
+            raise explain(log, "The engine failed to read an image", "Try a smaller one.")
+        return after.value
+
+    def close(self) -> None:
+        mtmd.mtmd_free(self._context)
+
+    def _check_fits_batch(self, picture: Picture) -> None:
+        """Tokens that all attend to one another must be decoded together."""
+        for index in range(mtmd.mtmd_input_chunks_size(picture.chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(picture.chunks, index)
+            assert chunk
+            tokens = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            is_image = mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE
+            if is_image and tokens > self._batch and mtmd.mtmd_decode_use_non_causal(self._context, chunk):
+                raise BadRequestError(
+                    f"This model reads an image as {tokens} tokens at once, and its batch holds {self._batch}.",
+                    f"Set `batch` and `context` to at least {tokens}.",
+                    field="images",
+                )
+
+
+def count_projector(tally: Tally, sight: Sight, layout: Layout, settings: ModelSettings) -> None:
+    """Add what a projector would hold."""
+    weights, home = _weights_bytes(sight), tally.id_of_device(sight.device)
+    tally.weights[home] += weights
+    sizing = (batch_size(layout), flash_attention(settings))
+    usage = _usage(sight, *sizing)
+    if usage is None:
+        tally.estimated = True
+    elif usage.bytes_by_device:
+        for device, size in usage.bytes_by_device.items():
+            tally.compute[tally.id_of_device(device)] += size
+        tally.compute[home] -= weights
+    elif (on_cpu := _usage(Sight(sight.file, None), *sizing)) and on_cpu.bytes_by_device:
+        # This dry run does allocate its compute buffer, for which a card that is not yet cleared has no room.
+        tally.compute[home] += sum(on_cpu.bytes_by_device.values()) - weights
+        tally.estimated = True
+    else:
+        raise MoorageError(f"The engine cannot read the projector {Path(sight.file).name}.", _REMEDY)
+
+
+def _weights_bytes(sight: Sight) -> int:
+    return sum(tensor.size_bytes for tensor in tensors_of(sight.file))
+
+
+@cache
+def _usage(sight: Sight, batch: int, flash: int) -> abi.ProjectorUsage | None:
+    return abi.projector_usage(mtmd._libmtmd, os.fsencode(sight.file), _parameters(sight, batch, flash))
+
+
+def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
+    params = mtmd.mtmd_context_params_default()
+    params.use_gpu = sight.device is not None  # Or it would take the first GPU, whatever the plan said.
+    params.device = sight.device
+    params.flash_attn_type = flash
+    params.print_timings = False
+    params.image_max_tokens = _token_cap(sight.file, batch)
+    return params
+
+
+@cache
+def _token_cap(path: str, batch: int) -> int:
+    """Have images scaled down to fit one batch, if the model must read each in one."""
+    params = mtmd.mtmd_context_params_default()
+    params.use_gpu = params.warmup = False
+    usage = abi.projector_usage(mtmd._libmtmd, os.fsencode(path), params)
+    return batch if usage and usage.non_causal and usage.image_max_tokens > batch else _UNCAPPED

@@ -1,0 +1,54 @@
+"""Opening the real engine in the test's own process, on the CPU."""
+
+from functools import cache
+from pathlib import Path
+
+from msgspec import structs
+
+from moorage.plugins.llama.engine import LlamaEngine
+from moorage.sdk import CPU, Backend, Layout, ModelSettings
+from moorage.sdk.gguf import describe, shards_of
+
+
+@cache
+def cpu_engine():
+    return LlamaEngine(Backend(name="cpu", engine="llama", kind="cpu", devices=(CPU,)))
+
+
+def cpu_binding():
+    return {CPU: cpu_engine().devices()[0]}
+
+
+def model_of(path, *, adapters=(), draft=None, projector=None, **settings):
+    """`draft`, `projector` and each adapter are paths; the rest are model settings."""
+    model = describe(Path(path).stem, shards_of(Path(path)), projector=projector and Path(projector))
+    return structs.replace(
+        model,
+        adapters=tuple(map(str, adapters)),
+        draft=draft and str(draft),
+        settings=ModelSettings(**settings),
+    )
+
+
+def layout_of(model, **changes):
+    settings = model.settings
+    layout = Layout(
+        context=settings.context or 512,
+        parallel=settings.parallel,
+        kv_cache=settings.kv_cache,
+        threads=settings.threads or 1,
+        batch=settings.batch,
+        projector=CPU if model.projector else None,
+    )
+    return structs.replace(layout, **changes)
+
+
+def load(path, **options):
+    """A loaded model, for the caller to `close`. The options are those of `model_of`."""
+    model = model_of(path, **options)
+    return cpu_engine().load(model, layout_of(model), cpu_binding())
+
+
+def measure(path, **options):
+    model = model_of(path, **options)
+    return cpu_engine().measure(model, layout_of(model), cpu_binding())
