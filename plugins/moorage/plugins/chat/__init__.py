@@ -1,0 +1,13 @@
+"""Chat templates, tool calls, thinking and structured output."""
+
+from collections.abc import Mapping
+
+from moorage.sdk import ChatFormat, Model, Tokenizer, hookimpl
+
+
+@hookimpl(trylast=True)
+def moorage_load_chat_format(model: Model, metadata: Mapping[str, str], tokenizer: Tokenizer) -> ChatFormat:
+    """Answers for every model, so it goes last: a plugin that knows one model better is asked first."""
+    from moorage.plugins.chat.format import ModelFormat
+
+    return ModelFormat(model, metadata, tokenizer.vocabulary)

@@ -1,0 +1,129 @@
+"""Renders conversations through one template."""
+
+from functools import partial
+
+from moorage.plugins.chat import history
+from moorage.plugins.chat.controls import Controls
+from moorage.plugins.chat.expectations import expect
+from moorage.plugins.chat.grammars.lark import Lark
+from moorage.plugins.chat.habits import Habits
+from moorage.plugins.chat.replies.convention import Convention, Phase, TagConvention
+from moorage.plugins.chat.replies.families import THINKING_TAGS
+from moorage.plugins.chat.replies.harmony import Harmony
+from moorage.plugins.chat.replies.parser import Parser
+from moorage.plugins.chat.shield import Shield, risky_characters
+from moorage.plugins.chat.templates.base import Conversation, Json, Template, Turn
+from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, Tool, Vocabulary, Warned
+
+_LEGIBLE_TAGS = (
+    "<tool_response>",
+    "</tool_response>",
+    *(tag for tags in THINKING_TAGS for tag in (tags.opening, tags.closing)),
+)
+_FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+
+
+class Renderer:
+    def __init__(self, template: Template, vocabulary: Vocabulary, controls: Controls) -> None:
+        self.template = template
+        self.habits = Habits(template, vocabulary)
+        self._controls = controls
+        self._risky = risky_characters(controls, [tag for tag in _LEGIBLE_TAGS if tag in template.source])
+
+    def shield(self) -> Shield:
+        return Shield(self._controls, self._risky)
+
+    def render(self, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
+        shield, warnings = self.shield(), self._unheeded(chat)
+        uses_tools = bool(chat.tools) or any(message.tool_calls for message in chat.messages)
+        convention = self._convention(uses_tools)
+        prompt, phase = self._prompt(chat, reply_format, shield, convention, uses_tools)
+        if shield.lost_images(prompt):
+            warnings.append(
+                Warned("image_not_shown", "The chat template left out a message that has an image.")
+            )
+        parallel = uses_tools and self.habits.tools.parallel
+        expected = expect(chat, reply_format, phase, parallel=parallel, warnings=warnings)
+        lark = Lark(self._controls)
+        return Rendered(
+            segments=shield.segments(prompt),
+            grammar=lark.finish(convention.grammar(expected, lark)) if expected.enforced else None,
+            parser=Parser(partial(convention.read, expected)) if convention.literals else None,
+            markers=self._controls.within(*convention.literals),
+            warnings=tuple(warnings),
+        )
+
+    def _convention(self, uses_tools: bool) -> Convention:
+        if self.habits.uses_channels:
+            return Harmony()
+        return TagConvention(self.habits.tags, self.habits.tools.syntax if uses_tools else None)
+
+    def _prompt(
+        self,
+        chat: Chat,
+        reply_format: JsonFormat | None,
+        shield: Shield,
+        convention: Convention,
+        uses_tools: bool,
+    ) -> tuple[str, Phase]:
+        habits = self.habits
+        turns = history.to_turns(chat.messages, shield, habits)
+        begun = Turn("assistant")
+        if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+            begun = turns.pop()
+        if begun.content and (reply_format or chat.tool_choice == "required"):
+            raise BadRequestError(
+                "A format or a required tool call cannot be enforced on a reply that is already begun.",
+                "Remove the last message, the assistant's.",
+            )
+        tools = () if chat.tool_choice == "none" else tuple(shield.value(_tool(tool)) for tool in chat.tools)
+        conversation = Conversation(
+            turns=tuple(history.adapt(turns, tools, habits)),
+            tools=tools if tools and habits.tools.lists_tools else (),
+            think=chat.think,
+            effort=chat.effort and shield.text(chat.effort),
+            variables=habits.variables | shield.value(chat.template_arguments),
+            content_as_parts=habits.content_as_parts,
+            arguments_as_text=uses_tools and habits.tools.arguments_as_text,
+        )
+        prompt = self.template.render(conversation)
+        skip_thinking = chat.think is False and habits.thinks and self._still_thinks(prompt)
+        lead_in, phase = convention.lead_in(prompt, begun, skip_thinking=skip_thinking)
+        return prompt + lead_in, phase
+
+    def _still_thinks(self, prompt: str) -> bool:
+        """Whether thinking must be closed for the model, because the template did not turn it off."""
+        tags = self.habits.tags
+        opened = tags is not None and prompt.rstrip().endswith(tags.opening)
+        return opened or self.habits.uses_channels or not self.habits.has_thinking_switch
+
+    def _unheeded(self, chat: Chat) -> list[Warned]:
+        """Warn of what the request asks for and the template will not do."""
+        warnings = []
+        if chat.think and not (self.habits.thinks or self.habits.tags or self.habits.has_thinking_switch):
+            warnings.append(
+                Warned("thinking_unsupported", "This model does not think, so it answers directly.")
+            )
+        elif chat.effort and chat.think is not False and not self.template.reads("reasoning_effort"):
+            warnings.append(Warned("effort_unsupported", "This model has no levels of reasoning effort."))
+        for name in chat.template_arguments:
+            if name in _FIXED_VARIABLES or not self.template.reads(name):
+                message = f'The template argument "{name}" has no effect on this chat template.'
+                warnings.append(Warned("template_argument_unused", message))
+        if chat.tools and chat.tool_choice != "none" and self.habits.tools.foreign:
+            message = (
+                "This model's own syntax for tool calls is not known, so it is asked to use a generic one."
+            )
+            warnings.append(Warned("generic_tool_calls", message))
+        return warnings
+
+
+def _tool(tool: Tool) -> Json:
+    """Templates take `properties` for granted. In all else the schema is as the client sent it."""
+    parameters = tool.parameters or {"type": "object"}
+    if "properties" not in parameters:
+        parameters = {**parameters, "properties": {}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+    }

@@ -1,0 +1,186 @@
+"""Turns a client's messages into turns that the model's template will take."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import count, groupby
+
+from msgspec.structs import replace
+
+from moorage.plugins.chat.habits import Habits, ToolHabits
+from moorage.plugins.chat.replies.notations import dump
+from moorage.plugins.chat.shield import Shield
+from moorage.plugins.chat.templates.base import Call, Json, Turn
+from moorage.sdk import BadRequestError, Message, ToolCall
+
+_TOOLS_PROMPT = """You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, reply in this form, once for each call:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Each result comes back in <tool_response> tags. If no tool is needed, just answer."""
+
+_BRIDGE = "OK."
+"""The assistant's turn between a result and the user's next message, for templates that insist on one."""
+
+
+def to_turns(messages: Sequence[Message], shield: Shield, habits: Habits) -> list[Turn]:
+    """Cover the client's text, and pair each result with its call.
+
+    Calls are numbered afresh: clients leave ids out, and templates have their own rules for them. Results
+    are put in the order of their calls, since most templates show nothing else to match them by.
+    """
+    turns: list[Turn] = []
+    numbers = count()
+    waiting: list[tuple[ToolCall, Call]] = []
+    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
+        if is_result:
+            turns += _results(list(group), waiting, shield)
+            continue
+        for message in group:
+            calls = tuple(_call(call, next(numbers), shield, habits) for call in message.tool_calls)
+            if message.role == "assistant":
+                waiting = list(zip(message.tool_calls, calls, strict=True))
+            turns.append(
+                Turn(message.role, shield.content(message.content), shield.text(message.thinking), calls)
+            )
+    return turns
+
+
+def _call(call: ToolCall, number: int, shield: Shield, habits: Habits) -> Call:
+    try:
+        arguments = json.loads(call.arguments.strip() or "{}", strict=False)
+        covered = shield.value(arguments)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise BadRequestError(
+            f'The arguments of the earlier call to "{call.name}" are not a JSON object.',
+            "Send the call back as the model made it.",
+        )
+    name = shield.text(call.name)
+    return Call(name, covered, habits.tools.syntax.id_format.format(name=name, number=number))
+
+
+def _results(messages: list[Message], waiting: list[tuple[ToolCall, Call]], shield: Shield) -> list[Turn]:
+    """Match by id, then by name, then by order. What is matched is taken out of `waiting`."""
+    results, strays = {}, []
+    order = [call.id for _, call in waiting]
+    for message in sorted(messages, key=lambda message: not message.tool_call_id):
+        content = shield.content(message.content)
+        if not waiting:  # its call was dropped with the oldest turns, or never sent
+            strays.append(_as_user(content))
+            continue
+        best = max(
+            waiting,
+            key=lambda pair: (
+                bool(pair[0].id) and pair[0].id == message.tool_call_id,
+                pair[0].name == message.name,
+            ),
+        )
+        waiting.remove(best)
+        results[best[1].id] = Turn("tool", content, answers=best[1])
+    return [results[call_id] for call_id in order if call_id in results] + strays
+
+
+def _as_user(result: str) -> Turn:
+    return Turn("user", f"<tool_response>\n{result}\n</tool_response>")
+
+
+def adapt(turns: list[Turn], tools: Sequence[Json], habits: Habits) -> list[Turn]:
+    """Rewrite whatever the template would refuse or leave out. No text is lost."""
+    if tools and not habits.tools.lists_tools:
+        listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools))))
+        opening = _count_opening_system(turns)
+        turns = [*turns[:opening], listing, *turns[opening:]]
+    if any(turn.calls for turn in turns):
+        turns = _adapt_calls(turns, habits.tools)
+    turns = _adapt_system(turns, habits)
+    if any(turn.calls for turn in turns) and not habits.tools.user_may_follow_result:
+        turns = list(_bridged(turns))
+    if not _alternates(turns) and habits.must_alternate:
+        turns = _merged(turns, "user", "assistant")
+        opening = _count_opening_system(turns)
+        if turns[opening:] and turns[opening].role == "assistant":
+            turns.insert(opening, Turn("user"))
+    return turns
+
+
+def _adapt_calls(turns: list[Turn], habits: ToolHabits) -> list[Turn]:
+    if not habits.parallel:
+        turns = list(_one_call_at_a_time(turns))
+    adapted: list[Turn] = []
+    for previous, turn in zip([Turn(""), *turns], turns, strict=False):
+        if turn.calls and not habits.writes_calls:
+            turn = replace(turn, content=_join(turn.content, habits.syntax.write(turn.calls)), calls=())
+        elif turn.calls and turn.thinking and not habits.thinks_and_speaks:
+            turn = replace(turn, content="", thinking=_join(turn.thinking, turn.content))
+        elif turn.role == "tool" and not habits.writes_results:
+            turn = _as_user(turn.content)
+            if previous.role == "tool":
+                turn = replace(turn, content=f"{adapted.pop().content}\n{turn.content}")
+        adapted.append(turn)
+    return adapted
+
+
+def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
+    results = {turn.answers.id: turn for turn in turns if turn.answers}
+    for turn in turns:
+        if not turn.calls and not turn.answers:
+            yield turn
+        for position, call in enumerate(turn.calls):
+            yield replace(turn if position == 0 else Turn("assistant"), calls=(call,))
+            if call.id in results:
+                yield results[call.id]
+
+
+def _adapt_system(turns: list[Turn], habits: Habits) -> list[Turn]:
+    """A system message that cannot be one joins the user's turn beside it.
+
+    It is not moved to the top, which would change the start of the prompt and so defeat the prefix cache.
+    """
+    adapted: list[Turn] = []
+    folded = False
+    for turn in _merged(turns, "system"):
+        fold = turn.role == "system" and not (habits.takes_late_system if adapted else habits.takes_system)
+        if fold:
+            turn = replace(turn, role="user")
+        if (fold or folded) and adapted and adapted[-1].role == turn.role == "user":
+            turn = replace(turn, content=_join(adapted.pop().content, turn.content))
+        adapted.append(turn)
+        folded = fold
+    return adapted
+
+
+def _bridged(turns: list[Turn]) -> Iterator[Turn]:
+    for previous, turn in zip([Turn(""), *turns], turns, strict=False):
+        if previous.role == "tool" and turn.role == "user":
+            yield Turn("assistant", _BRIDGE)
+        yield turn
+
+
+def _merged(turns: list[Turn], *roles: str) -> list[Turn]:
+    merged: list[Turn] = []
+    for turn in turns:
+        if merged and merged[-1].role == turn.role and turn.role in roles and not merged[-1].calls:
+            last = merged.pop()
+            turn = replace(
+                turn, content=_join(last.content, turn.content), thinking=_join(last.thinking, turn.thinking)
+            )
+        merged.append(turn)
+    return merged
+
+
+def _alternates(turns: list[Turn]) -> bool:
+    roles = ["assistant", *(turn.role for turn in turns if turn.role != "system")]
+    return all(one != other or one == "tool" for one, other in zip(roles, roles[1:], strict=False))
+
+
+def _count_opening_system(turns: list[Turn]) -> int:
+    return next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

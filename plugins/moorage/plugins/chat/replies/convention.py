@@ -1,0 +1,151 @@
+"""How a model lays out a reply: thinking first, then text and tool calls."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from moorage.plugins.chat.grammars.lark import Lark
+from moorage.plugins.chat.replies.calls import CallSyntax, Schemas
+from moorage.plugins.chat.replies.families import ThinkingTags
+from moorage.plugins.chat.replies.parser import Output, relay
+from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream
+from moorage.plugins.chat.templates.base import Json, Turn
+
+Phase = Literal["start", "thinking", "answer"]
+"""Where the prompt leaves off: the model may think, is thinking, or has done so."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectation:
+    """What a request wants of the reply."""
+
+    phase: Phase = "start"
+    tools: Schemas = field(default_factory=dict)
+    """Those that may be called."""
+    must_call: bool = False
+    most_calls: int = 1
+    schema: Json | None = None
+    """For the answer, where that is not a call."""
+    enforced: bool = False
+    """Whether a grammar holds the model to all this."""
+
+
+class Convention(Protocol):
+    @property
+    def literals(self) -> tuple[str, ...]:
+        """The fixed text that `read` looks for. With none, the reply needs no reading."""
+        ...
+
+    def lead_in(self, prompt: str, begun: Turn, *, skip_thinking: bool) -> tuple[str, Phase]:
+        """What to add to `prompt` so that the model goes on from `begun`, and where that leaves it."""
+        ...
+
+    def read(self, expected: Expectation, stream: Stream, output: Output) -> Step[None]: ...
+
+    def grammar(self, expected: Expectation, lark: Lark) -> str:
+        """An expression for the whole reply."""
+        ...
+
+
+@dataclass(frozen=True)
+class TagConvention:
+    """Thinking and calls are set off from the text by tags. Nearly every family does it so."""
+
+    tags: ThinkingTags | None
+    syntax: CallSyntax | None
+
+    @property
+    def literals(self) -> tuple[str, ...]:
+        thinking = (self.tags.opening, self.tags.closing, *self.tags.wrappers) if self.tags else ()
+        return *thinking, *(self.syntax.literals if self.syntax else ())
+
+    def lead_in(self, prompt: str, begun: Turn, *, skip_thinking: bool) -> tuple[str, Phase]:
+        if self.tags is None or prompt.rstrip().endswith(self.tags.closing):
+            return begun.content, "answer"
+        opened = prompt.rstrip().endswith(self.tags.opening)
+        thought = ("" if opened else self.tags.opening + "\n") + begun.thinking
+        if (typed := begun.content.lstrip()).startswith(
+            self.tags.opening
+        ):  # the client wrote the tags itself
+            phase: Phase = "answer" if self.tags.closing in typed else "thinking"
+            return typed.removeprefix(self.tags.opening if opened else ""), phase
+        if skip_thinking or (begun.content and (opened or begun.thinking)):
+            return f"{thought}\n{self.tags.closing}\n\n{begun.content}", "answer"
+        if begun.content:
+            return begun.content, "answer"
+        return (thought, "thinking") if opened or begun.thinking else ("", "start")
+
+    def read(self, expected: Expectation, stream: Stream, output: Output) -> Step[None]:
+        if self.tags and expected.phase != "answer":
+            yield from _read_thinking(self.tags, expected.phase, stream, output)
+        syntax = self.syntax if expected.tools else None
+        if syntax and (expected.schema is not None or not syntax.trigger):
+            # Calls can only come first. A tag that comes later is in a JSON string.
+            if (yield from _glance(stream, syntax.trigger or "{")):
+                yield from _read_calls(syntax, expected, stream, output)
+            syntax = None
+        wrappers = self.tags.wrappers if self.tags and expected.schema is None else ()
+        triggers = [syntax.trigger] if syntax else []
+        if syntax and syntax.shortcut and not expected.enforced:
+            triggers.append(syntax.shortcut)
+        while found := (yield from relay(stream, output.text, *triggers, *wrappers)):
+            if syntax and found in triggers:
+                yield from _read_calls(syntax, expected, stream, output)
+            else:
+                yield from stream.accept(found)
+                stream.take()
+
+    def grammar(self, expected: Expectation, lark: Lark) -> str:
+        answer = lark.rule(self._answer(expected, lark))
+        if self.tags is None or expected.phase == "answer":
+            return answer
+        thought = f"{lark.text_through(self.tags.closing)} {lark.gap()}"
+        if expected.phase == "thinking":
+            return f"{thought} {answer}"
+        return f"{lark.gap()} ({lark.literal(self.tags.opening)} {thought})? {answer}"
+
+    def _answer(self, expected: Expectation, lark: Lark) -> str:
+        value = None if expected.schema is None else lark.json(expected.schema)
+        if self.syntax is None:
+            return value or lark.text()
+        trigger = self.syntax.trigger
+        if not expected.tools:
+            return value or lark.text(without=trigger)
+        calls = self.syntax.grammar(lark, expected.tools, expected.most_calls)
+        if expected.must_call:
+            return f"{lark.literal(trigger)} {calls}"
+        if value:
+            return f"{value} | {lark.literal(trigger)} {calls}"
+        if not trigger:
+            return rf"/\s*[^{{\s](?s:.*)/ | {calls}"
+        return f"{lark.text()} | {lark.text_through(trigger)} {calls}"
+
+
+def _glance(stream: Stream, marker: str) -> Step[bool]:
+    """Whether `marker` comes next. If not, the white space before it is left unread."""
+    if (yield from stream.peek(marker)):
+        return True
+    stream.at = 0
+    return False
+
+
+def _read_thinking(tags: ThinkingTags, phase: Phase, stream: Stream, output: Output) -> Step[None]:
+    """Only the start of a reply can be thinking: later on, the model is talking about the tag."""
+    if (yield from _glance(stream, tags.opening)):
+        yield from stream.accept(tags.opening)
+        stream.take()
+    elif phase == "start":
+        return
+    yield from relay(stream, output.thinking, tags.closing)
+    yield from stream.accept(tags.closing)
+    stream.take()
+
+
+def _read_calls(syntax: CallSyntax, expected: Expectation, stream: Stream, output: Output) -> Step[None]:
+    try:
+        yield from syntax.read(stream, output, expected.tools)
+    except MalformedError as error:
+        text = stream.take()
+        if syntax.trigger or ('"name"' in text and '"parameters"' in text):
+            output.malformed(text, error)
+        else:  # an answer that happens to be JSON
+            output.text(text)

@@ -1,0 +1,99 @@
+"""Keeps a client's text from becoming control tokens, whatever a template does with it.
+
+Looking for whole spellings would not do: a template joins strings and cuts words out of them, and could
+assemble a spelling from innocent halves. So one character of every spelling, nearly always `<` or `[`,
+is swapped for a stand-in throughout the client's text. Whatever control tokens the rendered prompt then
+spells are the template's own. Images pass through the template as stand-ins too.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from moorage.plugins.chat.controls import Controls
+from moorage.sdk import BadRequestError, Control, Image, Plain, Segment
+
+# Rare ideographs: printable, caseless and no kind of space, so no template filter alters them.
+# Where a client does use one, it is swapped as well, and so comes back as itself.
+STAND_INS = range(0x20000, 0x2A6D7)
+_STAND_IN = f"[{chr(STAND_INS[0])}-{chr(STAND_INS[-1])}]"
+
+
+def risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
+    """Match each character that a `Shield` must swap.
+
+    `tags` are what templates look for in messages, such as `</think>`. They are left legible, unless
+    they have something in common with a control token.
+    """
+    marks, words = set(), set()
+    for spelling in controls.tokens:
+        if mark := re.search(r"[^\w\s]", spelling):
+            marks.add(re.escape(mark[0]))
+        else:
+            words.add(f"(?={re.escape(spelling)})(?s:.)")
+    legible = [
+        re.escape(tag)
+        for tag in tags
+        if not any(tag in spelling or spelling in tag for spelling in controls.tokens)
+    ]
+    unless = f"(?!{'|'.join(legible)})" if legible else ""
+    return re.compile(f"{unless}(?:{'|'.join([*sorted(marks), *sorted(words), _STAND_IN])})")
+
+
+class Shield:
+    """Covers the client's text on its way into one prompt, and uncovers it on the way out."""
+
+    def __init__(self, controls: Controls, risky: re.Pattern[str]) -> None:
+        self._controls = controls
+        self._risky = risky
+        self._stand_ins: dict[str, str] = {}
+        self._images: dict[str, Image] = {}
+
+    def text(self, text: str) -> str:
+        return self._risky.sub(self._swap, text)
+
+    def content(self, parts: Iterable[str | Image]) -> str:
+        return "".join(self.text(part) if isinstance(part, str) else self._image(part) for part in parts)
+
+    def value(self, value: Any) -> Any:
+        """Cover every string in a JSON value, keys included."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        return value
+
+    def segments(self, prompt: str) -> tuple[Segment, ...]:
+        originals = {ord(stand_in): original for original, stand_in in self._stand_ins.items()}
+        segments: list[Segment] = []
+        for part, token in self._controls.split(prompt):
+            if token is not None:
+                segments.append(Control(part))
+                continue
+            for piece in re.split(f"([{''.join(self._images)}])", part) if self._images else [part]:
+                if piece:
+                    segments.append(self._images.get(piece) or Plain(piece.translate(originals)))
+        return tuple(segments)
+
+    def lost_images(self, prompt: str) -> int:
+        return sum(stand_in not in prompt for stand_in in self._images)
+
+    def _swap(self, match: re.Match[str]) -> str:
+        if match[0] not in self._stand_ins:
+            self._stand_ins[match[0]] = self._unused()
+        return self._stand_ins[match[0]]
+
+    def _image(self, image: Image) -> str:
+        stand_in = self._unused()
+        self._images[stand_in] = image
+        return stand_in
+
+    def _unused(self) -> str:
+        used = len(self._stand_ins) + len(self._images)
+        if used == len(STAND_INS):
+            raise BadRequestError(
+                "The prompt uses nearly every character of CJK Extension B.", "Send it in two parts."
+            )
+        return chr(STAND_INS[-1 - used])

@@ -1,0 +1,20 @@
+"""The two template languages, behind one interface."""
+
+import re
+
+from moorage.plugins.chat.templates.base import Template
+
+_GO_ACTION = re.compile(r"\{\{-?\s*(?:[.$]|/\*|(?:if|range|with|json|print[a-z]*) +[.$(a-z\"])")
+
+
+def compile_template(source: str) -> Template:
+    """Tell the language from the text. Raise `TemplateError` for a template that does not parse."""
+    source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+    if _GO_ACTION.search(source) and not re.search(r"\{%[-+]?\s*(?:for|if|set)\b", source):
+        from moorage.plugins.chat.templates.go import GoTemplate
+
+        return GoTemplate(source)
+
+    from moorage.plugins.chat.templates.jinja import JinjaTemplate
+
+    return JinjaTemplate(source)
