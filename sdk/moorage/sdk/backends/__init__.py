@@ -14,7 +14,14 @@ from moorage.sdk.backends.engine import (
     module_name,
 )
 from moorage.sdk.backends.folders import RECORD_NAME, BuildRecord, read_folder, rebuild_remedy
-from moorage.sdk.backends.remote import ENDPOINTS_VARIABLE, remote_endpoints, remote_uuid
+from moorage.sdk.backends.remote import (
+    ENDPOINTS_VARIABLE,
+    hide_workers,
+    may_reach,
+    remote_endpoints,
+    remote_uuid,
+    workers_are_hidden,
+)
 from moorage.sdk.backends.search import (
     UNKNOWN_KIND,
     all_backends,
@@ -40,10 +47,12 @@ __all__ = [
     "engine_libraries",
     "engine_version",
     "find_backends",
+    "hide_workers",
     "install_folder",
     "kind_of_module",
     "kinds_of",
     "linked_kinds",
+    "may_reach",
     "module_name",
     "modules_of",
     "read_folder",
@@ -51,4 +60,5 @@ __all__ = [
     "remote_endpoints",
     "remote_uuid",
     "retired_folder",
+    "workers_are_hidden",
 ]

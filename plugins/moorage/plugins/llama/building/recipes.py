@@ -110,7 +110,8 @@ def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
             )
         version = _search(r"release (\d+\.\d+)", nvcc, "--version")
         _check_cuda_architectures(nvcc, version, architectures)
-        definitions["CMAKE_CUDA_COMPILER"] = str(nvcc)
+        # Both, or CMake pairs this compiler with the libraries of whichever toolkit it finds first.
+        definitions |= {"CMAKE_CUDA_COMPILER": str(nvcc), "CUDAToolkit_ROOT": str(root)}
     return Recipe(
         kind="cuda",
         target="ggml-cuda",

@@ -1,0 +1,92 @@
+"""Takes each connection to the worker's port: a status query, or an RPC client."""
+
+import asyncio
+import secrets
+import socket
+from asyncio import StreamReader, StreamWriter
+from contextlib import closing, suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from moorage.plugins.rpc.status import STATUS_VERSION, WorkerStatus
+from moorage.plugins.rpc.worker.offer import Offer
+from moorage.plugins.rpc.worker.pool import Pool
+from moorage.plugins.rpc.worker.relay import Request
+from moorage.sdk import Device, Host, Inventory, Problem, log
+from moorage.sdk.backends import engine_version
+
+_GREETING_SECONDS = 10
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+class Supervisor:
+    def __init__(self, host: Host, offer: Offer, pool: Pool, max_connections: int) -> None:
+        self._host = host
+        self._offer = offer
+        self._pool = pool
+        self._max_connections = max_connections
+        self._connections = 0
+        self._instance = secrets.token_hex(4)
+
+    async def serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        """The first byte tells the two kinds of client apart."""
+        with closing(writer), suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            first = await asyncio.wait_for(reader.readexactly(1), _GREETING_SECONDS)
+            if first[0] == Request.HELLO:
+                await self._serve_rpc(reader, writer)
+            else:
+                head = first + await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _GREETING_SECONDS)
+                writer.write(await self._respond(head))
+
+    async def _serve_rpc(self, reader: StreamReader, writer: StreamWriter) -> None:
+        if self._connections >= self._max_connections:
+            log.warning("worker_busy", connections=self._connections)
+            return
+        _keep_alive(writer.get_extra_info("socket"))
+        self._connections += 1
+        try:
+            await self._pool.serve((reader, writer))
+        finally:
+            self._connections -= 1
+
+    async def _respond(self, head: bytes) -> bytes:
+        if not head.startswith(b"GET /status "):
+            return _response("404 Not Found", {"error": "This is a Moorage worker. It answers GET /status."})
+        inventory = await self._host.inventory()
+        status = WorkerStatus(
+            version=STATUS_VERSION,
+            engine_version=engine_version(),
+            instance=self._instance,
+            connections=self._connections,
+            max_connections=self._max_connections,
+            devices=tuple(self._as_it_is_now(device, inventory) for device in self._offer.devices),
+        )
+        return _response("200 OK", status)
+
+    def _as_it_is_now(self, offered: Device, inventory: Inventory) -> Device:
+        device = next((device for device in inventory.devices if device.id == offered.id), None)
+        if device and self._offer.driver in device.backends:
+            return device
+        lost = Problem(
+            code="device_lost",
+            message=f'{offered.id} ({offered.name}) no longer works with backend "{self._offer.driver}".',
+            remedy="Run `moorage doctor` there.",
+        )
+        return replace(
+            offered, free_bytes=0, usable=False, problems=(lost, *(device.problems if device else ()))
+        )
+
+
+def _response(status: str, content: object) -> bytes:
+    body = msgspec.json.encode(content)
+    head = f"HTTP/1.0 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    """Notice within a minute that a client's machine has gone, and so free what it held."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
