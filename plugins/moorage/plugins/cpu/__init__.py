@@ -6,7 +6,7 @@ from pathlib import Path
 from moorage.sdk import CPU, Backend, Config, Discovery, FilePath, Manifest, Settings, hookimpl
 
 
-class CpuSettings(Settings, kw_only=True):
+class CpuSettings(Settings, frozen=True, kw_only=True):
     root: FilePath = "/"
     """Where proc/ and sys/ are found."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from moorage.sdk import Backend, Config, Device, Discovery, FilePath, Manifest, Settings, hookimpl
 
 
-class CudaSettings(Settings, kw_only=True):
+class CudaSettings(Settings, frozen=True, kw_only=True):
     root: FilePath = "/"
     """Where sys/ and proc/ are found, as in a container with the host's mounted elsewhere."""
 
@@ -18,7 +18,9 @@ manifest = Manifest(settings=CudaSettings)
 def moorage_discover_devices(config: Config) -> Discovery | None:
     from moorage.plugins.cuda.discovery import discover
 
-    return discover(Path(config.plugin_settings("cuda", CudaSettings).root))
+    root = Path(config.plugin_settings("cuda", CudaSettings).root)
+    # Half the probe's time, so that a card that hangs is given up before the probe is.
+    return discover(root, seconds=config.backends.probe_timeout / 2)
 
 
 @hookimpl

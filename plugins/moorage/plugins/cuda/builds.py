@@ -13,7 +13,7 @@ Version = tuple[int, int]
 
 
 class Wheel(NamedTuple):
-    index: str
+    flavour: str
     toolkit: Version
     real: tuple[Version, ...]
     """The architectures with compiled kernels."""
@@ -40,7 +40,7 @@ def setup(driver: str, capabilities: Sequence[str]) -> str:
         return f"{remedy} No prebuilt wheel suits these cards and this driver."
     return (
         f"{remedy} With no CUDA compiler, install the prebuilt engine, which needs the cudart and cuBLAS "
-        f"libraries of CUDA {wheel.toolkit[0]}: `{wheel_command(wheel.index)}`."
+        f"libraries of CUDA {wheel.toolkit[0]}: `{wheel_command(wheel.flavour)}`."
     )
 
 
@@ -77,16 +77,15 @@ def _refusal(backend: Backend, card: Device) -> Problem | None:
     capability = parse_version(card.architecture)
     # A build may hold PTX, which runs on newer cards; nothing runs on an older one.
     if capability and versions and all(version and capability < version for version in versions):
-        message = (
-            f"{subject}: it was built for compute capability {', '.join(built_for)}, not {card.architecture}."
-        )
+        listed = ", ".join(built_for)
+        message = f"{subject}: it was built for compute capability {listed}, not {card.architecture}."
         return Problem(code="architecture_unsupported", message=message, remedy=card.setup)
     toolkit = parse_version(backend.details.get("toolkit", ""))
     driver = parse_version(card.details.get("CUDA", ""))
     if toolkit and driver and toolkit[0] > driver[0]:
         return Problem(
             code="driver_unusable",
-            message=f"{subject}: it needs CUDA {toolkit[0]}, and the driver runs only {card.details['CUDA']}.",
-            remedy=f"Install a newer NVIDIA driver, or run `moorage backend build cuda` with CUDA {driver[0]}.",
+            message=f"{subject}: it needs CUDA {toolkit[0]}; the driver has {card.details['CUDA']}.",
+            remedy=f"Update the driver, or run `moorage backend build cuda` with CUDA {driver[0]}'s toolkit.",
         )
     return None

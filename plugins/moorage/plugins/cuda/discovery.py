@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from moorage.plugins.cuda import builds, errors, installation, nvml
+from moorage.plugins.cuda import builds, errors, installation
 from moorage.plugins.cuda.errors import DriverError
+from moorage.plugins.cuda.memory import with_free_memory
 from moorage.sdk import Device, Discovery, Problem
 from moorage.sdk.sysfs import graphics_cards
 
@@ -16,7 +17,7 @@ _STUB = 34
 _PROHIBITED = 2
 
 
-def discover(root: Path) -> Discovery | None:
+def discover(root: Path, seconds: float) -> Discovery | None:
     hardware = graphics_cards(root, _VENDOR)
     if failure := installation.load():
         return _without_driver(hardware, failure)
@@ -24,7 +25,7 @@ def discover(root: Path) -> Discovery | None:
     facts = {"driver": installation.kernel_version(root), "library": str(library or "")}
     facts = {name: value for name, value in facts.items() if value}
     try:
-        devices, problems = _list_cards(facts)
+        devices, problems = _list_cards(facts, seconds)
     except DriverError as error:
         devices, problems = [], _start_problems(error, hardware, facts)
     hidden = []
@@ -38,11 +39,11 @@ def discover(root: Path) -> Discovery | None:
     )
 
 
-def _list_cards(facts: dict[str, str]) -> tuple[list[Device], list[Problem]]:
+def _list_cards(facts: dict[str, str], seconds: float) -> tuple[list[Device], list[Problem]]:
     from moorage.plugins.cuda import driver
 
     count, version = driver.count_cards(), driver.version()
-    devices: list[Device] = []
+    devices: dict[int, Device] = {}
     problems = []
     for ordinal in range(count):
         try:
@@ -50,31 +51,25 @@ def _list_cards(facts: dict[str, str]) -> tuple[list[Device], list[Problem]]:
         except DriverError as error:
             problems.append(error.problem(f"NVIDIA card {ordinal}"))
         else:
-            sibling = next((other for other in devices if other.pci == device.pci), None)
-            devices.append(_as_spare_slice(device, sibling) if sibling else device)
-    setup = builds.setup(version, [device.architecture for device in devices])
-    return [structs.replace(device, setup=setup) for device in devices], problems
+            sibling = next((other for other in devices.values() if other.pci == device.pci), None)
+            devices[ordinal] = _as_spare_slice(device, sibling) if sibling else device
+    setup = builds.setup(version, [device.architecture for device in devices.values()])
+    return [structs.replace(device, setup=setup) for device in with_free_memory(devices, seconds)], problems
 
 
 def _describe(ordinal: int, facts: dict[str, str]) -> Device:
     from moorage.plugins.cuda import driver
 
     card = driver.describe(ordinal)
-    free, problems = 0, []
-    try:
-        if card.compute_mode == _PROHIBITED:
-            raise DriverError("its compute mode", 46, "PROHIBITED")
-        reading = nvml.free_bytes(card.uuid)
-        free = driver.free_bytes(ordinal) if reading is None else reading
-    except DriverError as error:
-        if error.code != errors.OUT_OF_MEMORY:  # a card too full for one more context is full, not broken
-            problems.append(error.problem(f"cuda:{ordinal} ({card.name})"))
+    problems = []
+    if card.compute_mode == _PROHIBITED:
+        problems.append(errors.prohibited(f"cuda:{ordinal} ({card.name})"))
     return Device(
         id=f"cuda:{ordinal}",
         name=card.name,
         kind="integrated" if card.integrated else "discrete",
         total_bytes=card.total_bytes,
-        free_bytes=min(free, card.total_bytes),
+        free_bytes=0,
         uuid=card.uuid,
         pci=card.pci,
         architecture=card.capability,

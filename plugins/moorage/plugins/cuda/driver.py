@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cuda.bindings import driver
+from cuda.bindings import driver  # type: ignore[import-untyped]
 
 from moorage.plugins.cuda.errors import DriverError
 

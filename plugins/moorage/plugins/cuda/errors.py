@@ -95,6 +95,14 @@ SYMPTOMS = (
 )
 
 
+def prohibited(subject: str) -> Problem:
+    return Problem(
+        code="driver_unusable",
+        message=f"{subject} cannot be used: its compute mode is PROHIBITED.",
+        remedy="Run `sudo nvidia-smi -c DEFAULT`.",
+    )
+
+
 class DriverError(Exception):
     def __init__(self, function: str, code: int | None, name: str) -> None:
         super().__init__(f"{function} gave error {code}, {name}" if code else f"{function}: {name}")

@@ -10,7 +10,7 @@ _LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 
 def free_bytes(uuid: str) -> int | None:
     """None where NVML is absent or will not say, as for shared memory or some slices of a card."""
-    if (nvml := _open()) is None:
+    if (nvml := bindings()) is None:
         return None
     try:
         return int(nvml.device_get_memory_info_v2(nvml.device_get_handle_by_uuid(uuid)).free)
@@ -19,12 +19,13 @@ def free_bytes(uuid: str) -> int | None:
 
 
 @cache
-def _open() -> Any:
+def bindings() -> Any:
+    """The module, started; or None."""
     try:
         ctypes.CDLL(_LIBRARY)  # the bindings are slow to import, so look first
     except OSError:
         return None
-    from cuda.bindings import nvml
+    from cuda.bindings import nvml  # type: ignore[import-untyped]
 
     try:
         nvml.init_v2()

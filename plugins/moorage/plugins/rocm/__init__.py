@@ -7,7 +7,7 @@ from pathlib import Path
 from moorage.sdk import Backend, Config, Device, Discovery, FilePath, Manifest, Settings, hookimpl
 
 
-class RocmSettings(Settings, kw_only=True):
+class RocmSettings(Settings, frozen=True, kw_only=True):
     root: FilePath = "/"
     """Where sys/ and dev/ are found, as in a container with the host's mounted elsewhere."""
 

@@ -73,7 +73,7 @@ def _access(device: Device, path: Path) -> Problem | None:
         cause = f"user {os.getuid()} may not open {path}"
         remedy = (
             f"Add the user to its group, usually render or video (`sudo usermod -aG {group} USER`), and "
-            f"log in again. {_CONTAINER} and `--group-add {group}`; under SELinux, allow container_use_devices."
+            f"log in again. {_CONTAINER} and `--group-add {group}`; SELinux needs container_use_devices."
         )
     message = f"{device.id} ({device.name}) cannot be used: {cause}."
     return Problem(code="driver_unusable", message=message, remedy=remedy)
