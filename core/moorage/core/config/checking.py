@@ -32,7 +32,7 @@ class Checker:
         self.faults: list[Fault] = []
 
     def check(self, value: object, kind: object, key: Key = ()) -> Any:
-        """`value` as plain data that converts to `kind`: units resolved, paths absolute, no defaults added."""
+        """`value` as plain data that converts to `kind`, with units resolved and no defaults added."""
         return self._value(value, types.type_info(kind), key)
 
     def _value(self, value: object, kind: types.Type, key: Key) -> object:

@@ -29,7 +29,7 @@ class Defaults(Struct, frozen=True):
 
 
 def read_defaults(registry: Registry, environment: Mapping[str, str]) -> Defaults:
-    """Ask the plugins. A bad value is reported and left out, as its variable may be meant for another program."""
+    """Ask the plugins. A bad value is reported and left out: it may be meant for another program."""
     answers = _ask_plugins(registry, environment)
     tables: Tables = {}
     problems = [problem for answer in answers for problem in answer.problems]
@@ -52,7 +52,7 @@ def read_defaults(registry: Registry, environment: Mapping[str, str]) -> Default
 
 
 def read_overrides(environment: Mapping[str, str], server: Mapping[str, Any]) -> Tables:
-    """Moorage's own variables, which lie above the file: the address replaces the file's, and keys add to it."""
+    """What lies above the file: an address replaces the file's, and keys add to the file's."""
     overrides: dict[str, Any] = {}
     if address := environment.get("MOORAGE_HOST", "").strip():
         try:

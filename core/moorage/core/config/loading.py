@@ -26,7 +26,7 @@ _RESTART_NEEDED = Problem(
 
 
 class Startup(Struct, frozen=True):
-    """The settings, the plugins that they let load, and what was wrong with neither enough to stop."""
+    """The settings, the plugins that they let load, and the problems that do not stop a start."""
 
     config: Config
     registry: Registry

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec import ValidationError, convert, to_builtins
+from msgspec import ValidationError, convert, field, to_builtins
 
 from moorage.core.config.checking import Checker
 from moorage.core.config.document import Fault
@@ -35,9 +35,9 @@ class File(Settings, kw_only=True):
     """Where backends are found, and how they are tried."""
     defaults: ModelSettings = ModelSettings()
     """Any model key, for every model."""
-    models: dict[str, ModelSettings] = {}
+    models: dict[str, ModelSettings] = field(default_factory=dict)
     """A table for each model, by the name that clients use."""
-    plugins: dict[str, Any] = {}
+    plugins: dict[str, Any] = field(default_factory=dict)
     """`disable`, and a table for each plugin that has settings."""
 
 

@@ -1,0 +1,72 @@
+"""The memory that a plan may use, and which cards it should rather use."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from moorage.sdk import CPU, Device, ModelSettings, Placement
+
+Rooms = dict[str, int]
+"""Bytes that each card may be given, in the order in which the cards take a model's layers."""
+
+_KINDS = ("discrete", "integrated", "remote", "software")  # best first
+_MAX_CARDS = 16  # what engines take, and what keeps trying every combination quick
+_MUCH_FASTER = 1.25
+
+
+class Budget:
+    def __init__(self, devices: Sequence[Device], settings: ModelSettings) -> None:
+        self.host = next(device for device in devices if device.id == CPU)
+        self.reserve = settings.reserve
+        self.offered = [device for device in devices if device.id != CPU]
+        usable = [card for card in self.offered if self.room(card) > 0 and settings.placement != "cpu"]
+        self.cards = sorted(usable, key=_slowness)[:_MAX_CARDS]
+        """The cards that may be used, best first."""
+
+    def room(self, card: Device) -> int:
+        room = card.free_bytes - self.reserve
+        if card.kind == "integrated":
+            room = min(room, self.host.free_bytes)
+        return max(room, 0)
+
+    def rooms(self, cards: Sequence[Device]) -> Rooms:
+        """The roomiest local card comes last, to take the output layer: it is large, and so are its results.
+
+        Workers come first, where they cost the fewest crossings of the network.
+        """
+        last = max(reversed(cards), key=lambda card: (card.kind != "remote", self.room(card)))
+        order = sorted(cards, key=lambda card: (card is last, card.kind != "remote"))
+        return {card.id: self.room(card) for card in order}
+
+    def teams(self) -> Iterator[tuple[Device, ...]]:
+        """Every set of cards, best first: local ones, the fewest, the fastest, then the tightest.
+
+        The tightest leaves the largest spaces for other models.
+        """
+        local = [card for card in self.cards if card.kind != "remote"]
+        for pool in (local, self.cards) if len(local) < len(self.cards) else (local,):
+            for size in range(1, len(pool) + 1):
+                yield from sorted(itertools.combinations(pool, size), key=self._drawbacks)
+
+    def host_need(self, placement: Placement) -> int:
+        """The host RAM that a placement takes, with what integrated GPUs draw from it."""
+        used = placement.bytes_by_device
+        sharers = [CPU, *(card.id for card in self.offered if card.kind == "integrated")]
+        return sum(used.get(device, 0) for device in sharers)
+
+    def host_slack(self, placement: Placement) -> int:
+        return self.host.free_bytes - self.host_need(placement)
+
+    def _drawbacks(self, team: Sequence[Device]) -> tuple[list[tuple[int, float]], int]:
+        return sorted(map(_slowness, team), reverse=True), sum(map(self.room, team))
+
+
+def slowest(team: Sequence[Device]) -> set[str]:
+    """The cards that should take only what the others cannot: all of them, where they are much alike."""
+    worst = max(team, key=_slowness)
+    limit = worst.bandwidth * _MUCH_FASTER or math.inf
+    return {card.id for card in team if card.kind == worst.kind and card.bandwidth <= limit}
+
+
+def _slowness(card: Device) -> tuple[int, float]:
+    return _KINDS.index(card.kind), -card.bandwidth

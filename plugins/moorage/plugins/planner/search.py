@@ -1,0 +1,118 @@
+"""Chooses cards for a model's layers and its vision projector."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from moorage.plugins.planner.boundary import Trial
+from moorage.plugins.planner.budget import Budget, Rooms, slowest
+from moorage.plugins.planner.costs import Costs, Curve
+from moorage.plugins.planner.splitting import Splitter
+from moorage.sdk import CPU, Demand, Device, Layout, Measure, Placement, Share
+
+
+class Search:
+    """One model on one budget. Its methods take a `base`: a layout with nothing on GPUs yet.
+
+    No layout is measured twice, and what one dry run shows of the weights serves every context.
+    """
+
+    def __init__(self, demand: Demand, budget: Budget, measure: Measure) -> None:
+        self.demand = demand
+        self.budget = budget
+        self.measure = functools.cache(measure)
+        ceiling = demand.settings.gpu_layers
+        self.wanted = demand.shape.layers if ceiling is None else min(ceiling, demand.shape.layers)
+        """How many layers should go on GPUs."""
+        self._weights: dict[int, Curve] = defaultdict(Curve)
+        self._splitters: dict[Layout, Splitter] = {}
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.budget.cards and self.wanted)
+
+    def survey(self, base: Layout) -> Placement:
+        """Every wanted layer on the best card, however small: the model's size, and often its plan."""
+        [card] = next(self.budget.teams())
+        return self._splitter(base).measure((Share(card.id, self.wanted),))
+
+    def all_layers(self, base: Layout) -> Trial:
+        """Every wanted layer on GPUs. The projector joins them if it can."""
+        self.survey(base)
+        splitter = self._splitter(base)
+        found = next(self._layouts(base), None)
+        slack = splitter.slack(self.budget.rooms(self.budget.cards), self.wanted)
+        return Trial(found, slack)
+
+    def whole(self, base: Layout) -> Trial:
+        """Every wanted layer on GPUs, and the projector too."""
+        layout, slack = self.all_layers(base)
+        if layout is None or layout.projector is None:
+            return Trial(layout, slack)
+        slack -= self.projector_bytes(layout)
+        return Trial(None if layout.projector == CPU else layout, slack)
+
+    def most_layers(self, base: Layout) -> Layout:
+        """As many layers as the cards hold, for a model that they do not hold whole."""
+        shares = self._splitter(base).most(self.budget.rooms(self.budget.cards), self.wanted - 1)
+        return structs.replace(base, gpus=shares)
+
+    def projector_bytes(self, layout: Layout) -> int:
+        """What the projector would take on a card."""
+        card = layout.gpus[-1].device
+        seeing, blind = (self.measure(structs.replace(layout, projector=place)) for place in (card, None))
+        return seeing.bytes_by_device.get(card, 0) - blind.bytes_by_device.get(card, 0)
+
+    def _layouts(self, base: Layout) -> Iterator[Layout]:
+        """Layouts that hold every wanted layer, best first."""
+        splitter, too_small = self._splitter(base), list[Rooms]()
+        for team in self.budget.teams():
+            rooms = self.budget.rooms(team)
+            if splitter.slack(rooms, self.wanted) < 0 or any(_within(rooms, other) for other in too_small):
+                continue
+            shares = splitter.hold(rooms, self.wanted, slowest(team))
+            if shares is None:
+                too_small.append(rooms)
+            elif not self._overdraws_host(layout := structs.replace(base, gpus=shares), team):
+                yield self._place_projector(layout, team) if base.projector else layout
+
+    def _overdraws_host(self, layout: Layout, team: Sequence[Device]) -> bool:
+        """Whether RAM is too short for an integrated GPU's part, so that other cards might do better."""
+        shares_ram = any(card.kind == "integrated" for card in team)
+        return shares_ram and self.budget.host_slack(self.measure(layout)) < 0
+
+    def _place_projector(self, layout: Layout, team: Sequence[Device]) -> Layout:
+        """On a card in use, moving layers aside if need be; else on another card; else on the CPU."""
+        splitter, size = self._splitter(layout), self.projector_bytes(layout)
+        used = splitter.measure(layout.gpus).bytes_by_device
+        local = [card for card in self.budget.cards if card.kind != "remote"]
+        local.sort(key=lambda card: (card not in team, used.get(card.id, 0) - self.budget.room(card)))
+        for card in local:
+            rooms = self.budget.rooms(team)
+            if card in team and used.get(card.id, 0) + size > rooms[card.id]:
+                rooms[card.id] -= size
+                shares = splitter.hold(rooms, self.wanted, slowest(team))
+            else:
+                shares = layout.gpus if size <= self.budget.room(card) else None
+            if shares and self._fits_cards(moved := structs.replace(layout, gpus=shares, projector=card.id)):
+                return moved
+        return layout
+
+    def _fits_cards(self, layout: Layout) -> bool:
+        used = self.measure(layout).bytes_by_device
+        return all(used.get(card.id, 0) <= self.budget.room(card) for card in self.budget.cards)
+
+    def _splitter(self, layout: Layout) -> Splitter:
+        base = structs.replace(layout, gpus=(), projector=None)
+        if base not in self._splitters:
+            costs = Costs(self.demand.shape.layers, self._weights[base.cpu_experts])
+            self._splitters[base] = Splitter(base, costs, self.measure)
+        return self._splitters[base]
+
+
+def _within(rooms: Rooms, other: Rooms) -> bool:
+    """Whether these cards are, one for one, no roomier than the others."""
+    mine, theirs = sorted(rooms.values()), sorted(other.values())
+    return len(mine) == len(theirs) and all(a <= b for a, b in zip(mine, theirs, strict=True))

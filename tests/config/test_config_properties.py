@@ -1,0 +1,145 @@
+import contextlib
+import json
+import math
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import msgpack
+
+from moorage.core.config.conflicts import find_conflicts
+from moorage.core.config.lines import find_lines
+from moorage.core.config.tables import build_config, check_tables
+from moorage.core.registry import Registry
+from moorage.sdk import BadRequestError, Config, ConfigError, Limits, ModelSettings, Options, ServerSettings
+from moorage.sdk.quantities import (
+    QuantityError,
+    format_address,
+    parse_bytes,
+    parse_count,
+    parse_listen,
+    parse_seconds,
+)
+from moorage.sdk.text import decode_text
+
+seeded = settings(derandomize=True, deadline=None)
+
+spellings = st.text("0123456789.,_ -+eEkmgibshd:[]/") | st.text()
+scalars = spellings | st.integers() | st.floats() | st.booleans() | st.dates()
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=5
+)
+
+
+@pytest.fixture(scope="module")
+def registry():
+    return Registry()
+
+
+@seeded
+@given(st.sampled_from([parse_seconds, parse_bytes, parse_count]), values)
+def test_a_quantity_is_a_number_that_reads_as_itself_or_is_refused(parse, value):
+    with contextlib.suppress(QuantityError):
+        number = parse(value)
+        assert number >= 0
+        assert parse(number) == number
+
+
+@seeded
+@given(st.integers(0, 999), st.integers(0, 999), st.integers(0, 999))
+def test_the_parts_of_a_duration_add_up(hours, minutes, millis):
+    assert math.isclose(
+        parse_seconds(f"{hours}h{minutes}m{millis}ms"), hours * 3600 + minutes * 60 + millis / 1e3
+    )
+
+
+@seeded
+@given(spellings | st.ip_addresses().map(str))
+def test_an_address_reads_back_as_it_is_written_or_is_refused(text):
+    try:
+        address = parse_listen(text)
+    except ConfigError:
+        return
+    assert parse_listen(format_address(*address)) == address
+
+
+@seeded
+@given(
+    st.lists(st.text(st.characters(exclude_categories=["Cs", "Cc"]))),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_text_survives_any_way_of_saving_it(lines, encoding, newline):
+    assert decode_text(newline.join(["#", *lines]).encode(encoding)) == "\n".join(["#", *lines])
+
+
+@seeded
+@given(st.binary())
+def test_any_bytes_are_text_or_are_refused(data):
+    with contextlib.suppress(BadRequestError):
+        assert "\r" not in decode_text(data)
+
+
+def quote(text):
+    return json.dumps(text, ensure_ascii=False)
+
+
+awkward = st.text("ab\"'\\#[]{}=,. \né")
+toml_values = st.recursive(
+    awkward.map(quote)
+    | awkward.map(lambda text: '"""' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""')
+    | awkward.map(lambda text: "'''" + text.replace("'", "") + "''''")
+    | st.sampled_from(["1", "-1.5e3", "true", "1979-05-27 07:32:00"]),
+    lambda inner: (
+        st.lists(inner).map(lambda items: "[ # ]\n" + "".join(f"{item},\n" for item in items) + "]")
+        | st.dictionaries(awkward, inner).map(
+            lambda table: "{" + ", ".join(f"{quote(key)} = {value}" for key, value in table.items()) + "}"
+        )
+    ),
+    max_leaves=5,
+)
+
+
+def keys_of(value, key=()):
+    members = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    return {found for name, item in members for found in {(*key, name), *keys_of(item, (*key, name))}}
+
+
+@seeded
+@given(st.dictionaries(awkward, st.dictionaries(awkward, toml_values, max_size=3), max_size=3))
+def test_every_key_is_found_on_its_own_line(tables):
+    text, expected = "", {}
+    for table, pairs in tables.items():
+        text += f"[{quote(table)}] # '\n"
+        for key, value in pairs.items():
+            expected[table, key] = text.count("\n") + 1
+            text += f"{quote(key)} = {value}\n"
+    lines = find_lines(text)
+    assert lines.keys() == keys_of(tomllib.loads(text))
+    assert expected.items() <= lines.items()
+
+
+PLACES = [
+    *(("server", name) for name in ServerSettings.__struct_fields__),
+    *(("limits", name) for name in Limits.__struct_fields__),
+    *(("models", "m", name) for name in ModelSettings.__struct_fields__),
+    *(("defaults", "options", name) for name in Options.__struct_fields__),
+    *[("plugins", "disable"), ("plugins", "rocm", "root"), ("plugins",), ("models",), ("backends", "paths")],
+]
+
+
+@seeded
+@given(st.sampled_from(PLACES), values)
+def test_any_value_of_any_key_is_a_fault_there_or_reaches_a_child_intact(registry, place, value):
+    for name in reversed(place):
+        value = {name: value}
+    tables, faults = check_tables(value, registry, Path("/folder"))
+    assert all(fault.key[: len(place)] == place for fault in faults)
+    if not faults:
+        config = build_config(tables, home="/home", path=None, disabled=())
+        assert all(conflict.cause for conflict in find_conflicts(config))
+        assert msgpack.decode(msgpack.encode(config), type=Config) == config
