@@ -69,6 +69,12 @@ class NotFoundError(MoorageError):
     code, status = "not_found", 404
 
 
+class CancelledRequestError(MoorageError):
+    """Its status is one that clients do not retry."""
+
+    code, status = "cancelled", 499
+
+
 class TooLargeError(MoorageError):
     code, status = "too_large", 413
 

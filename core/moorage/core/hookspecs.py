@@ -24,7 +24,8 @@ def moorage_discover_devices(config: Config) -> Discovery | None:
 
     Runs in a probe, with a deadline: at the start, and whenever free memory must be read again.
     All results count. Absent hardware is no problem: return None. An exception, crash or hang is
-    reported, and costs no other provider its devices. Added in 0.1.
+    reported, and costs no other provider its devices. A discovery that is marked `harmless` may be
+    repeated in the server, on a worker thread. Added in 0.1.
     """
 
 

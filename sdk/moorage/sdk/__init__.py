@@ -7,6 +7,7 @@ from moorage.core import SDK_VERSION, VERSION
 from moorage.core.errors import (
     BackendError,
     BadRequestError,
+    CancelledRequestError,
     ChildCrashedError,
     ChildTimeoutError,
     ConfigError,
@@ -55,7 +56,17 @@ from moorage.core.types.events import (
     Warned,
 )
 from moorage.core.types.extensions import Command, DefaultSettings, Invocation, Manifest, PluginInfo, Route
-from moorage.core.types.hardware import CPU, Backend, Device, DeviceKind, Discovery, Inventory
+from moorage.core.types.hardware import (
+    CPU,
+    POSITION,
+    Backend,
+    Device,
+    DeviceKind,
+    Discovery,
+    Inventory,
+    Symptom,
+    has_fault,
+)
 from moorage.core.types.host import Host, Probe, Reply
 from moorage.core.types.models import Capability, Model, ModelDetails, Progress
 from moorage.core.types.options import Options
@@ -125,6 +136,7 @@ __all__ = [
     "GIB",
     "KIB",
     "MIB",
+    "POSITION",
     "SDK_VERSION",
     "VERSION",
     "Alternative",
@@ -137,6 +149,7 @@ __all__ = [
     "Bytes",
     "CacheType",
     "Caller",
+    "CancelledRequestError",
     "Capability",
     "Chat",
     "ChatFormat",
@@ -228,6 +241,7 @@ __all__ = [
     "Share",
     "Started",
     "Status",
+    "Symptom",
     "Text",
     "Thinking",
     "Tokenizer",
@@ -242,6 +256,7 @@ __all__ = [
     "Vocabulary",
     "Warned",
     "format_bytes",
+    "has_fault",
     "hookimpl",
     "log",
 ]

@@ -32,7 +32,9 @@ class ProbeContext:
             self._opened = (backend.name, engine)
         name, engine = self._opened
         if name != backend.name:
-            raise MoorageError(f'This process has opened backend "{name}".', "Use one child for each backend.")
+            raise MoorageError(
+                f'This process has opened backend "{name}".', "Use one child for each backend."
+            )
         return engine
 
     def report(self, progress: Progress) -> None:

@@ -70,14 +70,16 @@ class Child:
         except (asyncio.IncompleteReadError, ConnectionError):
             raise await self._crash() from None
 
-    def start(self, function: Callable[[Any, _A], object], argument: _A, environment: Mapping[str, str]) -> None:
+    def begin(self, module: str, function: str, argument: object, environment: Mapping[str, str]) -> None:
+        """Start a function by name, so that the server need not import it, and leave the answers unread."""
+        raw = Raw(msgpack.encode(argument))
         self.send(
             Call(
-                module=function.__module__,
-                function=function.__name__,
-                argument=Raw(msgpack.encode(argument)),
+                module=module,
+                function=function,
+                argument=raw,
                 config=self.config,
-                environment=dict(environment),
+                environment={**environment},
             )
         )
 
@@ -91,7 +93,7 @@ class Child:
         on_progress: Callable[[Progress], None] | None = None,
     ) -> _R:
         """Run `function(probe, argument)` there. After a crash or a timeout, the child is of no more use."""
-        self.start(function, argument, environment or {})
+        self.begin(function.__module__, function.__name__, argument, environment or {})
         try:
             async with asyncio.timeout(None if seconds == float("inf") else seconds):
                 while isinstance(answer := _ANSWER.decode(await self.receive()), Reported):

@@ -106,6 +106,10 @@ class Host(Protocol):
 
     def status(self) -> Status: ...
 
+    def cancel(self, request_id: str, caller: Caller) -> bool:
+        """End a request with an error. False if there is none that `caller` may see."""
+        ...
+
     async def in_child(
         self,
         function: Callable[[Probe, _A], _R],

@@ -2,12 +2,13 @@
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage.core.errors import Problem
 from moorage.core.types.events import Usage
 from moorage.core.types.models import ModelDetails
 from moorage.core.types.placement import Placement
+from moorage.core.types.requests import Caller
 
 
 class LoadedStatus(Struct, frozen=True, kw_only=True):
@@ -61,6 +62,17 @@ class Status(Struct, frozen=True, kw_only=True):
     """Of the machine, the plugins, the settings and the loaded models. Any fault means degraded."""
     tokens_per_second: float = 0
     """Generated over the last few seconds, by all models together."""
+
+    def visible_to(self, caller: Caller) -> "Status":
+        """What a caller may see: of other keys' requests, warnings and usage, nothing unless an admin."""
+        if caller.admin:
+            return self
+        return structs.replace(
+            self,
+            requests=tuple(request for request in self.requests if request.key == caller.key),
+            warnings=tuple(warning for warning in self.warnings if warning.key == caller.key),
+            usage={key: usage for key, usage in self.usage.items() if key == caller.key},
+        )
 
 
 class RequestEnded(Struct, frozen=True, kw_only=True, tag="request_ended"):

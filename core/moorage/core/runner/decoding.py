@@ -1,0 +1,83 @@
+"""The decode thread: the only one that runs the model."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import NoReturn
+
+from moorage.core.children.context import failure
+from moorage.core.runner.messages import Measured
+from moorage.core.runner.outbox import Outbox
+from moorage.core.runner.pooling import Pool, Work
+from moorage.core.runner.pulse import Pulse
+from moorage.core.types.engine import Floats, Generation, LoadedModel
+
+
+class Decoder:
+    """Other threads reach it through `post`; every other method belongs to the decode thread."""
+
+    def __init__(self, loaded: LoadedModel, outbox: Outbox, pulse: Pulse) -> None:
+        self.placement = loaded.placement()
+        self.embeddings = Pool(self._embed, outbox)
+        self.rerankings = Pool(self._score, outbox)
+        self._loaded = loaded
+        self._outbox = outbox
+        self._pulse = pulse
+        self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._generations: dict[int, Generation] = {}
+        self._resizes: deque[tuple[int, int]] = deque()
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._posted.put(action)
+
+    def run(self) -> NoReturn:
+        busy = False
+        while True:
+            self._pulse.steps += 1
+            if not busy:
+                self._pulse.idle = True
+                action = self._posted.get()
+                self._pulse.idle = False
+                action()
+            while not self._posted.empty():
+                self._posted.get()()
+            generator = self._loaded.generator
+            busy = (
+                (generator is not None and generator.step()) | self.embeddings.step() | self.rerankings.step()
+            )
+            while self._resizes and not busy:
+                self._resize(*self._resizes.popleft())
+            self._outbox.flush()
+
+    def start(self, task: int, generation: Generation) -> None:
+        self._generations[task] = generation
+        generation.start()
+
+    def enqueue(self, pool: Pool, task: int, work: Work) -> None:
+        pool.waiting[task] = work
+
+    def resize_when_idle(self, task: int, context: int) -> None:
+        self._resizes.append((task, context))
+
+    def cancel(self, task: int) -> None:
+        if generation := self._generations.pop(task, None):
+            generation.cancel()
+        self.embeddings.waiting.pop(task, None)
+        self.rerankings.waiting.pop(task, None)
+
+    def _resize(self, task: int, context: int) -> None:
+        try:
+            self._loaded.resize(context)
+        except Exception as error:
+            self._outbox.send(task, failure(error))
+        else:
+            self.placement = self._loaded.placement()
+            self._outbox.send(task, Measured(self.placement))
+
+    def _embed(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        assert self._loaded.embedder
+        return self._loaded.embedder.embed(inputs)
+
+    def _score(self, pairs: Sequence[Sequence[int]]) -> Floats:
+        assert self._loaded.reranker
+        return self._loaded.reranker.score(pairs)

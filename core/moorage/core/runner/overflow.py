@@ -1,0 +1,97 @@
+"""What happens to a prompt that is too long: the context grows, old turns go, or it is refused."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from msgspec import structs
+
+from moorage.core.errors import PromptTooLongError
+from moorage.core.runner.messages import Outgrown
+from moorage.core.runner.prompting import MAX_TOKEN_CHARACTERS, Prompt
+from moorage.core.types.events import Warned
+from moorage.core.types.requests import Chat, Completion, GenerateRequest, Message
+
+_REPLY_ROOM = 1024
+"""Tokens to keep free for the reply, when growing the context or dropping turns."""
+
+Build = Callable[[Chat | Completion], Prompt]
+
+
+def fit(
+    request: GenerateRequest, build: Build, context: int, max_context: int
+) -> tuple[Prompt, Warned | None] | Outgrown:
+    """The prompt to run, with a warning if it was cut; or the context that would spare it that."""
+    source = request.input
+    asked = request.options.num_predict or 0
+    room = min(asked, _REPLY_ROOM) if asked > 0 else _REPLY_ROOM
+    least = _characters(source) // MAX_TOKEN_CHARACTERS
+    whole = build(source) if least < max_context else None
+    length = whole.length if whole else least
+    can_drop = request.overflow == "truncate" and isinstance(source, Chat)
+
+    if context < min(length + room, max_context) and (can_drop or length < max_context):
+        return Outgrown(min(length + room, max_context))
+    if whole and length < context:
+        return whole, None
+    if can_drop and isinstance(source, Chat):
+        return _drop_turns(source, build, whole, context, room=min(room, context // 4))
+    raise _too_long("The prompt is", whole, least, max_context)
+
+
+def _drop_turns(
+    chat: Chat, build: Build, whole: Prompt | None, context: int, room: int
+) -> tuple[Prompt, Warned]:
+    cuts = _cuts(chat.messages)
+
+    @cache
+    def attempt(index: int) -> tuple[Prompt | None, int]:
+        shorter = structs.replace(chat, messages=_kept(chat.messages, cuts[index]))
+        least = _characters(shorter) // MAX_TOKEN_CHARACTERS
+        return (build(shorter) if least < context else None), least
+
+    def fits(index: int) -> bool:
+        prompt, _ = attempt(index)
+        return prompt is not None and prompt.length + room <= context
+
+    chosen = bisect_left(range(len(cuts) - 1), True, key=fits)
+    prompt, least = attempt(chosen)
+    if prompt is None or prompt.length >= context:
+        raise _too_long("Even without its earlier turns, the prompt is", prompt, least, context)
+    dropped = len(chat.messages) - len(_kept(chat.messages, cuts[chosen]))
+    amount = f" ({whole.length - prompt.length:,} of {whole.length:,} tokens)" if whole else ""
+    message = (
+        f"The conversation does not fit the context of {context:,} tokens, so its oldest {dropped} of "
+        f"{len(chat.messages)} messages{amount} were dropped. Raise `context`, or start a new conversation."
+    )
+    return prompt, Warned("prompt_truncated", message)
+
+
+def _cuts(messages: Sequence[Message]) -> list[int]:
+    """Where the kept history may begin: at a user's turn or, after the last, at a step of a tool loop."""
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    last = users[-1] if users else 0
+    steps = [index for index in range(last + 1, len(messages)) if messages[index].tool_calls]
+    return [0, *users, *steps]
+
+
+def _kept(messages: Sequence[Message], cut: int) -> tuple[Message, ...]:
+    """All from `cut` on, with every system message and the last thing that the user asked."""
+    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+    return tuple(m for index, m in enumerate(messages) if index >= cut or index == last or m.role == "system")
+
+
+def _characters(source: Chat | Completion) -> int:
+    if isinstance(source, Completion):
+        return len(source.text) + len(source.suffix or "")
+    return sum(len(m.text) + sum(len(call.arguments) for call in m.tool_calls) for m in source.messages)
+
+
+def _too_long(subject: str, prompt: Prompt | None, least: int, limit: int) -> PromptTooLongError:
+    tokens = prompt.length if prompt else least
+    return PromptTooLongError(
+        f"{subject} {'' if prompt else 'at least '}{tokens:,} tokens long, and the context holds {limit:,}.",
+        "Shorten it, or raise `context` for this model; `moorage plan` shows what would fit.",
+        prompt_tokens=tokens,
+        limit=limit,
+    )

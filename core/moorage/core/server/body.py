@@ -1,0 +1,57 @@
+"""Holds a request's body to its limits of size and time."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette.types import Message, Receive
+
+from moorage.core.errors import BadRequestError, TooLargeError
+from moorage.core.types.settings import Limits
+from moorage.core.types.units import format_bytes
+
+_DISCARD_SECONDS = 5
+
+
+class BoundedBody:
+    """An ASGI `receive` that raises rather than exceed the limits."""
+
+    def __init__(self, receive: Receive, limits: Limits, *, any_size: bool) -> None:
+        self._receive = receive
+        self._limit = None if any_size else limits.body
+        self._patience = limits.slow_client
+        self._size = 0
+        self._complete = False
+
+    def check_size(self, size: int) -> None:
+        if self._limit is not None and size > self._limit:
+            raise TooLargeError(
+                f"The request's body is over the limit of {format_bytes(self._limit)}.",
+                "Send less, or raise `body` under [limits] in the config.",
+            )
+
+    async def __call__(self) -> Message:
+        if self._complete:
+            return await self._receive()
+        try:
+            async with asyncio.timeout(self._patience):
+                message = await self._next()
+        except TimeoutError:
+            self._complete = True
+            raise BadRequestError(
+                f"The request's body stopped arriving for {self._patience:g} s.", "Send it again."
+            ) from None
+        self._size += len(message.get("body", b""))
+        self.check_size(self._size)
+        return message
+
+    async def discard(self) -> None:
+        """Before a refusal: a client that is still sending would see a reset in place of the reason."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while not self._complete:
+                    await self._next()
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        self._complete = not message.get("more_body", False)
+        return message

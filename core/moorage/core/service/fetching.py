@@ -1,0 +1,55 @@
+"""Shares one download among everyone who asks for the same model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from moorage.core.types.models import Progress
+
+
+class _Fetch:
+    """Keeps the latest report of each step, so that a late or slow reader misses none of them."""
+
+    def __init__(self, source: AsyncIterator[Progress]) -> None:
+        self.readers = 0
+        self._steps: dict[str, Progress] = {}
+        self._changed = asyncio.Event()
+        self.task = asyncio.create_task(self._follow(source))
+        self.task.add_done_callback(lambda _: self._changed.set())
+
+    async def read(self) -> AsyncIterator[Progress]:
+        seen: dict[str, Progress] = {}
+        while True:
+            changed, finished = self._changed, self.task.done()
+            for step, progress in list(self._steps.items()):
+                if seen.get(step) is not progress:
+                    seen[step] = progress
+                    yield progress
+            if finished:
+                self.task.result()
+                return
+            await changed.wait()
+
+    async def _follow(self, source: AsyncIterator[Progress]) -> None:
+        async for progress in source:
+            self._steps[progress.digest or progress.status] = progress
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+
+class Fetches:
+    def __init__(self) -> None:
+        self._running: dict[str, _Fetch] = {}
+
+    async def join(self, key: str, start: Callable[[], AsyncIterator[Progress]]) -> AsyncIterator[Progress]:
+        """Follow the fetch of `key`, starting it if need be. It stops when its last reader leaves."""
+        fetch = self._running.get(key) or self._running.setdefault(key, _Fetch(start()))
+        fetch.readers += 1
+        try:
+            async for progress in fetch.read():
+                yield progress
+        finally:
+            fetch.readers -= 1
+            if not fetch.readers:
+                del self._running[key]
+                fetch.task.cancel()
+                await asyncio.wait([fetch.task])

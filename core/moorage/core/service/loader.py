@@ -1,0 +1,177 @@
+"""One load, from reading free memory to reading the placement back, with its second tries."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from msgspec import structs
+
+from moorage.core.children import Children
+from moorage.core.errors import MoorageError, OutOfMemoryError, UnavailableError
+from moorage.core.inventory import Machine
+from moorage.core.logs import log
+from moorage.core.placing.checks import departure, draw
+from moorage.core.placing.choice import Choice, Sizes, choose, with_reserve
+from moorage.core.placing.probe import stamped
+from moorage.core.placing.probes import BACKEND_FAILURES, PlanCache, Probes, Wish
+from moorage.core.runner.messages import DryRun, Measured, Order
+from moorage.core.service.berth import Berth
+from moorage.core.service.remote import RemoteRunner
+from moorage.core.types.events import Warned
+from moorage.core.types.hardware import CPU, Inventory
+from moorage.core.types.models import Model
+from moorage.core.types.placement import Placement, Plan
+
+_RETRIES = 3
+_CONTEXT_STEP = 256
+
+
+class Neighbours(Protocol):
+    """The other loaded models, as a load sees them."""
+
+    def evictable(self) -> Mapping[str, Sizes]: ...
+
+    def surplus(self) -> Sequence[str]:
+        """Those that must go for one more model to be allowed, however much memory there is."""
+        ...
+
+    async def evict(self, names: Sequence[str], making_room_for: str) -> None: ...
+
+
+class Loader:
+    def __init__(self, machine: Machine, children: Children) -> None:
+        self._machine = machine
+        self._children = children
+        self._plans = PlanCache()
+        self._memory = asyncio.Lock()
+        """Held from reading free memory until it is allocated, so that no byte is promised twice."""
+
+    async def plan(self, wish: Wish, evictable: Mapping[str, Sizes], held: Sizes) -> Plan:
+        """A plan with `held` taken off free memory; a negative size adds to it."""
+        inventory = await self._machine.refresh()
+        async with Probes(self._children, self._plans, inventory) as probes:
+            return (await self._choose(probes, wish, held, evictable)).plan
+
+    async def load(self, model: Model, wish: Wish, neighbours: Neighbours) -> Berth:
+        """Load `model` as `wish` has it, evicting what must go only once it is known to fit."""
+        margin: Counter[str] = Counter()
+        setbacks: list[Warned] = []
+        doubted: tuple[object, MoorageError] | None = None
+        while True:
+            async with self._memory:
+                inventory = await self._machine.refresh()
+                if doubted and doubted[0] == _verdicts(inventory):
+                    raise doubted[1]  # the backend passed again, so the fault lies with the model
+                async with Probes(self._children, self._plans, inventory) as probes:
+                    choice = await self._choose(probes, wish, margin, neighbours.evictable())
+                    if not choice.plan.fits:
+                        raise refusal(model, choice.plan.placement.reasons)
+                    victims = choice.victims or neighbours.surplus()
+                    try:
+                        if not victims:
+                            return await self._start(probes, model, wish, choice, setbacks)
+                    except (OutOfMemoryError, *BACKEND_FAILURES) as error:
+                        setbacks.append(_setback(model, choice, error))
+                        if len(setbacks) > _RETRIES:
+                            raise
+                        if isinstance(error, OutOfMemoryError):
+                            margin.update(_margin(choice.plan.placement, len(setbacks)))
+                        else:
+                            self._machine.distrust(choice.plan.backend)
+                            doubted = _verdicts(inventory), error
+            await neighbours.evict(victims, model.name)
+
+    async def grow(self, berth: Berth, needed: int, *, exact: bool) -> bool:
+        """Rebuild the context beside the weights, with at least `needed`; say whether there was room.
+
+        Unless `exact`, try for a power of two first, so that a growing conversation is seldom interrupted.
+        """
+        ample = min(1 << (needed - 1).bit_length(), berth.max_context)
+        snug = min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, berth.max_context)
+        async with self._memory:
+            inventory = await self._machine.refresh()
+            held = draw(berth.placement.bytes_by_device, inventory.devices)
+            room = {d.id: d.free_bytes + held.get(d.id, 0) for d in inventory.devices}
+            for context in dict.fromkeys([snug] if exact else [ample, snug]):
+                sizes = (await berth.runner.ask(DryRun(context), Measured)).placement.bytes_by_device
+                need = with_reserve(draw(sizes, inventory.devices), berth.model.settings.reserve)
+                if any(size > room.get(device, 0) for device, size in need.items()):
+                    continue
+                try:
+                    measured = await berth.runner.resize(context)
+                except OutOfMemoryError:
+                    continue
+                berth.placement = _annotated(measured, berth.choice.plan, berth.placement.reasons)
+                return True
+        return False
+
+    async def _choose(
+        self, probes: Probes, wish: Wish, held: Sizes, evictable: Mapping[str, Sizes]
+    ) -> Choice:
+        taken = draw(held, probes.inventory.devices)
+        free = {d.id: max(d.free_bytes - taken.get(d.id, 0), 0) for d in probes.inventory.devices}
+        try:
+            return await choose(probes, wish, free, evictable)
+        finally:
+            for backend, error in probes.suspects.items():
+                log.warning("planning_failed", backend=backend, error=str(error), **error.details)
+                self._machine.distrust(backend)
+
+    async def _start(
+        self, probes: Probes, model: Model, wish: Wish, choice: Choice, setbacks: Sequence[Warned]
+    ) -> Berth:
+        plan = choice.plan
+        order = Order(
+            model=wish.model, backend=choice.candidate.backend, devices=choice.devices, layout=plan.layout
+        )
+        child, environment = await probes.runner_for(order)
+        child.begin("moorage.core.runner.main", "host_model", order, environment)
+        runner = RemoteRunner(child, model.name)
+        try:
+            measured = await runner.loaded()
+            warnings = [*setbacks]
+            if difference := departure(plan.placement, measured):
+                log.warning("placement_differs", model=model.name, difference=difference)
+                warnings.append(Warned("placement_differs", difference))
+            placement = _annotated(measured, plan, (*plan.placement.reasons, *(w.message for w in warnings)))
+            if model.settings.placement == "gpu" and placement.gpu_layers < placement.layers:
+                raise refusal(model, placement.reasons)
+        except BaseException:
+            await runner.close(UnavailableError("The load was given up."))
+            raise
+        return Berth(model, choice, runner, placement, tuple(warnings))
+
+
+def _annotated(measured: Placement, plan: Plan, reasons: tuple[str, ...]) -> Placement:
+    placement = stamped(measured, plan.backend)
+    return structs.replace(placement, reasons=reasons, alternatives=plan.placement.alternatives)
+
+
+def _verdicts(inventory: Inventory) -> object:
+    return [(device.id, device.backends) for device in inventory.devices]
+
+
+def _margin(placement: Placement, failures: int) -> dict[str, int]:
+    """More to leave free: none at first, as a new reading may explain the failure; then more each time."""
+    sizes = {
+        use.id: use.total_bytes for use in placement.devices if use.id != CPU
+    } or placement.bytes_by_device
+    return {device: size * (failures - 1) // 8 for device, size in sizes.items()}
+
+
+def _setback(model: Model, choice: Choice, error: MoorageError) -> Warned:
+    log.warning(
+        "load_retried", model=model.name, backend=choice.plan.backend, error=error.cause, **error.details
+    )
+    what = "ran out of memory" if isinstance(error, OutOfMemoryError) else "failed"
+    return Warned(
+        "load_replanned",
+        f'A load on backend "{choice.plan.backend}" {what}, so the devices were read again and the model was '
+        f"planned anew. {error.cause}",
+    )
+
+
+def refusal(model: Model, reasons: Sequence[str]) -> UnavailableError:
+    under = ' under placement = "gpu"' if model.settings.placement == "gpu" else ""
+    return UnavailableError(f'Model "{model.name}" cannot be loaded{under}.', " ".join(reasons))

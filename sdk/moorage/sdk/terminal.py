@@ -1,0 +1,54 @@
+"""Terminal output that commands share."""
+
+import sys
+from collections.abc import AsyncIterator, Sequence
+
+import msgspec
+
+from moorage.sdk import Progress, format_bytes
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Plain aligned columns, never wrapped or cut, so that a name can be copied or piped."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    for row in (headings, *rows):
+        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+async def show_progress(steps: AsyncIterator[Progress]) -> None:
+    """Follow a long task on standard error: bars on a terminal, and a line for each step elsewhere."""
+    await (_show_bars if sys.stderr.isatty() else _show_lines)(steps)
+
+
+async def _show_lines(steps: AsyncIterator[Progress]) -> None:
+    seen = set()
+    async for step in steps:
+        if (step.status, step.digest) not in seen:
+            seen.add((step.status, step.digest))
+            print(step.status + (f" ({format_bytes(step.total)})" if step.total else ""), file=sys.stderr)
+
+
+async def _show_bars(steps: AsyncIterator[Progress]) -> None:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    bars: dict[str, progress.TaskID] = {}
+    with progress.Progress(*columns, console=Console(stderr=True)) as display:
+        async for step in steps:
+            key = step.digest or step.status
+            if key not in bars:
+                bars[key] = display.add_task(step.status, total=step.total, visible=bool(step.total))
+                if not step.total:
+                    display.console.print(step.status, markup=False, highlight=False)
+            display.update(bars[key], description=step.status, completed=step.completed, total=step.total)
