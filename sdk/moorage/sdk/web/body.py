@@ -32,19 +32,18 @@ def decode_json(data: bytes, nesting: int) -> tuple[dict[str, Any], list[Warned]
         raise BadRequestError("The request has no body.", "Send a JSON object.")
     try:
         value, repaired = _decode(data)
+        if not isinstance(value, dict):
+            raise BadRequestError("The body is JSON, but no object.", 'Send one, as in {"model": "NAME"}.')
+        _settle(value, nesting)
     except RecursionError:
         raise _too_deep(nesting) from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise BadRequestError(f"The body is not valid JSON, at {place}.", f"{error.msg}.") from error
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise BadRequestError(
             "The body is not valid JSON: a number is not finite, or is too long.", "Send ordinary numbers."
         ) from error
-    if not isinstance(value, dict):
-        raise BadRequestError("The body is JSON, but not an object.", 'Send one, as in {"model": "NAME"}.')
-    if _is_deeper(value, nesting):
-        raise _too_deep(nesting)
     return value, [_REPAIRED] if repaired else []
 
 
@@ -64,18 +63,23 @@ def _decode_forgivingly(data: bytes) -> tuple[Any, bool]:
     return msgspec.json.decode(plain), surrogates > 0 or text != data.decode(encoding, "ignore")
 
 
-def _is_deeper(value: dict[str, Any], nesting: int) -> bool:
+def _settle(value: dict[str, Any], nesting: int) -> None:
+    """Check the depth, a level at a time, and turn integers beyond 64 bits into floats.
+
+    Such integers cannot be sent to a runner. JavaScript writes them as a schema's bounds, and means floats.
+    """
     level: list[Any] = [value]
     for _ in range(nesting):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return False
-    return True
+        below = []
+        for parent in level:
+            for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
+                if isinstance(child, dict | list):
+                    below.append(child)
+                elif isinstance(child, int) and not -(2**63) <= child < 2**64:
+                    parent[key] = float(child)
+        if not (level := below):
+            return
+    raise _too_deep(nesting)
 
 
 def _too_deep(nesting: int) -> BadRequestError:

@@ -12,7 +12,7 @@ A struct lists every field that its API has, and says of those that Moorage does
 import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -133,9 +133,7 @@ class FieldReader:
         self.warn("unknown_field", f"{general} is not a known field, and has no effect.{hint}")
 
 
-@cache
-def _describe(kind: Any) -> inspect.Type:
-    return inspect.type_info(kind)
+_describe: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 @cache

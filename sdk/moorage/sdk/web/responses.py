@@ -37,10 +37,13 @@ def reply_headers(placement: Placement | None, warnings: Iterable[Warned] = ()) 
     headers = {}
     if placement is not None:
         headers["X-Moorage-Placement"] = f"{placement.gpu_layers}/{placement.layers}"
-    if text := " | ".join(dict.fromkeys(warning.message for warning in warnings)):
-        text = " ".join(text.split()).encode("ascii", "backslashreplace").decode()
-        text = "".join(character for character in text if character.isprintable())
-        headers["X-Moorage-Warning"] = (
-            text if len(text) <= _LONGEST_HEADER else f"{text[: _LONGEST_HEADER - 3]}..."
-        )
+    if text := _header_text(" | ".join(dict.fromkeys(warning.message for warning in warnings))):
+        headers["X-Moorage-Warning"] = text
     return headers
+
+
+def _header_text(text: str) -> str:
+    """One line of printable ASCII, of a length that proxies pass on."""
+    line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    line = line.encode("ascii", "backslashreplace").decode()
+    return line if len(line) <= _LONGEST_HEADER else f"{line[: _LONGEST_HEADER - 3]}..."
