@@ -1,0 +1,56 @@
+"""Models from Hugging Face: GGUF repositories, safetensors checkpoints, and what its cache already holds."""
+
+from collections.abc import AsyncIterator, Awaitable, Sequence
+
+from moorage.plugins.huggingface.settings import HubSettings
+from moorage.sdk import Config, Host, Manifest, Model, Progress, hookimpl
+from moorage.sdk.store.names import HUB_HOST, Name
+
+manifest = Manifest(settings=HubSettings)
+
+
+@hookimpl(trylast=True)  # a model that was pulled wins over a cached file
+def moorage_resolve_model(config: Config, reference: str) -> Model | None:
+    from moorage.plugins.huggingface.cache import HubCache
+
+    name = _hub_name(reference)
+    return HubCache(config).find(name) if name else None
+
+
+@hookimpl(trylast=True)
+def moorage_list_models(config: Config) -> Sequence[Model]:
+    from moorage.plugins.huggingface.cache import HubCache
+
+    return HubCache(config).models()
+
+
+@hookimpl
+def moorage_fetch_model(
+    host: Host, reference: str, allowed_hosts: Sequence[str] | None
+) -> AsyncIterator[Progress] | None:
+    if (name := _hub_name(reference)) is None:
+        return None
+    from moorage.plugins.huggingface.pulling import pull
+    from moorage.sdk.download import check_host
+    from moorage.sdk.progress import reporting
+
+    check_host(HUB_HOST, allowed_hosts)
+    return reporting(lambda report: pull(host, name, report))
+
+
+@hookimpl
+def moorage_preview_model(
+    host: Host, reference: str, allowed_hosts: Sequence[str] | None, folder: str
+) -> Awaitable[Model] | None:
+    if (name := _hub_name(reference)) is None:
+        return None
+    from moorage.plugins.huggingface.previews import preview
+    from moorage.sdk.download import check_host
+
+    check_host(HUB_HOST, allowed_hosts)
+    return preview(host, name, folder)
+
+
+def _hub_name(reference: str) -> Name | None:
+    name = Name.parse(reference)
+    return name if name and name.host == HUB_HOST else None

@@ -47,17 +47,18 @@ def _textual_charsmap(header: Header) -> bool:
     return getattr(header.metadata.get("tokenizer.ggml.precompiled_charsmap"), "of_text", False)
 
 
+_dense_head = _tensor(r"dense\.0\.weight")
 _towers = _tensor(r"(v|a|mm|mtp|model\.vision_tower)\..*")  # llama.cpp keeps these in a file of their own
 
 _LAYOUTS = (
     _Layout("bert", "Snowflake Arctic Embed 2", _textual_charsmap),
-    _Layout("deepseekocr", "DeepSeek-OCR", _always),
-    _Layout("gemma3", "EmbeddingGemma", _tensor(r"dense\.0\.weight"), "ggml-org/embeddinggemma-300M-GGUF"),
+    _Layout("deepseekocr", "DeepSeek-OCR", _always, "ggml-org/DeepSeek-OCR-GGUF"),
+    _Layout("gemma3", "EmbeddingGemma", _dense_head, "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF"),
     _Layout("gemma3", "Gemma 3", _towers, "ggml-org/gemma-3-4b-it-GGUF"),
     _Layout("gemma3", "Gemma 3", _lacks("attention.layer_norm_rms_epsilon"), "ggml-org/gemma-3-4b-it-GGUF"),
-    _Layout("gemma3n", "Gemma 3n", _uneven_embeddings, "ggml-org/gemma-3n-E4B-it-GGUF"),
-    _Layout("gemma4", "Gemma 4", _towers),
-    _Layout("glm4moelite", "GLM-4.7-Flash", _always),
+    _Layout("gemma3n", "Gemma 3n", _uneven_embeddings),
+    _Layout("gemma4", "Gemma 4", _towers, "ggml-org/gemma-4-E4B-it-GGUF"),
+    _Layout("glm4moelite", "GLM-4.7-Flash", _always, "ggml-org/GLM-4.7-Flash-GGUF"),
     _Layout("glmocr", "GLM-OCR", _always),
     _Layout("gptoss", "gpt-oss", _always, "ggml-org/gpt-oss-20b-GGUF"),
     _Layout("laguna", "Laguna", _tensor(r"blk\.0\.attn_g\.weight")),
@@ -69,10 +70,10 @@ _LAYOUTS = (
     _Layout("nemotron_h_omni", "Nemotron 3 Omni", _always),
     _Layout("olmo3", "Olmo 3", _always),
     _Layout("qwen25vl", "Qwen2.5-VL", _always, "ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"),
-    _Layout("qwen35", "Qwen3.5", _towers),
+    _Layout("qwen35", "Qwen3.5", _towers, "ggml-org/Qwen3.5-0.8B-GGUF"),
     _Layout("qwen35moe", "Qwen3.5", _towers),
     _Layout("qwen3next", "Qwen3-Next", _tensor(r".*\.ssm_dt")),
-    _Layout("qwen3vl", "Qwen3-VL", _lacks("rope.dimension_sections")),
+    _Layout("qwen3vl", "Qwen3-VL", _lacks("rope.dimension_sections"), "ggml-org/Qwen3-VL-2B-Instruct-GGUF"),
     _Layout("qwen3vlmoe", "Qwen3-VL", _lacks("rope.dimension_sections")),
 )
 
@@ -85,6 +86,6 @@ def foreign_layout(header: Header) -> Problem | None:
             return Problem(
                 code="layout_unsupported",
                 message=f"This {layout.family} is in a layout of Ollama's own, which llama.cpp cannot load.",
-                remedy=f"Pull a GGUF of {layout.family} from Hugging Face instead: `moorage pull {example}`.",
+                remedy=f"Get its GGUF from Hugging Face instead, as in `moorage pull {example}`.",
             )
     return None

@@ -1,0 +1,33 @@
+"""Stand-ins for models that are not downloaded: real headers, and holes where the weights would be."""
+
+import asyncio
+from pathlib import Path
+
+from moorage.plugins.huggingface.hub import Repository
+from moorage.plugins.huggingface.pulling import checkpoint_files, gguf_files
+from moorage.plugins.huggingface.variants import variants
+from moorage.sdk import Host, Model, convert
+from moorage.sdk.convert.checkpoint import MAX_JSON_BYTES
+from moorage.sdk.download import fetch_start, stand_in_model, write_stand_in
+from moorage.sdk.gguf import describe
+from moorage.sdk.store.names import Name
+
+
+async def preview(host: Host, name: Name, folder: str) -> Model:
+    async with Repository.open(host.config, name) as repository:
+        if not variants(repository.files):
+            return await _outline(host, repository, Path(folder))
+        shards, projector = await gguf_files(repository)
+        return await stand_in_model(repository.client, str(name), shards, projector, Path(folder))
+
+
+async def _outline(host: Host, repository: Repository, folder: Path) -> Model:
+    checkpoint, weights, quantization = await checkpoint_files(repository, folder)
+    for remote in weights:
+        start = bytearray()
+        await fetch_start(repository.client, remote, start, 8)
+        header_bytes = min(int.from_bytes(start, "little"), MAX_JSON_BYTES)
+        await fetch_start(repository.client, remote, start, 8 + header_bytes)
+        checkpoint.files[remote.label] = str(write_stand_in(folder, remote, bytes(start)))
+    await convert.outline_checkpoint(host, checkpoint, quantization, folder / "outline.gguf")
+    return await asyncio.to_thread(describe, str(repository.name), [folder / "outline.gguf"])

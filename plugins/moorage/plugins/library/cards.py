@@ -1,0 +1,118 @@
+"""What `list` and `show` say of a model: as JSON, and as text."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from moorage.sdk import Model, ModelDetails, Options, Problem, format_bytes, modelfile
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_AGES = (("year", 365 * 86400), ("month", 30 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60))
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    name: str
+    digest: str
+    size_bytes: int
+    modified: datetime
+    details: ModelDetails
+    files: tuple[str, ...]
+    problems: tuple[Problem, ...]
+
+    @classmethod
+    def of(cls, model: Model) -> "Card":
+        return cls(**{field: getattr(model, field) for field in cls.__struct_fields__})
+
+
+class FullCard(Card, kw_only=True):
+    projector: str | None
+    adapters: tuple[str, ...]
+    draft: str | None
+    options: Options
+    system: str
+    template: str
+    license: str
+    modelfile: str
+
+    @classmethod
+    def of(cls, model: Model) -> "FullCard":
+        """Reads the header, for a template that is in the weights."""
+        from moorage.sdk.gguf import read_header
+
+        template = model.settings.template or model.template or ""
+        is_readable = model.details.format == "gguf" and model.details.family
+        derived = {
+            "options": model.settings.options.over(model.options),
+            "template": template
+            or (read_header(model.files[0]).text("tokenizer.chat_template") if is_readable else ""),
+            "modelfile": modelfile.render(model),
+        }
+        copied = {field: getattr(model, field) for field in cls.__struct_fields__ if field not in derived}
+        return cls(**copied, **derived)
+
+
+def printable(text: str) -> str:
+    """A stranger wrote the model's texts, and must not get to drive the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def listing(cards: Sequence[Card]) -> Iterator[str]:
+    rows = [("NAME", "ID", "SIZE", "FAMILY", "QUANT", "MODIFIED", ""), *map(_row, cards)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    for card in cards:
+        for problem in card.problems:
+            if problem.severity == "fault":
+                yield f"\n{card.name}: {problem.message} {problem.remedy}"
+
+
+def sheet(card: FullCard) -> Iterator[str]:
+    details = card.details
+    facts = {
+        "architecture": details.family,
+        "parameters": _count(details.parameters),
+        "quantization": details.quantization,
+        "context length": f"{details.context_length:,}" if details.context_length else "",
+        "embedding length": f"{details.embedding_length:,}" if details.embedding_length else "",
+        "capabilities": ", ".join(details.capabilities),
+        "size": format_bytes(card.size_bytes),
+        "digest": card.digest,
+    }
+    sections = {
+        card.name: [f"{name:<18}{value}" for name, value in facts.items() if value],
+        "Files": [path for path in (*card.files, card.projector, *card.adapters, card.draft) if path],
+        "Parameters": modelfile.render_parameters(card.options).splitlines(),
+        "System": card.system.strip().splitlines(),
+        "License": [line.strip() for line in card.license.splitlines() if line.strip()][:2],
+        "Problems": [f"{problem.message} {problem.remedy}" for problem in card.problems],
+    }
+    for title, lines in sections.items():
+        if lines:
+            yield "\n  ".join([title if title == card.name else f"\n{title}", *lines])
+
+
+def _row(card: Card) -> tuple[str, ...]:
+    fault = next((problem.code for problem in card.problems if problem.severity == "fault"), None)
+    return (
+        *(card.name, card.digest[:12], format_bytes(card.size_bytes)),
+        *(card.details.family[:24], card.details.quantization, _age(card.modified)),
+        f"cannot load ({fault})" if fault else "",
+    )
+
+
+def _age(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    for unit, length in _AGES:
+        if (count := int(seconds // length)) > 0:
+            return f"{count} {unit}{'s' * (count > 1)} ago"
+    return "just now"
+
+
+def _count(parameters: int) -> str:
+    for suffix, size in (("B", 10**9), ("M", 10**6), ("K", 10**3)):
+        if parameters >= size:
+            return f"{parameters / size:.1f}{suffix}"
+    return str(parameters or "")

@@ -1,0 +1,175 @@
+"""Making, copying and removing the store's models."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import structs
+
+from moorage.plugins.library.recipes import Recipe
+from moorage.sdk import BadRequestError, Caller, ForbiddenError, Host, Model, NotFoundError, Progress, convert
+from moorage.sdk.convert.jobs import PRECISIONS
+from moorage.sdk.gguf import describe, summarize
+from moorage.sdk.progress import Report
+from moorage.sdk.store.names import Name
+from moorage.sdk.store.saving import save
+from moorage.sdk.store.shelf import read_manifest
+from moorage.sdk.store.store import Store, Workspace
+
+
+async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report: Report) -> None:
+    quantization = recipe.quantization and convert.check_quantization(recipe.quantization)
+    for warning in (*recipe.warnings, *_shadowed(host, name)):
+        report(Progress(status=f"warning: {warning}"))
+    with Store(host.config).workspace() as work:
+        uploads = await asyncio.to_thread(_keep_blobs, work, recipe)
+        if recipe.base is not None:
+            model = await _base(host, caller, recipe.base, report)
+        elif any(file.endswith(".safetensors") for file in recipe.files):
+            model = await _imported(host, work, name, recipe.files, quantization, report)
+        else:
+            model = await asyncio.to_thread(_from_files, name, recipe.files, host.config.home)
+        _check_sound(model)
+        model = await asyncio.to_thread(_amended, model, recipe, host.config.home)
+        if quantization and quantization != model.details.quantization:
+            model = await _quantized(host, work, model, quantization, report)
+        report(Progress(status="writing manifest"))
+        await asyncio.to_thread(save, work, name, model)
+        await asyncio.to_thread(work.discard, uploads)
+
+
+async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
+    """A copy shares the original's weights, wherever they are."""
+    model, store = await host.resolve(source, caller), Store(host.config)
+    _check_sound(model)
+
+    def write() -> None:
+        name = Name.parse(model.name)
+        entry = store.locate(name) if name and model.settings.source is None else None
+        if entry:
+            store.commit(target, read_manifest(entry[1]))
+            return
+        with store.workspace() as work:
+            save(work, target, model)
+
+    await asyncio.to_thread(write)
+
+
+async def remove(host: Host, caller: Caller, reference: str) -> None:
+    name = Name.parse(reference)
+    if name and await asyncio.to_thread(Store(host.config).remove, name):
+        return
+    model = await host.resolve(reference, caller)
+    if model.settings.source is not None:
+        raise ForbiddenError(f"{model.name} is set up in the config.", "Take its table out of that file.")
+    raise ForbiddenError(
+        f"{model.name} is served in place from {model.files[0]}, and Moorage never deletes what it did not make.",
+        "Remove it with the program that put it there, or by hand.",
+    )
+
+
+def _shadowed(host: Host, name: Name) -> list[str]:
+    return [
+        f'[models.{title}] in the config has this name too, and requests will get "{table.source}".'
+        for title, table in host.config.models.items()
+        if table.source and (other := Name.parse(title)) and other.same_as(name)
+    ]
+
+
+def _keep_blobs(work: Workspace, recipe: Recipe) -> list[str]:
+    files = [*recipe.files.values(), *recipe.adapters.values(), *recipe.draft.values()]
+    digests = [file.name.replace("-", ":") for file in files if file.parent == work.store.blobs]
+    for digest in digests:
+        work.keep(digest)
+    return digests
+
+
+def _check_sound(model: Model) -> None:
+    for problem in model.problems:
+        if problem.severity == "fault":
+            raise BadRequestError(problem.message, problem.remedy)
+
+
+async def _base(host: Host, caller: Caller, reference: str, report: Report) -> Model:
+    try:
+        return await host.resolve(reference, caller)
+    except NotFoundError:
+        async for progress in host.fetch(reference, caller):
+            report(progress)
+    return await host.resolve(reference, caller)
+
+
+async def _imported(
+    host: Host,
+    work: Workspace,
+    name: Name,
+    files: Mapping[str, Path],
+    quantization: str | None,
+    report: Report,
+) -> Model:
+    checkpoint = convert.Checkpoint(name.model, {file: str(path) for file, path in files.items()})
+    quantization = quantization or convert.architecture_of(checkpoint).quantization
+    work.store.require_room(
+        convert.room_for(sum(path.stat().st_size for path in files.values()), quantization)
+    )
+    blob = await convert.import_checkpoint(host, work, checkpoint, quantization, report)
+    return await asyncio.to_thread(describe, str(name), [blob], home=host.config.home)
+
+
+def _from_files(name: Name, files: Mapping[str, Path], home: str) -> Model:
+    """Each file's header says what it is, whatever it is called."""
+    summaries = {path: summarize(path, home) for path in files.values()}
+    projectors = [path for path, summary in summaries.items() if summary.role == "projector"]
+    shards = sorted(summaries.keys() - projectors, key=lambda path: summaries[path].shard) or projectors
+    if len(projectors) > 1 or sum(summaries[path].shard == 1 for path in shards) > 1:
+        raise BadRequestError(
+            f"These files are more than one model: {', '.join(files)}.",
+            "Name one, and at most one projector.",
+        )
+    total = summaries[shards[0]].shards
+    if missing := sorted(set(range(1, min(total, 10**5) + 1)) - {summaries[path].shard for path in shards}):
+        raise BadRequestError(f"Shard {missing[0]:05}-of-{total:05} is missing.", "Give every shard.")
+    return describe(str(name), shards, projector=next(iter(projectors), None), home=home)
+
+
+def _amended(model: Model, recipe: Recipe, home: str) -> Model:
+    for file, path in recipe.adapters.items():
+        _check_adapter(model, file, path, home)
+    if len(recipe.draft) > 1:
+        raise BadRequestError("A draft model must be one GGUF file.", "Convert it, or merge its shards.")
+    drafts = [describe(file, [path], home=home).files[0] for file, path in recipe.draft.items()]
+    return structs.replace(
+        model,
+        adapters=tuple(map(str, recipe.adapters.values())) or model.adapters,
+        draft=drafts[0] if drafts else model.draft,
+        template=model.template if recipe.template is None else recipe.template,
+        system=model.system if recipe.system is None else recipe.system,
+        license="\n".join(filter(None, [model.license, *recipe.licenses])),
+        options=recipe.options.over(model.options),
+        messages=tuple(turn.message() for turn in recipe.turns) or model.messages,
+    )
+
+
+def _check_adapter(model: Model, file: str, path: Path, home: str) -> None:
+    if file.endswith((".safetensors", ".json")) or (adapter := summarize(path, home)).role != "adapter":
+        raise BadRequestError(
+            f"{file} is not a LoRA adapter in GGUF.", "Convert it with llama.cpp's convert_lora_to_gguf.py."
+        )
+    if adapter.details.family != model.details.family:
+        raise BadRequestError(
+            f"{file} is an adapter for {adapter.details.family}, and the model is {model.details.family}.",
+            "Use the model that it was trained on.",
+        )
+
+
+async def _quantized(host: Host, work: Workspace, model: Model, quantization: str, report: Report) -> Model:
+    if model.details.quantization not in PRECISIONS or len(model.files) > 1:
+        found = "in shards" if len(model.files) > 1 else model.details.quantization
+        raise BadRequestError(
+            f"Only one file of F16, BF16 or F32 can be quantised, and this model is {found}.",
+            "Start from such a file, or pull the quantisation that you want.",
+        )
+    work.store.require_room(model.size_bytes * 6 // 10)
+    blob = await convert.quantize(host, work, Path(model.files[0]), quantization, report)
+    details = structs.replace(model.details, quantization=quantization)
+    return structs.replace(model, files=(str(blob),), details=details)

@@ -1,0 +1,76 @@
+"""From a `Model` to a manifest in the store."""
+
+from pathlib import Path
+
+import msgspec
+
+from moorage.sdk import BadRequestError, Model, format_bytes
+from moorage.sdk.gguf import summarize
+from moorage.sdk.store.manifest import CONFIG_TYPE, DIGEST, LAYER_PREFIX, MAX_TEXT_BYTES, Layer, Manifest
+from moorage.sdk.store.names import Name
+from moorage.sdk.store.store import Workspace
+
+ORIGIN = "moorage.origin"
+"""The annotation that says what a model was made from, so that the same work is never done twice."""
+
+
+def save(work: Workspace, name: Name, model: Model, origin: str = "") -> None:
+    """Store `model` as `name`. No weights are copied: blobs are shared, and other files used where they are."""
+    files = {
+        "model": model.files,
+        "projector": [model.projector],
+        "adapter": model.adapters,
+        "draft": [model.draft],
+    }
+    layers = [_file_layer(work, kind, Path(path)) for kind, paths in files.items() for path in paths if path]
+    layers += [_text_layer(work, LAYER_PREFIX + kind, data) for kind, data in _texts(model).items() if data]
+    manifest = Manifest(
+        config=_text_layer(work, CONFIG_TYPE, _config(model)),
+        layers=tuple(layers),
+        annotations={ORIGIN: origin} if origin else {},
+    )
+    work.store.commit(name, msgspec.json.encode(manifest))
+
+
+def _file_layer(work: Workspace, kind: str, path: Path) -> Layer:
+    media_type, size = LAYER_PREFIX + kind, path.stat().st_size
+    digest = path.name.replace("-", ":")
+    if path.parent.name != "blobs" or not DIGEST.fullmatch(digest):
+        fingerprint = summarize(path, work.store.home).fingerprint
+        return Layer(media_type=media_type, digest=f"sha256:{fingerprint}", size=size, path=str(path))
+    work.keep(digest)
+    if not work.store.holds(digest, size):
+        work.link_in(path, digest)
+    return Layer(media_type=media_type, digest=digest, size=size)
+
+
+def _text_layer(work: Workspace, media_type: str, data: bytes) -> Layer:
+    if len(data) > MAX_TEXT_BYTES:
+        kind = media_type.removeprefix(LAYER_PREFIX)
+        raise BadRequestError(f"The model's {kind} is over {format_bytes(MAX_TEXT_BYTES)}.", "Shorten it.")
+    return Layer(media_type=media_type, digest=work.add(data), size=len(data))
+
+
+def _texts(model: Model) -> dict[str, bytes]:
+    turns = [{"role": message.role, "content": message.text} for message in model.messages]
+    parameters = msgspec.to_builtins(model.options)
+    return {
+        "template": (model.template or "").encode(),
+        "system": model.system.encode(),
+        "license": model.license.encode(),
+        "params": msgspec.json.encode(parameters) if parameters else b"",
+        "messages": msgspec.json.encode(turns) if turns else b"",
+    }
+
+
+def _config(model: Model) -> bytes:
+    """Moorage reads these facts from the weights; other readers of the layout look for them here."""
+    details = model.details
+    return msgspec.json.encode(
+        {
+            "model_format": details.format,
+            "model_family": details.family,
+            "model_families": [details.family],
+            "file_type": details.quantization,
+        }
+    )

@@ -1,0 +1,38 @@
+"""The `[plugins.library]` table. It is here because every model source obeys it."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from moorage.sdk import Bytes, Config, FilePath, Seconds, Settings
+
+_SERVICE_STORES = (
+    "/usr/share/ollama/.ollama/models",
+    "/var/lib/ollama/.ollama/models",
+    "/var/lib/ollama/models",
+)
+
+
+class StoreSettings(Settings, kw_only=True):
+    folders: tuple[FilePath, ...] = ()
+    """Folders whose GGUF files are served where they are."""
+    ollama_stores: tuple[FilePath, ...] | None = None
+    """Unset: `OLLAMA_MODELS`, or else Ollama's usual places."""
+    rate_limit: Bytes = 0
+    """Bytes a second, for all of a process's downloads together; 0 for no limit."""
+    connections: Annotated[int, Meta(ge=1, le=32)] = 4
+    retries: Annotated[int, Meta(ge=0, le=100)] = 5
+    stall_timeout: Seconds = 60
+
+    @classmethod
+    def of(cls, config: Config) -> "StoreSettings":
+        return config.plugin_settings("library", cls)
+
+    def foreign_stores(self) -> list[Path]:
+        if self.ollama_stores is not None:
+            return [Path(folder) for folder in self.ollama_stores]
+        if named := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
+            return [Path(named).expanduser().absolute()]
+        return [Path.home() / ".ollama" / "models", *map(Path, _SERVICE_STORES)]

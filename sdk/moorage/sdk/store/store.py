@@ -1,0 +1,179 @@
+"""Moorage's own store. Any number of processes may use it at once, and any may be killed at any moment.
+
+A blob gets its name only when it is whole, and a manifest is written only when all its blobs are there, so
+readers take no lock. One short lock orders the writers of manifests against whoever deletes blobs.
+"""
+
+import contextlib
+import errno
+import secrets
+import shutil
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from moorage.sdk import Config, MoorageError, format_bytes
+from moorage.sdk.files import move_durably, write_atomically
+from moorage.sdk.store.manifest import DIGEST, Manifest, blob_name, digest_of
+from moorage.sdk.store.names import Name
+from moorage.sdk.store.shelf import Shelf, read_manifest
+
+KEEP_LEFTOVERS_SECONDS = 7 * 24 * 3600
+"""How long an unfinished download, or a blob that no model uses, waits for someone to come back for it."""
+
+
+class DiskError(MoorageError):
+    code, status = "disk_failed", 507
+
+
+class Store(Shelf):
+    def __init__(self, config: Config) -> None:
+        super().__init__(Shelf.own(config).root, config.home)
+        self.partial, self._work = self.root / "partial", self.root / "work"
+
+    @contextlib.contextmanager
+    def workspace(self) -> Iterator["Workspace"]:
+        """A place to build a model in. Within it, a failure of the disk is raised as `DiskError`."""
+        with self._explained(), contextlib.ExitStack() as stack:
+            folder = self._work / secrets.token_hex(8)
+            with self.locked():
+                self._clear_dead_work()
+                (folder / "kept").mkdir(parents=True)
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                stack.enter_context(file_lock(folder / "lock"))
+            yield Workspace(self, folder)
+
+    def locked(self) -> BaseFileLock:
+        for folder in (self.manifests, self.blobs, self.partial, self._work):
+            folder.mkdir(parents=True, exist_ok=True)
+        return file_lock(self.root / "lock")
+
+    def require_room(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self.root).free):
+            raise DiskError(
+                f"This needs {format_bytes(needed)} in {self.root}, and only {format_bytes(free)} is free.",
+                "Free some space, or set MOORAGE_HOME to a folder on a larger disk.",
+            )
+
+    def commit(self, name: Name, data: bytes) -> None:
+        """Make `name` mean the manifest `data`, and free whatever only its old meaning used."""
+        manifest = Manifest.parse(data, name)
+        with self._explained(), self.locked():
+            for layer in manifest.everything():
+                if not layer.path and not self.holds(layer.digest, layer.size):
+                    raise MoorageError(f"{name} lacks its blob {layer.digest}.", "Pull or create it again.")
+            entry = self.locate(name)
+            replaced = _mentioned(entry[1]) if entry else set()
+            write_atomically(Path(entry[1]) if entry else self.manifests.joinpath(*name), data)
+            self._collect(replaced)
+
+    def remove(self, name: Name) -> bool:
+        """Delete the name, and the blobs that only it used. Say whether there was such a model."""
+        with self._explained(), self.locked():
+            if (entry := self.locate(name)) is None:
+                return False
+            path, blobs = Path(entry[1]), _mentioned(entry[1])
+            path.unlink()
+            with contextlib.suppress(OSError):  # stops at the first folder that is not empty
+                for folder in path.parents[:3]:
+                    folder.rmdir()
+            self._collect(blobs)
+        return True
+
+    def release(self, digests: Iterable[str]) -> None:
+        """Delete these blobs, but for any that a model or a workspace uses."""
+        with self._explained(), self.locked():
+            self._collect({blob_name(digest) for digest in digests})
+
+    def _collect(self, unwanted: set[str]) -> None:
+        self._clear_dead_work()
+        used = {marker.name for marker in self._work.glob("*/kept/*")}
+        used.update(*(_mentioned(path) for _, path in self.entries()))
+        expiry = time.time() - KEEP_LEFTOVERS_SECONDS
+        for path in (*self.blobs.glob("sha256-*"), *self.partial.glob("sha256-*")):
+            if path.stem not in used:
+                # A file that is open elsewhere cannot be deleted on Windows; a later sweep takes it.
+                with contextlib.suppress(OSError):
+                    if path.stem in unwanted or path.lstat().st_mtime < expiry:
+                        path.unlink()
+
+    def _clear_dead_work(self) -> None:
+        for folder in self._work.glob("*/"):
+            try:
+                with file_lock(folder / "lock").acquire(blocking=False):
+                    pass
+            except (Timeout, FileNotFoundError):
+                continue
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = (
+                "Free some space and try again" if full else "Check the disk and the folder's permissions"
+            )
+            raise DiskError(
+                f"Cannot write to the store in {self.root}: {error.strerror or error}.",
+                f"{remedy}; what has been downloaded is kept.",
+            ) from error
+
+
+class Workspace:
+    """Its `folder` is for scratch files. Blobs that it keeps are safe from deletion until it ends."""
+
+    def __init__(self, store: Store, folder: Path) -> None:
+        self.store, self.folder = store, folder
+
+    def keep(self, digest: str) -> None:
+        """Call this before looking for the blob, or it may vanish between the look and the use."""
+        with self.store.locked():
+            (self.folder / "kept" / blob_name(digest)).touch()
+
+    def discard(self, digests: Collection[str]) -> None:
+        """Delete blobs that were only a means to an end, unless someone else is using them."""
+        for digest in digests:
+            (self.folder / "kept" / blob_name(digest)).unlink(missing_ok=True)
+        self.store.release(digests)
+
+    def scratch(self) -> Path:
+        return self.folder / secrets.token_hex(8)
+
+    def move_in(self, path: Path, digest: str) -> Path:
+        """Make a blob of a file on the store's disk. The caller vouches for the digest."""
+        self.keep(digest)
+        blob = self.store.blob(digest)
+        move_durably(path, blob)
+        return blob
+
+    def add(self, data: bytes) -> str:
+        """Store a small blob, and give its digest."""
+        path, digest = self.scratch(), digest_of(data)
+        path.write_bytes(data)
+        self.move_in(path, digest)
+        return digest
+
+    def link_in(self, original: Path, digest: str) -> None:
+        """Make a blob of another program's file, with no copy. A hard link outlives the original."""
+        self.keep(digest)
+        link = self.scratch()
+        try:
+            link.hardlink_to(original.resolve())
+        except OSError:
+            link.symlink_to(original.resolve())
+        link.replace(self.store.blob(digest))
+
+
+def file_lock(path: Path) -> BaseFileLock:
+    """A lock that ends with its process, and that any thread may release."""
+    return FileLock(path, thread_local=False)
+
+
+def _mentioned(manifest_path: str) -> set[str]:
+    """The blobs that a manifest names. It is not parsed, so that a damaged one still protects them."""
+    text = read_manifest(manifest_path).decode(errors="replace")
+    return {blob_name(digest) for digest in DIGEST.findall(text)}
