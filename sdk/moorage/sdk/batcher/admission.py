@@ -28,7 +28,7 @@ class Seat:
     flowing: bool = False
     """Whether it has read its prompt, and so takes a turn in every step."""
     pauses: set[int] = field(default_factory=set)
-    """Lengths at which a chunk of its prompt must end; a checkpoint is taken there, if the model needs one."""
+    """Lengths at which a chunk of its prompt must end; a model that needs checkpoints gets one there."""
 
     @property
     def pending(self) -> int:
@@ -58,7 +58,8 @@ class Admission:
         self.waiting = [request for request in self.waiting if not request.over]
         for request in self.waiting[: self._traits.sequences - len(self.seats)]:
             match = self._cache.find(request.scope, request.tokens)
-            if self._follows(request, match):
+            request.following = self._follows(request, match)
+            if request.following:
                 continue
             if self.seats and not self._has_room(request, match):
                 return
@@ -81,11 +82,12 @@ class Admission:
         """Whether a seated request is about to compute much more of this prompt than `match` gives."""
         if not self._cache.enabled:
             return False
+        worthwhile = 1 if request.following else WORTH_KEEPING
         for seat in self.seats:
             if seat.flowing or seat.request.scope != request.scope:
                 continue
             shared = min(common_prefix(seat.request.tokens, request.tokens), len(request.tokens) - 1)
-            if shared > len(seat.slot.tokens) and shared - match.length >= WORTH_KEEPING:
+            if shared > len(seat.slot.tokens) and shared - match.length >= worthwhile:
                 if self._traits.memory != "full":
                     seat.pauses.add(shared)
                 return True

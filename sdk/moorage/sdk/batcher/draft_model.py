@@ -1,5 +1,7 @@
 """Guesses from a second, smaller model."""
 
+from __future__ import annotations
+
 import sys
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -37,6 +39,10 @@ class DraftModel:
         """Begin to follow another request."""
         held = self._tracks[sequence].tokens
         self._tracks[sequence] = _Track(held, min(common_prefix(held, tokens), len(tokens) - 1))
+
+    def chance(self, sequence: int) -> float:
+        """That its next guess is right."""
+        return self._tracks[sequence].rate
 
     def propose(self, sequence: int, tokens: list[int], limit: int, price: Price) -> list[int]:
         track = self._tracks[sequence]

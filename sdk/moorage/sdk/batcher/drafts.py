@@ -60,6 +60,11 @@ class Guesses:
         self._matched = 0
         self._rates = list(_PRIORS.values())
 
+    @property
+    def chance(self) -> float:
+        """That the first token of the last proposal is right."""
+        return self._rates[_BANDS[self._matched]]
+
     def propose(self, limit: int, price: Price) -> list[int]:
         self._catch_up()
         if not self._source:

@@ -28,8 +28,8 @@ def _check_seats(batcher: Batcher) -> Iterator[str]:
 
 def _check_memory(batcher: Batcher) -> Iterator[str]:
     cache = batcher.cache
-    if cache.free_cells() < 0:
-        yield "the slots hold more than the pool can"
+    if any(len(slot.tokens) > batcher.decoder.traits.context for slot in cache.slots):
+        yield "a slot is longer than the context"
     if not cache.shelf.size == sum(entry.size for entry in cache.shelf) <= cache.shelf.capacity:
         yield "the states in RAM are miscounted, or over their limit"
     if not cache.enabled and any(slot.tokens and not slot.busy for slot in cache.slots):

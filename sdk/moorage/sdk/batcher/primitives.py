@@ -1,5 +1,7 @@
 """What the batcher asks of an engine. Lengths count tokens, an image's included."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Literal, Protocol
 

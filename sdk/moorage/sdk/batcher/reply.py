@@ -17,8 +17,11 @@ class Reply:
         """Tokens so far. The one that ends the reply counts, but is not among `Finished.tokens`."""
         self._job = job
         self._vocabulary = vocabulary = job.tokenizer.vocabulary
-        self._markers = {vocabulary.controls[name] for name in job.markers if name in vocabulary.controls}
-        self._text = ReplyText(job.options.stop or ())
+        stops, controls = job.options.stop or (), vocabulary.controls
+        self._spelled = {controls[name] for name in job.markers if name in controls}
+        """Control tokens that reach the text: markers, and those that a stop string names."""
+        self._spelled |= {controls[name] for name in stops if name in controls} - vocabulary.ends
+        self._text = ReplyText(stops)
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
 
@@ -31,7 +34,7 @@ class Reply:
             if logprob:
                 self._logprobs.append(logprob)
         piece = self._job.tokenizer.piece(token)
-        if token in self._markers or not (ends or self._is_control(token, piece)):
+        if token in self._spelled or not (ends or self._is_control(token, piece)):
             self._emit(self._text.feed(piece))
         if ends or self._text.stop is not None:
             return "stop"

@@ -28,6 +28,8 @@ class Request:
         self.repeatable = sampler.repeatable
         self.over = False
         """Finished, failed or cancelled: it emits nothing more."""
+        self.following = False
+        """Held back, because a running request is reading the start of the same prompt."""
         self._job = job
         self._sampler = sampler
         self._clock = clock

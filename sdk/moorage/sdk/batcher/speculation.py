@@ -16,7 +16,7 @@ _CHECKPOINT_COST = 2.0
 
 
 class Speculator:
-    """Guesses from the request's own tokens first, as that is free, and then from the draft model if any."""
+    """Guesses from the request's own tokens, or from the draft model if there is one and it does better."""
 
     def __init__(self, decoder: Decoder, draft: Decoder | None) -> None:
         self.guessed = 0
@@ -67,8 +67,10 @@ class Speculator:
         return length >= self._decoder.floor(slot.sequence) and self._decoder.rewind(slot.sequence, length)
 
     def _guess(self, seat: Seat, limit: int, price: Price) -> list[int]:
-        request = seat.request
-        guesses = request.guesses.propose(limit, price) if request.guesses else []
-        if guesses or self._draft is None:
-            return guesses
-        return self._draft.propose(seat.slot.sequence, request.tokens, limit, price)
+        request, sequence, draft = seat.request, seat.slot.sequence, self._draft
+        if request.guesses is None:
+            return []
+        free = request.guesses.propose(limit, price)
+        if draft is None or (free and request.guesses.chance >= draft.chance(sequence)):
+            return free
+        return draft.propose(sequence, request.tokens, limit, price) or free

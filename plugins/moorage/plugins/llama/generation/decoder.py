@@ -1,5 +1,7 @@
 """The batcher's primitives, on a llama.cpp context."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from collections.abc import Sequence

@@ -75,7 +75,7 @@ class Grammars:
 
 @lru_cache(maxsize=1)
 def grammars_for(tokenizer: Tokenizer) -> Grammars:
-    """Indexing a vocabulary takes up to a second, so it is done at the first grammar and outlives a resize."""
+    """Indexing a vocabulary takes up to a second, so it waits for a grammar, and outlives a resize."""
     return Grammars(tokenizer)
 
 

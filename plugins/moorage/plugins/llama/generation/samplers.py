@@ -51,7 +51,7 @@ class LlamaSampler:
         if token is None or not math.isfinite(logits[token]):
             raise MoorageError(
                 "The model gave no usable number for any token that may come next.",
-                'Its file may be damaged, or the backend at fault: try placement = "cpu" and kv_cache = "f16".',
+                'Its file or the backend may be at fault: try placement = "cpu" and kv_cache = "f16".',
             )
         if self._constraint:
             self._constraint.accept(token)

@@ -1,0 +1,1 @@
+"""Measurements of speed and memory. None is a test: run them on a quiet machine."""

@@ -1,0 +1,1 @@
+"""The runner's own time in each step, with an engine that does nothing."""

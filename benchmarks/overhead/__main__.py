@@ -1,0 +1,63 @@
+"""Run with `python -m benchmarks.overhead`: a real server and runner, over an engine that only waits."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from benchmarks.overhead import idle_engine
+from benchmarks.peers.client import CHAT, Client
+from benchmarks.peers.workloads import chat
+from moorage.sdk.testing import LiveServer, install_plugin
+from moorage.sdk.testing.hollow import Blueprint, write_hollow
+
+BUDGETS = {1: 0.2, 16: 1.0}
+"""Milliseconds a step, by the number of streams."""
+
+
+def write_model(path: Path, vocabulary: int) -> Path:
+    sizes = {"width": 256, "feed_forward": 256, "heads": 4, "kv_heads": 4, "context": 32768}
+    return write_hollow(path, Blueprint(architecture="llama", blocks=1, vocabulary=vocabulary, **sizes))
+
+
+def time_steps(client: Client, timings: Path, streams: int, steps: int, temperature: float) -> list[float]:
+    """The milliseconds before each step in which every stream had one token."""
+    timings.write_text("")
+    with ThreadPoolExecutor(streams) as threads:
+        list(threads.map(lambda n: client.chat(chat(str(n)), steps, temperature=temperature), range(streams)))
+    records = (line.split() for line in timings.read_text().splitlines()[1:])
+    return [1000 * float(seconds) for tokens, seconds in records if int(tokens) == streams]
+
+
+def measure(folder: Path, vocabulary: int, steps: int) -> None:
+    timings = folder / "timings"
+    env = install_plugin(folder / "plugin", "idle-engine", Path(idle_engine.__file__).read_text())
+    env |= {idle_engine.TIMINGS: str(timings), idle_engine.VOCABULARY: str(vocabulary)}
+    source = json.dumps(str(write_model(folder / "model.gguf", vocabulary)))
+    # Guesses are looked for in every step, as by default. They are seldom found: the text is random.
+    config = f'[models.{CHAT}]\nsource = {source}\nplacement = "cpu"\nparallel = 16\ncontext = 32768\n'
+    with LiveServer(config, folder / "home", env) as server:
+        client = Client(urlsplit(server.url).port or 0)
+        for streams, budget in BUDGETS.items():
+            times = time_steps(client, timings, streams, steps, 0.8)
+            figures = statistics.median(times), statistics.mean(times), statistics.quantiles(times, n=100)[-1]
+            cells = [f"{vocabulary:,}", str(streams), *(f"{figure:.3f}" for figure in figures), str(budget)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--vocabulary", type=int, nargs="+", default=[2048, 49_152, 151_936])
+    parser.add_argument("--steps", type=int, default=600)
+    arguments = parser.parse_args()
+    print("| vocabulary | streams | median, ms | mean | 99th percentile | budget |\n" + "|---" * 6 + "|")
+    for vocabulary in arguments.vocabulary:
+        with tempfile.TemporaryDirectory(prefix="moorage-overhead-") as folder:
+            measure(Path(folder), vocabulary, arguments.steps)
+
+
+if __name__ == "__main__":
+    main()

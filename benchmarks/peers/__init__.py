@@ -1,0 +1,1 @@
+"""Moorage beside llama-server and Ollama: the same GGUF, threads and context, through HTTP."""

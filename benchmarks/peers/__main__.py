@@ -1,0 +1,102 @@
+"""Run with `python -m benchmarks.peers`. The table goes to standard output, a row at a time."""
+
+import argparse
+import json
+import platform
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from benchmarks.peers import programs, report
+from benchmarks.peers.client import BenchmarkError
+from benchmarks.peers.prose import Prose
+from benchmarks.peers.servers import LlamaServer, Moorage, Ollama, Server, Terms
+from benchmarks.peers.workloads import WORKLOADS, Workload
+from moorage.sdk import MoorageError
+
+_FLAGS = (("--spec-type", "ngram-simple"), ("--spec-default",))
+_PEERS = ("llama-server", "flags", "ollama")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+    add = parser.add_argument
+    add("--model", default="hf.co/HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or a name to pull")
+    add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
+    add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
+    add("--context", type=int, default=8192, help="in all, over four slots")
+    add("--rounds", type=int, default=5, help="measured, after one that warms up")
+    add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
+    add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags: llama-server with speculation")
+    add("--llama-server", type=Path, help="otherwise built from the engine's source")
+    add("--ollama", type=Path, help="otherwise the one on the path, or conda-forge's")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a line for Moorage's model table")
+    add("--seed", default=secrets.token_hex(4), help="repeats an earlier run's prompts")
+    add("--json", type=Path, help="also write every round's figures here")
+    arguments = parser.parse_args()
+    if min(arguments.rounds, arguments.threads, arguments.context) < 1:
+        parser.error("--rounds, --threads and --context must be at least 1")
+    return arguments
+
+
+def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> Iterator[Server]:
+    yield Moorage("Moorage", terms, folder / "moorage", arguments.set)
+    variants: list[Sequence[str]] = [()] if "llama-server" in arguments.peers else []
+    variants += _FLAGS if "flags" in arguments.peers else ()
+    if variants:
+        program = arguments.llama_server or programs.build_llama_server()
+        for index, flags in enumerate(variants):
+            yield LlamaServer(terms, folder / f"llama-server-{index}", program, flags)
+    if "ollama" in arguments.peers:
+        yield Ollama(terms, folder / "ollama", arguments.ollama or programs.find_ollama())
+
+
+def measure(workload: Workload, servers: Sequence[Server], rounds: int, seed: str) -> dict[str, list[float]]:
+    """The servers take turns, on the same fresh prompts, and each round starts with a different one."""
+    servers = [server for server in servers if workload.generates or " --" not in server.name]
+    figures: dict[str, list[float]] = {server.name: [] for server in servers}
+    for number in range(rounds + 1) if workload.repeats else (1,):
+        first = number % len(servers)
+        for server in (*servers[first:], *servers[:first]):
+            figure = workload.run(server, Prose(f"{seed} {workload.key} {number}"))
+            if number:
+                figures[server.name].append(figure)
+    return figures
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {psutil.cpu_count()} CPUs"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    models = programs.find_model(arguments.model), programs.find_model(arguments.embedder)
+    terms = Terms(*models, arguments.threads, arguments.context)
+    results = {}
+    with tempfile.TemporaryDirectory(prefix="moorage-peers-") as folder, ExitStack() as running:
+        servers = list(make_servers(arguments, terms, Path(folder)))
+        for server in servers:
+            running.callback(server.stop)
+            server.start()
+        print(f"{arguments.model}; {terms.threads} threads, context {terms.context:,}; {describe_machine()}.")
+        print(f"{arguments.rounds} rounds, seed {arguments.seed}.\n\n{report.HEADING}")
+        for workload in WORKLOADS:
+            if not arguments.rows or workload.key in arguments.rows:
+                results[workload.key] = measure(workload, servers, arguments.rounds, arguments.seed)
+                print(report.row(workload, results[workload.key]), flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"version": 1, "figures": results}, indent=1))
+
+
+if __name__ == "__main__":
+    try:
+        run(parse_arguments())
+    except (BenchmarkError, MoorageError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,58 @@
+"""Getting the models and the other servers, where they were not given."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from benchmarks.peers.client import BenchmarkError
+from moorage.sdk.engine_source import engine_source
+from moorage.sdk.testing import run_cli
+
+CACHE = user_cache_path("moorage-benchmarks")
+
+
+def find_model(reference: str) -> Path:
+    """A GGUF file as it is, or anything that `moorage pull` takes."""
+    if Path(reference).is_file():
+        return Path(reference).resolve()
+    home = CACHE / "home"
+    if (
+        run_cli("show", reference, home=home).returncode
+        and (pull := run_cli("pull", reference, home=home)).returncode
+    ):
+        raise BenchmarkError(pull.stderr.strip())
+    return Path(json.loads(run_cli("show", reference, "--json", home=home).stdout)["files"][0])
+
+
+def build_llama_server() -> Path:
+    """From the source of the installed engine. `CMAKE_ARGS` adds a GPU, as it does for the engine itself."""
+    source = engine_source()
+    folder = CACHE / f"llama-server-{source.parent.parent.name}"
+    off = ("BUILD_TESTS", "BUILD_EXAMPLES", "OPENSSL", "BUILD_UI", "USE_PREBUILT_UI")
+    options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in off)]
+    remedy = "Install CMake and a C++ compiler, or give --llama-server."
+    _run(["cmake", "-S", source, "-B", folder, *options, *os.environ.get("CMAKE_ARGS", "").split()], remedy)
+    _run(["cmake", "--build", folder, "--target", "llama-server", "-j", str(os.cpu_count() or 1)], remedy)
+    return folder / "bin" / "llama-server"
+
+
+def find_ollama() -> Path:
+    """The one on the path, or else conda-forge's."""
+    prefix = CACHE / "ollama"
+    if found := shutil.which("ollama") or shutil.which("ollama", path=prefix / "bin"):
+        return Path(found)
+    command = ["micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", "ollama"]
+    _run(command, "Install micromamba, or give --ollama.")
+    return prefix / "bin" / "ollama"
+
+
+def _run(command: Sequence[str | Path | object], remedy: str) -> None:
+    try:
+        subprocess.run(list(map(str, command)), check=True, stdout=2)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchmarkError(f"{command[0]} failed: {error}. {remedy}") from error

@@ -1,0 +1,39 @@
+"""Prompts that no server has seen, made from a seed so that each is given the same ones."""
+
+import random
+
+_NAMES = ("Ada", "Bruno", "Clara", "Dev", "Elif", "Farid", "Greta", "Hugo")
+_TRADES = ("baker", "pilot", "teacher", "farmer", "doctor", "painter", "sailor", "miner")
+_VERBS = ("found", "sold", "painted", "mended", "carried", "lost", "counted", "bought")
+_QUALITIES = ("old", "heavy", "green", "narrow", "bright", "broken", "quiet", "small")
+_THINGS = ("boat", "clock", "letter", "table", "engine", "basket", "window", "ladder")
+_PLACES = ("harbour", "market", "bridge", "school", "station", "forest", "kitchen", "island")
+_TIMES = ("on Monday", "in the spring", "after dinner", "before dawn", "last winter", "at noon")
+
+
+class Prose:
+    def __init__(self, seed: str) -> None:
+        self._pick = random.Random(seed).choice
+
+    def person(self) -> str:
+        return f"{self._pick(_NAMES)} the {self._pick(_TRADES)}"
+
+    def thing(self) -> str:
+        return f"the {self._pick(_QUALITIES)} {self._pick(_THINGS)}"
+
+    def sentence(self) -> str:
+        pick = self._pick
+        return f"{self.person()} {pick(_VERBS)} {self.thing()} near the {pick(_PLACES)} {pick(_TIMES)}."
+
+    def passage(self, words: int) -> str:
+        sentences = []
+        while words > 0:
+            sentences.append(self.sentence())
+            words -= len(sentences[-1].split())
+        return " ".join(sentences)
+
+    def story_request(self) -> str:
+        return f"Write a long story about {self.person()} and {self.thing()}."
+
+    def question(self) -> str:
+        return f"Who {self._pick(_VERBS)} {self.thing()}?"

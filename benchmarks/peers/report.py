@@ -1,0 +1,46 @@
+"""The results as a Markdown table."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from benchmarks.peers.workloads import Workload
+
+Figures = Mapping[str, Sequence[float]]
+"""By server, one for each round."""
+
+_AGAINST_FLAGS = 0.95
+HEADING = (
+    "| workload | unit | Moorage | llama-server | Ollama"
+    " | vs llama-server | target | vs its best flags | vs Ollama | short of |\n" + "|---" * 10 + "|"
+)
+
+
+def row(workload: Workload, figures: Figures) -> str:
+    """Figures are medians, give or take half the range. A ratio is above 1 where Moorage is the better."""
+    ratios = {name: _ratio(workload, figures["Moorage"], theirs) for name, theirs in figures.items()}
+    plain, ollama = ratios.get("llama-server"), ratios.get("Ollama")
+    flagged = [ratio for name, ratio in ratios.items() if name.startswith("llama-server ") and ratio]
+    best = min(plain or flagged[0], *flagged) if flagged else None
+    bars = {"target": (plain, workload.target), "best flags": (best, _AGAINST_FLAGS), "Ollama": (ollama, 1)}
+    short = [name for name, (ratio, bar) in bars.items() if ratio and bar and round(ratio, 2) < bar]
+    cells = [workload.title, workload.unit]
+    cells += [_spread(figures.get(name, ())) for name in ("Moorage", "llama-server", "Ollama")]
+    cells += [f"{ratio:.2f}" if ratio else "" for ratio in (plain, workload.target, best, ollama)]
+    return f"| {' | '.join([*cells, ', '.join(short)])} |"
+
+
+def _ratio(workload: Workload, ours: Sequence[float], theirs: Sequence[float]) -> float | None:
+    """The median over rounds, each compared within itself, so that a drift in the machine's speed cancels."""
+    pairs = zip(ours, theirs, strict=True) if workload.is_rate else zip(theirs, ours, strict=True)
+    ratios = [above / below for above, below in pairs if below]
+    return statistics.median(ratios) if ratios else None
+
+
+def _spread(figures: Sequence[float]) -> str:
+    if not any(figures):
+        return ""
+    median = statistics.median(figures)
+    text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
+    return (
+        f"{text} ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 and median else text
+    )

@@ -1,0 +1,192 @@
+"""The servers under test. Each runs on a free loopback port, with a folder of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.peers.client import CHAT, EMBEDDER, BenchmarkError, Client
+from moorage.sdk.testing import wait_until
+
+SLOTS = 4
+_SETTLE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is the same for every server."""
+
+    model: Path
+    embedder: Path
+    threads: int
+    context: int
+    """In all, over the four slots."""
+
+
+class Process:
+    """One program that answers HTTP."""
+
+    def __init__(self, log: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.client = Client(free.getsockname()[1])
+        self.address = f"127.0.0.1:{self.client.port}"
+        self._log = log
+        self._popen: subprocess.Popen[bytes] | None = None
+
+    def start(
+        self, command: Sequence[object], ready: str, variables: Mapping[str, str] | None = None
+    ) -> None:
+        with self._log.open("ab") as log:
+            popen = subprocess.Popen(
+                list(map(str, command)), env=environment(variables), stdout=log, stderr=log
+            )
+        self._popen = popen
+        while popen.poll() is None:
+            with suppress(OSError, BenchmarkError):
+                self.client.call(ready)
+                return
+            time.sleep(0.01)
+        raise BenchmarkError(f"{command[0]} exited:\n{self._log.read_text(errors='replace')[-2000:]}")
+
+    def stop(self) -> None:
+        if self._popen is not None:
+            self._popen.terminate()
+            self._popen.wait()
+            self._popen = None
+
+    def resident(self) -> int:
+        """Bytes, summed over the process and all of its children."""
+        if self._popen is None:
+            return 0
+        root, total = psutil.Process(self._popen.pid), 0
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total
+
+
+class Server(ABC):
+    def __init__(self, name: str, terms: Terms, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        self.name = name
+        self.terms = terms
+        self.folder = folder
+        self.process = Process(folder / "server.log")
+        self.client = self.process.client
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    def stop(self) -> None:
+        self.process.stop()
+
+    def embedder(self) -> Client:
+        return self.client
+
+    def unload(self) -> None:
+        """Leave no model in memory, and the server at rest."""
+        for loaded in self.client.call("/api/ps")["models"]:
+            self.client.call("/api/generate", {"model": loaded["name"], "keep_alive": 0})
+        wait_until(lambda: not self.client.call("/api/ps")["models"])
+        time.sleep(_SETTLE_SECONDS)
+
+    def wake(self) -> None:  # noqa: B027
+        """Whatever a user must do after `unload`, before asking again."""
+
+
+class Moorage(Server):
+    def __init__(self, name: str, terms: Terms, folder: Path, settings: Sequence[str] = ()) -> None:
+        super().__init__(name, terms, folder)
+        self._settings = settings
+
+    def start(self) -> None:
+        terms, config = self.terms, self.folder / "moorage.toml"
+        lines = ["[server]", 'default_keep_alive = "forever"', "[defaults]", f"threads = {terms.threads}"]
+        lines += [f"[models.{EMBEDDER}]", f"source = {json.dumps(str(terms.embedder))}"]
+        lines += [
+            f"[models.{CHAT}]",
+            f"source = {json.dumps(str(terms.model))}",
+            f"context = {terms.context}",
+        ]
+        config.write_text("\n".join([*lines, *self._settings]), encoding="utf-8")
+        command = [sys.executable, "-m", "moorage.core.cli", "serve", "--config", config]
+        # The user's own home, so that the backends installed there are used.
+        home = {"MOORAGE_HOME": os.environ["MOORAGE_HOME"]} if "MOORAGE_HOME" in os.environ else None
+        self.process.start([*command, "--listen", self.process.address], "/api/version", home)
+
+
+class LlamaServer(Server):
+    """It serves one model, so embeddings take a second process, and unloading is stopping."""
+
+    def __init__(self, terms: Terms, folder: Path, program: Path, flags: Sequence[str] = ()) -> None:
+        super().__init__(" ".join(["llama-server", *flags]), terms, folder)
+        self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", "--offline"]
+        self._flags = flags
+        self._embedding = Process(folder / "embedder.log")
+
+    def start(self) -> None:
+        model = ["--model", self.terms.model, "--ctx-size", self.terms.context, "--min-p", 0, *self._flags]
+        self.process.start([*self._command, *model, "--port", self.client.port], "/health")
+
+    def stop(self) -> None:
+        self._embedding.stop()
+        super().stop()
+
+    def embedder(self) -> Client:
+        if not self._embedding.resident():
+            model = ["--model", self.terms.embedder, "--embeddings"]
+            self._embedding.start([*self._command, *model, "--port", self._embedding.client.port], "/health")
+        return self._embedding.client
+
+    def unload(self) -> None:
+        self.stop()
+
+    def wake(self) -> None:
+        self.start()
+
+
+class Ollama(Server):
+    def __init__(self, terms: Terms, folder: Path, program: Path) -> None:
+        super().__init__("Ollama", terms, folder)
+        self._program = program
+        self._variables = {
+            "HOME": str(folder),
+            "OLLAMA_HOST": self.process.address,
+            "OLLAMA_NUM_PARALLEL": str(SLOTS),
+            "OLLAMA_KEEP_ALIVE": "-1",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+
+    def start(self) -> None:
+        self.process.start([self._program, "serve"], "/api/version", self._variables)
+        self._create(CHAT, self.terms.model, num_ctx=self.terms.context // SLOTS, repeat_penalty=1)
+        self._create(EMBEDDER, self.terms.embedder)
+
+    def _create(self, name: str, source: Path, **parameters: int) -> None:
+        parameters["num_thread"] = self.terms.threads
+        lines = [f"FROM {source}", *(f"PARAMETER {key} {value}" for key, value in parameters.items())]
+        modelfile = self.folder / "Modelfile"
+        modelfile.write_text("\n".join(lines), encoding="utf-8")
+        command = [str(self._program), "create", name, "--file", str(modelfile)]
+        done = subprocess.run(
+            command, env=environment(self._variables), capture_output=True, text=True, check=False
+        )
+        if done.returncode:
+            raise BenchmarkError(f"Ollama could not create {name}: {done.stderr[-2000:]}")
+
+
+def environment(variables: Mapping[str, str] | None) -> dict[str, str]:
+    """The caller's, less whatever would configure one of the servers."""
+    settings = ("MOORAGE_", "OLLAMA_", "LLAMA_ARG_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(settings)} | dict(
+        variables or {}
+    )

@@ -1,0 +1,179 @@
+"""What is measured. Each workload runs once on one server, and returns one figure."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import jsonschema
+
+from benchmarks.peers.client import Answer, BenchmarkError, Messages, text_of
+from benchmarks.peers.prose import Prose
+from benchmarks.peers.servers import SLOTS, Server
+
+_HELPFUL = "You are a helpful assistant."
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "first_name": {"type": "string", "maxLength": 20},
+        "occupation": {"type": "string", "maxLength": 20},
+        "age_in_years": {"type": "integer", "minimum": 0, "maximum": 120},
+        "favourite_season": {"enum": ["spring", "summer", "autumn", "winter"]},
+        "lives_by_the_sea": {"type": "boolean"},
+    },
+    "required": ["first_name", "occupation", "age_in_years", "favourite_season", "lives_by_the_sea"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    key: str
+    title: str
+    unit: str
+    run: Callable[[Server, Prose], float]
+    target: float | None = None
+    """The least that Moorage should reach, as a multiple of llama-server with its defaults."""
+    generates: bool = False
+    """Whether llama-server's flags for speculation can matter, and so are tried too."""
+    repeats: bool = True
+
+    @property
+    def is_rate(self) -> bool:
+        return self.unit.endswith("/s")
+
+
+def chat(user: str, system: str = _HELPFUL) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def _together(server: Server, chats: Sequence[Messages], max_tokens: int) -> tuple[list[Answer], float]:
+    """The answers, and the seconds until the last was complete."""
+    with ThreadPoolExecutor(len(chats)) as threads:
+        started = time.perf_counter()
+        answers = list(threads.map(lambda messages: server.client.chat(messages, max_tokens), chats))
+        return answers, time.perf_counter() - started
+
+
+def _streams(count: int) -> Callable[[Server, Prose], float]:
+    def run(server: Server, prose: Prose) -> float:
+        answers, seconds = _together(server, [chat(prose.story_request()) for _ in range(count)], 128)
+        return sum(answer.tokens for answer in answers) / seconds
+
+    return run
+
+
+def _new_prompt(server: Server, prose: Prose) -> float:
+    return 1 / _together(server, [chat(f"{prose.passage(1000)}\n\n{prose.question()}")], 4)[1]
+
+
+def _shared_prompt(server: Server, prose: Prose) -> float:
+    system = prose.passage(1000)
+    return SLOTS / _together(server, [chat(prose.question(), system) for _ in range(SLOTS)], 8)[1]
+
+
+def _edit(server: Server, prose: Prose) -> float:
+    request = f"Repeat this text exactly, correcting any spelling mistakes:\n\n{prose.passage(130)}"
+    answer = server.client.chat(chat(request), 150, temperature=0)
+    return answer.tokens / (time.perf_counter() - answer.sent)
+
+
+def _objects(server: Server, prose: Prose) -> float:
+    shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": _PERSON, "strict": True}}
+    chats = [chat(f"Describe {prose.person()} as JSON.") for _ in range(4)]
+    started = time.perf_counter()
+    answers = [server.client.chat(messages, 200, response_format=shape) for messages in chats]
+    seconds = time.perf_counter() - started
+    return sum(_is_person(answer.text) for answer in answers) / seconds
+
+
+def _is_person(text: str) -> bool:
+    try:
+        jsonschema.validate(json.loads(text), _PERSON)
+    except (ValueError, jsonschema.ValidationError):
+        return False
+    return True
+
+
+def _embeddings(server: Server, prose: Prose) -> float:
+    client, texts = server.embedder(), [prose.sentence() for _ in range(128)]
+    started = time.perf_counter()
+    return client.embed(texts) / (time.perf_counter() - started)
+
+
+@cache
+def _conversations(server: Server) -> list[list[dict[str, str]]]:
+    """Begun in the warm-up, and carried on by every later round."""
+    return [chat("Hello.", Prose(f"conversation {index}").passage(600)) for index in range(2 * SLOTS)]
+
+
+def _turns(server: Server, prose: Prose) -> float:
+    conversations, started = _conversations(server), time.perf_counter()
+    for messages in conversations:
+        messages.append({"role": "assistant", "content": server.client.chat(messages, 12).text})
+        messages.append({"role": "user", "content": prose.question()})
+    return len(conversations) / (time.perf_counter() - started)
+
+
+def _first_token(server: Server, prose: Prose) -> float:
+    answers = [server.client.chat(chat(prose.story_request()), 2) for _ in range(3)]
+    return 1000 * statistics.median(answer.first_token for answer in answers)
+
+
+def _worst_gap(server: Server, prose: Prose) -> float:
+    """A reply that ends before the other prompt has been read shows nothing, and is tried again."""
+    for _ in range(5):
+        stream: Any = server.client.stream(chat(prose.story_request()), 600)
+        with closing(stream), ThreadPoolExecutor(1) as thread:
+            arrivals = (time.perf_counter() for chunk in stream if text_of(chunk))
+            seen = [next(arrivals, 0.0)]
+            other = thread.submit(server.client.chat, chat(prose.passage(1000)), 1)
+            for arrival in arrivals:
+                seen.append(arrival)
+                if other.done() and other.result():
+                    return 1000 * max(later - earlier for earlier, later in pairwise(seen))
+    raise BenchmarkError(f"No reply of {server.name} lasted while another prompt was read.")
+
+
+def _cold_start(server: Server, prose: Prose) -> float:
+    server.unload()
+    started = time.perf_counter()
+    server.wake()
+    return 1000 * (server.client.chat(chat(prose.story_request()), 2).arrivals[0] - started)
+
+
+def _resident(server: Server, prose: Prose) -> float:
+    server.client.chat(chat(prose.story_request()), 16)
+    return server.process.resident() / 2**20
+
+
+def _idle(server: Server, prose: Prose) -> float:
+    server.unload()
+    resident = server.process.resident()
+    server.wake()
+    return resident / 2**20
+
+
+WORKLOADS = (
+    Workload("memory", "resident, the model loaded", "MiB", _resident, repeats=False),
+    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.0, generates=True),
+    Workload("four", "four streams", "tokens/s", _streams(SLOTS), 1.0, generates=True),
+    Workload("prompt", "a new 1,000-word prompt", "requests/s", _new_prompt, 0.97),
+    Workload(
+        "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
+    ),
+    Workload("edit", "a reply that mostly repeats its prompt", "tokens/s", _edit, 1.6, generates=True),
+    Workload("json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True),
+    Workload("turns", "eight long conversations over four slots", "turns/s", _turns, 1.0),
+    Workload("first", "first token, a short prompt", "ms", _first_token),
+    Workload("gap", "worst gap while another prompt is read", "ms", _worst_gap),
+    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.25),
+    Workload("cold", "first token from an unloaded model", "ms", _cold_start),
+    Workload("idle", "resident, no model loaded", "MiB", _idle, repeats=False),
+)

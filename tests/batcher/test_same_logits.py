@@ -1,0 +1,238 @@
+"""On the real engine, each technique gives the logits that decoding plainly gives.
+
+Replies are scripted, so that both runs see the same tokens whatever the rounding.
+"""
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+from moorage.plugins.llama.generation.decoder import LlamaDecoder
+from moorage.sdk import ModelSettings, Plain
+from moorage.sdk.batcher import Batcher, Span
+from moorage.sdk.batcher.logprobs import log_softmax
+from tests.batcher.paper import Driver
+from tests.batcher.tiny import KINDS, write_tiny
+from tests.engine.loading import load
+
+CONTEXT = 768
+PLAIN = {"prefix_cache": False, "speculation": False, "fast_forward": False}
+
+
+class Scripted:
+    """Says its script, and keeps the logits that it was shown at each length. Every fourth token is forced."""
+
+    complete = repeatable = False
+
+    def __init__(self, job, script):
+        self.history, self.script = list(job.prompt), iter(script)
+        self.seen = {}
+
+    def sample(self, logits):
+        self.seen[len(self.history)] = logits.copy()
+        self.history.append(next(self.script))
+        return self.history[-1]
+
+    def fast_forward(self, limit):
+        if len(self.history) % 4:
+            return []
+        self.history.append(next(self.script))
+        return self.history[-1:]
+
+
+class Trial(Driver):
+    def __init__(self, subject, decoder=None, draft=None, **settings):
+        decoder = decoder or LlamaDecoder(subject.loaded.session)
+        for sequence in range(decoder.traits.sequences):
+            decoder.clear(sequence)
+        self.subject, self.samplers, self.script = subject, [], None
+        super().__init__(
+            Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft), subject.loaded.tokenizer
+        )
+
+    def _sampler(self, job):
+        self.samplers.append(Scripted(job, self.script))
+        return self.samplers[-1]
+
+    def say(self, prompt, script, **job):
+        self.script = script
+        return self.start(prompt, len(script), **job)
+
+    def said(self, prompt, script, **job):
+        call = self.say(prompt, script, **job)
+        self.drain()
+        return call
+
+    def error(self):
+        """The largest difference from decoding each job alone, from nothing, with every technique off."""
+        errors = []
+        for sampler in self.samplers:
+            first = min(sampler.seen)
+            plain = Trial(self.subject, **PLAIN)
+            plain.said(sampler.history[:first], sampler.history[first:])
+            errors += [
+                self.subject.distance(row, plain.samplers[0].seen[at]) for at, row in sampler.seen.items()
+            ]
+        return max(errors)
+
+
+class Tiny:
+    """In f32 throughout, rounding is far below what a wrong cache does."""
+
+    tolerance = 2e-3
+
+    def __init__(self, path, kind):
+        self.kind, self.path = kind, path
+        self.loaded = self.load()
+
+    def load(self):
+        return load(self.path, context=CONTEXT, parallel=3, batch=64, kv_cache="f32", flash_attention=False)
+
+    def text(self, seed, count):
+        return np.random.default_rng(seed).integers(3, 259, count).tolist()
+
+    def distance(self, first, second):
+        return float(np.abs(first - second).max())
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def tiny(request, tmp_path_factory):
+    subject = Tiny(write_tiny(tmp_path_factory.mktemp("tiny") / "model.gguf", request.param), request.param)
+    yield subject
+    subject.loaded.close()
+
+
+def test_the_kind_of_memory_is_recognised(tiny):
+    memory = LlamaDecoder(tiny.loaded.session).traits.memory
+    assert memory == {"hybrid": "recurrent"}.get(tiny.kind, tiny.kind)
+
+
+def test_followers_forked_from_one_prefix(tiny):
+    trial = Trial(tiny)
+    calls = [
+        trial.say(tiny.text(0, 400) + tiny.text(seed, 20), tiny.text(seed + 9, 80)) for seed in (1, 2, 3)
+    ]
+    trial.drain()
+    assert [(call.cached, call.warnings) for call in calls] == [(0, []), (400, []), (400, [])]
+    assert trial.error() < tiny.tolerance
+
+
+def test_a_prompt_that_departs_early_from_a_long_sequence(tiny):
+    trial = Trial(tiny)
+    trial.said(tiny.text(0, 600), tiny.text(1, 5))
+    *_, last = (trial.said(tiny.text(0, 600)[:100] + tiny.text(seed, 50), tiny.text(4, 5)) for seed in (2, 3))
+    assert last.cached == 100
+    assert trial.error() < tiny.tolerance
+
+
+def test_the_same_prompt_again_after_a_long_reply(tiny):
+    trial = Trial(tiny)
+    _, again = (trial.said(tiny.text(0, 100), tiny.text(seed, count)) for seed, count in [(1, 500), (2, 5)])
+    assert again.cached >= 92
+    assert trial.error() < tiny.tolerance
+
+
+def test_conversations_that_come_back_from_ram(tiny):
+    trial = Trial(tiny)
+    prompts = [tiny.text(seed, 120) for seed in range(5)]
+    for turn in range(3):
+        calls = [trial.said(prompt, tiny.text(10 + turn, 5)) for prompt in prompts]
+        assert not turn or all(len(call.prompt) - call.cached == 21 for call in calls)
+        prompts = [[*call.prompt, *call.finished.tokens, *tiny.text(20 + turn, 20)] for call in calls]
+    assert trial.error() < tiny.tolerance
+
+
+def test_jobs_that_are_suspended_and_resumed(tiny):
+    trial = Trial(tiny)
+    calls = [trial.say(tiny.text(seed, 200), tiny.text(seed + 9, 220)) for seed in range(3)]
+    trial.drain()
+    # A model with no attention has no pool to fill.
+    assert any(call.warnings for call in calls) == (tiny.kind != "recurrent")
+    assert trial.error() < tiny.tolerance
+
+
+def test_guesses_that_are_kept_and_taken_back(tiny):
+    trial = Trial(tiny)
+    for seed in range(2):
+        passage = tiny.text(seed, 180)
+        trial.say(passage, [*passage[:70], 5, *passage[75:130], 6, *passage[131:]])
+    trial.drain()
+    speculator = trial.batcher.speculator
+    assert 100 < speculator.confirmed < speculator.guessed
+    assert trial.error() < tiny.tolerance
+
+
+def test_forced_tokens_among_guesses(tiny):
+    trial, passage = Trial(tiny), tiny.text(0, 100)
+    trial.said(passage, [*passage[:60], 5, *passage[61:]], grammar="scripted")
+    assert len(trial.samplers[0].seen) == 75
+    assert trial.error() < tiny.tolerance
+
+
+def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
+    prompt, reply = tiny.text(0, 100), []
+    decoder = LlamaDecoder(tiny.loaded.session)
+    decoder.clear(0)
+    decoder.decode([Span(0, prompt[:60], 0)])
+    while len(reply) < 60:
+        reply.append(int(decoder.decode([Span(0, reply[-1:] or prompt[60:], 1)])[0].argmax()))
+    other = tiny.load()
+    draft = LlamaDecoder(other.session)
+    draft.traits = structs.replace(draft.traits, step_cost=0.01)
+    decoder.traits = structs.replace(decoder.traits, token_cost=0.01)
+    trial = Trial(tiny, decoder, draft)
+    trial.said(prompt, reply + tiny.text(1, 10))
+    other.close()
+    assert 45 < trial.batcher.speculator.confirmed < trial.batcher.speculator.guessed
+    assert trial.error() < tiny.tolerance
+
+
+def test_these_checks_notice_a_window_that_is_cut_back_too_far(tmp_path):
+    tiny = Tiny(write_tiny(tmp_path / "model.gguf", "window"), "window")
+    careless = LlamaDecoder(tiny.loaded.session)
+    careless.floor = lambda sequence: 0
+    trial = Trial(tiny, careless)
+    trial.said(tiny.text(0, 600), tiny.text(1, 5))
+    trial.said(tiny.text(0, 600)[:100] + tiny.text(2, 50), tiny.text(4, 5))
+    assert trial.error() > 50 * tiny.tolerance
+    tiny.loaded.close()
+
+
+class Real(Tiny):
+    """The real model, as it is served. Quantised activations round coarsely, so probabilities are compared."""
+
+    tolerance = 0.12
+
+    def load(self):
+        return load(self.path, context=512, parallel=2)
+
+    def text(self, text):
+        return self.loaded.tokenizer.encode([Plain(text)], add_special=False)
+
+    def distance(self, first, second):
+        return float(np.abs(np.exp(log_softmax(first)) - np.exp(log_softmax(second))).sum() / 2)
+
+
+def test_the_real_model_with_every_technique_at_once(chat_model):
+    real = Real(chat_model, "full")
+    passage = real.text(
+        "The harbour master keeps a list of every boat, its berth and its draught. When a gale is forecast,"
+        " she walks the quay at dusk, doubles the lines on the visitors, and notes the height of the tide."
+    )
+    trial = Trial(real)
+    edit = trial.say(
+        [*passage, *real.text(" Again:")], [*passage[:20], *real.text(" storm"), *passage[21:30]]
+    )
+    follower = trial.say(
+        [*passage, *real.text(" In short,")], real.text(" she is careful."), grammar="scripted"
+    )
+    trial.drain()
+    trial.said(real.text("One"), real.text(" two"))
+    trial.said(real.text("Two"), real.text(" three"))
+    back = trial.said(
+        [*edit.prompt, *edit.finished.tokens, *real.text(" and")], real.text(" doubles the lines")
+    )
+    assert (follower.cached, len(back.prompt) - back.cached) == (len(passage), 2)
+    assert trial.batcher.speculator.confirmed > 10
+    assert trial.error() < real.tolerance
+    real.loaded.close()

@@ -1,0 +1,87 @@
+"""Guesses save steps where they are right, cost next to nothing where they are not, and change no reply."""
+
+import pytest
+
+from tests.batcher.paper import PaperDecoder, PaperDriver, babble, checksum, copycat, reciting, words
+
+MEMORIES = ["full", "window", "recurrent"]
+PASSAGE = words(1, 300)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_reply_that_repeats_its_prompt_takes_far_fewer_steps(memory):
+    edited = [*PASSAGE[:150], *b"CHANGED", *PASSAGE[155:]]
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, edited), memory=memory))
+    call = driver.start(PASSAGE, None)
+    assert driver.drain() < 70
+    assert list(call.finished.tokens) == edited
+
+
+def test_drafts_lengthen_while_they_are_accepted():
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512))
+    driver.run(PASSAGE, 200)
+    sizes = [step[0] for step in driver.decoder.steps[1:-1]]
+    assert sizes == sorted(sizes) and sizes[0] == 1 and sizes[-1] > 12
+
+
+def test_drafts_stop_where_matches_keep_misleading():
+    def treacherous(history):
+        """Every trigram comes again, but what follows it is new."""
+        return babble(history) if len(history) % 4 == 0 else len(history) % 4
+
+    driver = PaperDriver(PaperDecoder(treacherous, token_cost=0.3))
+    driver.run([9], 800)
+    speculator = driver.batcher.speculator
+    time = len(driver.decoder.steps) + 0.3 * speculator.guessed
+    assert time <= 800 * 1.02
+
+
+def test_a_fuller_batch_guesses_less():
+    def guesses_each(streams):
+        driver = PaperDriver(PaperDecoder(copycat, sequences=16, outputs=128, context=8192))
+        for seed in range(streams):
+            driver.start(words(seed, 20), 120)
+        driver.drain()
+        return driver.batcher.speculator.guessed / streams
+
+    assert guesses_each(1) > 1.3 * guesses_each(16)
+
+
+def test_switched_off_it_decodes_one_token_a_step():
+    driver = PaperDriver(PaperDecoder(copycat), draft=PaperDecoder(copycat), speculation=False)
+    driver.start(words(1, 20), 100)
+    assert (driver.drain(), driver.batcher.speculator.guessed) == (100, 0)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_good_draft_model_saves_steps_on_text_that_never_repeats(memory):
+    def nearly(history):
+        return babble(history) + (checksum(history) % 17 == 0)
+
+    draft = PaperDecoder(nearly, step_cost=0.1, memory=memory, slack=40)
+    driver = PaperDriver(PaperDecoder(token_cost=0.1), draft=draft)
+    call = driver.start(words(1, 200), 200)
+    assert driver.drain() < 70
+    assert driver.is_right(call)
+    assert draft.decoded < 800, "the draft keeps its own sequence from step to step"
+
+
+def test_a_bad_draft_model_is_soon_left_alone():
+    driver = PaperDriver(draft=PaperDecoder(lambda history: 0, step_cost=0.2))
+    assert driver.is_right(driver.run(words(1, 20), 400))
+    assert 0 < driver.batcher.speculator.guessed < 30
+
+
+def test_a_draft_model_is_never_given_a_token_that_it_lacks():
+    draft = PaperDecoder(vocabulary=200, step_cost=0.1)
+    driver = PaperDriver(draft=draft)
+    assert driver.is_right(driver.run([250, *words(1, 20)], 20))
+    assert not draft.steps
+
+
+def test_an_engine_that_cannot_take_a_guess_back_recomputes_once():
+    decoder = PaperDecoder(copycat)
+    decoder.rewind = lambda *arguments: False
+    driver = PaperDriver(decoder)
+    assert driver.is_right(driver.run(words(1, 20), 200))
+    assert decoder.decoded < 400
