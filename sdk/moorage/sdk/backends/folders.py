@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.sdk import Backend, Problem
+from moorage.sdk import Backend, BadRequestError, Problem
 from moorage.sdk.backends.engine import (
     ENGINE,
     ENGINE_PACKAGE,
@@ -19,6 +19,7 @@ from moorage.sdk.backends.engine import (
     linked_kinds,
     module_name,
 )
+from moorage.sdk.text import decode_text
 
 RECORD_NAME = "backend.json"
 RECORD_VERSION = 1
@@ -57,7 +58,7 @@ def read_folder(folder: Path, name: str) -> Backend:
         fault = _incomplete(backend, f"{error.filename} is missing, or is a link to nothing")
     except OSError as error:
         fault = unreadable(Path(error.filename or folder), folder, error)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, BadRequestError, ValueError, RecursionError) as error:
         fault = _incomplete(backend, f"its {RECORD_NAME} is damaged ({error})")
     return msgspec.structs.replace(backend, problems=(fault,))
 
@@ -106,8 +107,6 @@ def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[P
 
 
 def _read_record(folder: Path) -> BuildRecord:
-    from moorage.sdk.text import decode_text
-
     file = folder / RECORD_NAME
     if not file.is_file():
         return BuildRecord()
@@ -138,8 +137,6 @@ def _damage(backend: Backend, folder: Path, record: BuildRecord, modules: list[P
     if modules[0].stat().st_size == 0:
         return _incomplete(backend, f"{modules[0]} is empty")
     for name, expected in record.files.items():
-        if "\0" in name:
-            return _incomplete(backend, f"its {RECORD_NAME} names an impossible file")
         if (size := (folder / name).stat().st_size) != expected:
             return _incomplete(backend, f"{folder / name} has {size:,} bytes, not {expected:,}")
     return None

@@ -1,5 +1,6 @@
 """The `backend` commands, and the search for backends that no device provider looks for."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Awaitable, Callable, Sequence
 from importlib import import_module
@@ -32,7 +33,7 @@ def _positive(text: str) -> int:
 
 
 def _folder(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 - Path's raises for an unknown user
 
 
 def _configure_build(parser: ArgumentParser) -> None:

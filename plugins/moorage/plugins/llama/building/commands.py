@@ -1,8 +1,6 @@
 """What the `backend` commands do."""
 
-import asyncio
 from argparse import Namespace
-from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +8,9 @@ import msgspec
 
 from moorage.plugins.llama.building import installing
 from moorage.plugins.llama.building.compiling import Build, default_jobs
+from moorage.plugins.llama.building.display import fetch_source, show_build
 from moorage.plugins.llama.building.recipes import make_recipe, needs_architectures, parse_architectures
-from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError, Progress
+from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
     ENGINE_PACKAGE,
     RECORD_NAME,
@@ -20,8 +19,8 @@ from moorage.sdk.backends import (
     module_name,
     read_folder,
 )
-from moorage.sdk.engine_source import engine_cache, engine_source, given_source
-from moorage.sdk.terminal import show_progress
+from moorage.sdk.engine_source import engine_cache, given_source
+from moorage.sdk.terminal import print_json, print_table
 
 
 async def list_backends(invocation: Invocation) -> int:
@@ -32,7 +31,7 @@ async def list_backends(invocation: Invocation) -> int:
             msgspec.to_builtins(backend) | {"validated": _validated(backend, inventory)}
             for backend in inventory.backends
         ]
-        print(msgspec.json.format(msgspec.json.encode({"backends": rows})).decode())
+        print_json({"backends": rows})
     else:
         _print_backends(inventory)
     problems = [problem for backend in inventory.backends for problem in backend.problems]
@@ -49,9 +48,9 @@ async def build(invocation: Invocation) -> int:
         if needs_architectures(args.kind):
             architectures = await _choose_architectures(host, args, architectures)
         recipe = make_recipe(args.kind, architectures, args.toolkit)
-        source = given_source(args.source) if args.source else await _fetch_source()
+        source = given_source(args.source) if args.source else await fetch_source()
         made = Build(recipe, source, engine_cache())
-        await show_progress(made.run(args.jobs or default_jobs()))
+        await show_build(made.run(args.jobs or default_jobs()))
         if args.output:
             args.output.mkdir(parents=True, exist_ok=True)
             made.export(args.output)
@@ -63,7 +62,7 @@ async def build(invocation: Invocation) -> int:
 
 async def add(invocation: Invocation) -> int:
     folder: Path = invocation.args.folder
-    name = invocation.args.name or folder.resolve().name
+    name = invocation.args.name or folder.name
     _check_source_folder(folder, install_folder(invocation.config))
     installing.check_name(name)
     backend = read_folder(folder, name)
@@ -120,37 +119,17 @@ async def _choose_architectures(host: Host, args: Namespace, given: tuple[str, .
     return given or parse_architectures(args.kind, [card.architecture for card in cards])
 
 
-async def _fetch_source() -> Path:
-    """Fetch on a thread, and show its progress here."""
-    loop = asyncio.get_running_loop()
-    steps: asyncio.Queue[Progress | None] = asyncio.Queue()
-
-    def report(step: Progress) -> None:
-        loop.call_soon_threadsafe(steps.put_nowait, step)
-
-    async def watch() -> AsyncIterator[Progress]:
-        while step := await steps.get():
-            yield step
-
-    fetching = asyncio.create_task(asyncio.to_thread(engine_source, report=report))
-    fetching.add_done_callback(lambda _: steps.put_nowait(None))
-    await show_progress(watch())
-    return await fetching
-
-
 def _validated(backend: Backend, inventory: Inventory) -> list[str]:
     return [device.id for device in inventory.devices if backend.name in device.backends]
 
 
 def _print_backends(inventory: Inventory) -> None:
-    rows = [("NAME", "VALIDATED ON", "BUILT FOR", "PATH")]
+    rows = []
     for backend in inventory.backends:
         devices = " ".join(_validated(backend, inventory)) or "-"
         built_for = backend.details.get("architectures", "-")
         rows.append((backend.name, devices, built_for, backend.path or "(in the engine)"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print_table(("NAME", "VALIDATED ON", "BUILT FOR", "PATH"), rows)
     _print_problems(inventory)
 
 

@@ -10,11 +10,12 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from moorage.plugins.llama.building.recipes import Recipe
-from moorage.sdk import GIB, MoorageError, Progress
+from moorage.sdk import GIB, MoorageError
 from moorage.sdk.backends import BuildRecord, engine_version, module_name
 
 _COMMON = {
@@ -32,8 +33,13 @@ _COMMON = {
     **{f"LLAMA_BUILD_{part}": "OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")},
 }
 
-_STEP = re.compile(r"\[ *(\d+/\d+|\d+%)\]")  # as ninja and make count
+_COUNT = re.compile(r"\[ *(\d+)(?:/([1-9]\d*)|%)\]")  # as ninja and make count
 _MEMORY_PER_JOB = 2 * GIB
+
+
+class Step(NamedTuple):
+    stage: str
+    percent: int = 0
 
 
 class Build:
@@ -48,7 +54,7 @@ class Build:
         self.folder = cache / f"build-{recipe.kind}-{key}"
         self.log = self.folder / "build.log"
 
-    async def run(self, jobs: int) -> AsyncIterator[Progress]:
+    async def run(self, jobs: int) -> AsyncIterator[Step]:
         """Configure and compile. Closing the iterator stops the compiler."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -63,11 +69,11 @@ class Build:
                 "compiling": ["--build", str(self.folder), "--config", "Release", "-t", target, f"-j{jobs}"],
             }
             for stage, arguments in stages.items():
-                yield Progress(status=f"{stage} {target}", digest=stage)
+                yield Step(f"{stage} {target}")
                 async with aclosing(self._cmake(stage, arguments)) as lines:
                     async for line in lines:
-                        if step := _STEP.match(line):
-                            yield Progress(status=f"{stage} {target}: {step[1]}", digest=stage)
+                        if count := _COUNT.match(line):
+                            yield Step(f"{stage} {target}", 100 * int(count[1]) // int(count[2] or 100))
 
     def export(self, folder: Path) -> None:
         """Put the module, and the record of how it was built, in `folder`."""

@@ -88,10 +88,7 @@ async def uninstall(config: Config, name: str) -> Path:
         )
     try:
         async with _lock(config):
-            doomed = folder.with_name(".removed")
-            _delete(doomed)
-            _delete(retired_folder(folder))  # or it would come back into use
-            _delete(folder.rename(doomed))  # hidden first, so that no server meets half of it
+            _withdraw(folder)
     except OSError as error:
         raise MoorageError(f"{folder} could not be deleted: {error}.", "Check its permissions.") from error
     return folder
@@ -148,6 +145,14 @@ def _swap(staged: Path, target: Path) -> None:
         target.rename(retired)
     staged.rename(target)
     _delete(retired)
+
+
+def _withdraw(folder: Path) -> None:
+    """Hide it first, so that no server meets half of it."""
+    hidden = folder.with_name(".removed")
+    _delete(hidden)
+    _delete(retired_folder(folder))  # or that would come back into use
+    _delete(folder.rename(hidden))
 
 
 def _open_to_all(folder: Path) -> None:

@@ -83,11 +83,12 @@ class Tray:
     def asked_for(self, content_hash: int) -> None:
         """The client is about to ask whether the child has a tensor."""
         file = self.folder / f"{content_hash:016x}"
+        if file in self._arriving:
+            return  # it was sent a moment ago, and the child will find it where it wrote it
         if self._cache.lend(file.name, file):
             self._lent.append(file)
         else:
-            if file not in self._arriving:
-                file.unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
             self._missed = file
 
     def sending(self, size: int) -> None:

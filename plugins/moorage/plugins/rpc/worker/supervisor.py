@@ -43,7 +43,7 @@ class Supervisor:
         if self._connections >= self._max_connections:
             log.warning("worker_busy", connections=self._connections)
             return
-        _keep_alive(writer.get_extra_info("socket"))
+        _tune(writer.get_extra_info("socket"))
         self._connections += 1
         try:
             await self._pool.serve((reader, writer))
@@ -84,8 +84,9 @@ def _response(status: str, content: object) -> bytes:
     return head.encode() + body
 
 
-def _keep_alive(connection: socket.socket) -> None:
-    """Notice within a minute that a client's machine has gone, and so free what it held."""
+def _tune(connection: socket.socket) -> None:
+    """Send small replies at once. Notice within a minute that a client's machine has gone."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):

@@ -88,7 +88,7 @@ class Rig:
         reverse: bool = False,
         described: bool = True,
     ) -> Path:
-        """Make or replace a backend's folder. `reverse` lists cards backwards; `described` adds the record."""
+        """Make or replace a backend's folder. `reverse` lists cards backwards; `described` adds a record."""
         folder = self.backends / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

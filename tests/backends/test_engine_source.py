@@ -1,0 +1,90 @@
+"""Fetching the engine's source with the real installers, from an index that is a folder."""
+
+import hashlib
+import io
+import os
+import shutil
+import tarfile
+
+import pytest
+
+from moorage.sdk import MoorageError, engine_source
+from moorage.sdk.backends import engine_version
+
+TOP = f"llama_cpp_python-{engine_version()}"
+METADATA = f"Metadata-Version: 2.2\nName: llama-cpp-python\nVersion: {engine_version()}\n"
+BACKEND = f"""import pathlib, shutil
+
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    info = pathlib.Path(folder, "{TOP}.dist-info")
+    info.mkdir()
+    shutil.copy("PKG-INFO", info / "METADATA")
+    return info.name
+"""
+FILES = {
+    "PKG-INFO": METADATA,
+    "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+    "backend.py": BACKEND,
+    "vendor/llama.cpp/CMakeLists.txt": "project(small)",
+}
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    """A small source archive, in the only index that pip and uv are set to use."""
+    page = tmp_path / "index/llama-cpp-python/index.html"
+    page.parent.mkdir(parents=True)
+    page.write_text(f'<!DOCTYPE html><a href="{TOP}.tar.gz">{TOP}.tar.gz</a>')
+    path = page.with_name(f"{TOP}.tar.gz")
+    with tarfile.open(path, "w:gz") as tar:
+        for name, text in FILES.items():
+            member = tarfile.TarInfo(f"{TOP}/{name}")
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    index = (tmp_path / "index").as_uri()
+    pip = {"PIP_INDEX_URL": index, "PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    for name, value in (pip | {"UV_DEFAULT_INDEX": index, "UV_NO_CONFIG": "1", "UV_NO_CACHE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    return path
+
+
+@pytest.mark.parametrize(("installer", "other"), [("uv", "PIP_INDEX_URL"), ("pip", "UV_DEFAULT_INDEX")])
+def test_the_source_comes_from_the_users_own_index_once(archive, tmp_path, monkeypatch, installer, other):
+    if not shutil.which(installer):
+        pytest.skip(f"{installer} is not installed")
+    monkeypatch.setenv(other, (tmp_path / "no-index").as_uri())
+    monkeypatch.setitem(
+        engine_source.SHA256, engine_version(), hashlib.sha256(archive.read_bytes()).hexdigest()
+    )
+    tree = engine_source.engine_source(tmp_path / "cache")
+    assert (tree / "CMakeLists.txt").read_text() == "project(small)"
+    archive.unlink()
+    assert engine_source.engine_source(tmp_path / "cache") == tree
+
+
+def test_an_archive_with_another_hash_is_never_unpacked(archive, tmp_path):
+    with pytest.raises(MoorageError, match="--source") as caught:
+        engine_source.engine_source(tmp_path / "cache")
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() in caught.value.cause
+    assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == []
+
+
+def test_the_installed_engine_has_a_recorded_hash():
+    assert engine_version() in engine_source.SHA256
+
+
+def test_a_given_source_may_be_the_archives_top_or_the_tree_within(request):
+    tree = request.getfixturevalue("engine_source").resolve()
+    assert engine_source.given_source(tree) == engine_source.given_source(tree.parent.parent) == tree
+
+
+def test_a_given_source_of_another_version_is_refused(tmp_path):
+    with pytest.raises(MoorageError, match="does not hold the source"):
+        engine_source.given_source(tmp_path)
+    (tmp_path / "llama_cpp").mkdir()
+    (tmp_path / "llama_cpp/__init__.py").write_text('__version__ = "0.3.1"')
+    with pytest.raises(MoorageError, match=r"holds version 0\.3\.1"):
+        engine_source.given_source(tmp_path)

@@ -1,0 +1,64 @@
+"""The worker's supervisor, met through its port."""
+
+import signal
+import socket
+import struct
+
+import psutil
+import pytest
+
+from moorage.plugins.rpc.worker.relay import Request
+from moorage.sdk.testing import run_cli, wait_until
+from tests.rpc.workers import HELLO
+
+
+def test_each_connection_has_a_child_of_its_own_up_to_the_limit(start_worker):
+    worker = start_worker(config="connections = 2")
+    with worker.greet() as first, worker.greet(), worker.connect() as third:
+        third.sendall(HELLO)
+        assert third.recv(1) == b""
+        assert worker.status()["connections"] == 2
+        children = worker.children()
+        assert len(children) == 2
+
+        first.close()
+        wait_until(lambda: worker.status()["connections"] == 1)
+        with worker.greet() as again:
+            assert worker.children() == children
+
+            # This would have the child listen on every interface. It costs the client its child.
+            again.sendall(struct.pack("<BQ", Request.COMM_INIT, 0))
+            wait_until(lambda: len(worker.children()) == 1)
+            assert "rpc_request_refused" in worker.log.read_text()
+
+        worker.process.send_signal(signal.SIGTERM)
+        assert worker.process.wait(60) == 0
+    assert psutil.wait_procs(children, 60)[1] == []
+    assert "Traceback" not in worker.log.read_text()
+
+
+def test_a_cpu_is_offered_with_the_memory_that_is_really_free(start_worker, tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 8388608 kB\nMemAvailable: 1048576 kB\n")
+    worker = start_worker(config=f'[plugins.cpu]\nroot = "{tmp_path}"')
+    with worker.connect() as stray, worker.connect():  # the second says nothing at all
+        stray.sendall(b"POST /api/chat HTTP/1.1\r\n\r\n")
+        assert stray.recv(12, socket.MSG_WAITALL) == b"HTTP/1.0 404"
+        [device] = worker.status()["devices"]
+    assert (device["id"], device["total_bytes"], device["free_bytes"]) == ("cpu", 8 * 2**30, 2**30)
+
+
+def test_a_worker_with_no_rpc_backend_says_how_to_get_one(tmp_path):
+    refused = run_cli("worker", "--listen", "127.0.0.1:0", home=tmp_path)
+    assert refused.returncode == 1
+    assert "moorage backend build rpc" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [(["--listen", "[::1]:5"], "IPv4"), (["--listen", ":0", "--device", "cuda:7"], 'no device "cuda:7"')],
+)
+def test_a_mistake_is_explained(tmp_path, rpc_config, args, words):
+    refused = run_cli("worker", *args, home=tmp_path, config=rpc_config)
+    assert refused.returncode == 1
+    assert words in refused.stderr
