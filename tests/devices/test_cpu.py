@@ -58,14 +58,18 @@ def test_threads_follow_cores_affinity_and_quota_and_say_why(tmp_path, cgroup, f
 
 def v2(limit, used, **stat):
     lines = "\n".join(f"{name} {size * GIB}" for name, size in stat.items())
-    files = {"memory.max": limit and limit * GIB or "max", "memory.current": used * GIB, "memory.stat": lines}
+    files = {
+        "memory.max": (limit and limit * GIB) or "max",
+        "memory.current": used * GIB,
+        "memory.stat": lines,
+    }
     return {f"sys/fs/cgroup/{name}": content for name, content in files.items()}
 
 
 def v1(limit, used, **stat):
     lines = "\n".join(f"{name} {size * GIB}" for name, size in stat.items())
     files = {
-        "limit_in_bytes": limit and limit * GIB or 2**63 - 4096,
+        "limit_in_bytes": (limit and limit * GIB) or 2**63 - 4096,
         "usage_in_bytes": used * GIB,
         "stat": lines,
     }

@@ -109,6 +109,7 @@ async def test_only_what_is_new_changed_or_distrusted_is_validated_again(stage):
 
 
 async def test_callers_who_wait_together_share_one_refresh(stage):
+    stage.set(discovery={"devices": [card("A", 0)]})
     machine = stage.machine()
     await asyncio.gather(*(machine.refresh() for _ in range(6)))
     assert stage.journal().count("discover") == 2  # the first had begun before the others asked
