@@ -43,7 +43,8 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         tool_name=_tool_name(body.tool_choice, tools),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         think=_THINK.get(body.thinking.type) if body.thinking else False,
-        effort=body.output_config.effort,
+        # "high" is this API's default, which Claude Code always spells out.
+        effort=None if body.output_config.effort == "high" else body.output_config.effort,
     )
     shape = body.output_config.format or body.output_format
     return GenerateRequest(

@@ -7,10 +7,9 @@ from starlette.responses import Response
 
 from moorage.plugins.openai import chat_wire as wire
 from moorage.plugins.openai.choices import Choices, Kind, variants
-from moorage.plugins.openai.common import Json, format_of, options_of, thinking_of, token_logprob
+from moorage.plugins.openai.common import Json, chat_of, format_of, options_of, token_logprob
 from moorage.plugins.openai.tools import Toolbox, custom_arguments, custom_input
 from moorage.sdk import (
-    Chat,
     Event,
     Finished,
     GenerateRequest,
@@ -32,14 +31,8 @@ _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 async def complete(exchange: Exchange) -> Response:
     body = exchange.read(wire.ChatBody)
     toolbox = Toolbox(exchange.fields, body.tools)
-    think, effort = thinking_of(body.reasoning_effort or body.reasoning.effort, body)
-    chat = Chat(
-        messages=tuple(_message(turn, f"messages[{at}]") for at, turn in enumerate(body.messages)),
-        parallel_tool_calls=body.parallel_tool_calls,
-        think=think,
-        effort=effort,
-        template_arguments=body.chat_template_kwargs,
-    )
+    messages = tuple(_message(turn, f"messages[{at}]") for at, turn in enumerate(body.messages))
+    chat = chat_of(messages, body, body.reasoning_effort or body.reasoning.effort)
     shape = body.response_format
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request = GenerateRequest(

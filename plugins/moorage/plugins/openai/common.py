@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moorage.sdk import JsonFormat, Logprob, Options
+from moorage.sdk import Chat, JsonFormat, Logprob, Message, Options
 from moorage.sdk.web import Exchange, Harmless, Wire, ignored, refused
 
 Json = dict[str, Any]
@@ -94,12 +94,17 @@ def format_of(given: TextFormat | ObjectFormat | Schema | None) -> JsonFormat | 
     return None if given is None or isinstance(given, TextFormat) else JsonFormat(given.schema)
 
 
-def thinking_of(effort: Effort | None, body: Conversing) -> tuple[bool | None, str | None]:
-    """`Chat.think` and `Chat.effort`."""
-    if effort is not None:
-        return (False, None) if effort == "none" else (True, effort)
-    switch = body.chat_template_kwargs.get("enable_thinking")
-    return switch if isinstance(switch, bool) else None, None
+def chat_of(messages: tuple[Message, ...], body: Conversing, effort: Effort | None) -> Chat:
+    """The conversation, before its tools. Thinking is set by an effort, or else by the template's switch."""
+    arguments = dict(body.chat_template_kwargs)
+    think = arguments.pop("enable_thinking") if isinstance(arguments.get("enable_thinking"), bool) else None
+    return Chat(
+        messages=messages,
+        parallel_tool_calls=body.parallel_tool_calls,
+        think=think if effort is None else effort != "none",
+        effort=None if effort == "none" else effort,
+        template_arguments=arguments,
+    )
 
 
 def new_id(prefix: str) -> str:

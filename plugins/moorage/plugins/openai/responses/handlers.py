@@ -2,12 +2,12 @@
 
 from starlette.responses import Response
 
-from moorage.plugins.openai.common import format_of, options_of, thinking_of
+from moorage.plugins.openai.common import chat_of, format_of, options_of
 from moorage.plugins.openai.responses.conversation import messages_of
 from moorage.plugins.openai.responses.wire import ResponsesBody
 from moorage.plugins.openai.responses.writer import ResponseWriter
 from moorage.plugins.openai.tools import Toolbox
-from moorage.sdk import Chat, GenerateRequest
+from moorage.sdk import GenerateRequest
 from moorage.sdk.web import SSE, Exchange, Stream, json_response, reply_headers
 
 
@@ -32,14 +32,7 @@ async def count_tokens(exchange: Exchange) -> Response:
 
 
 def _request(exchange: Exchange, body: ResponsesBody, toolbox: Toolbox) -> GenerateRequest:
-    think, effort = thinking_of(body.reasoning.effort, body)
-    chat = Chat(
-        messages=messages_of(body),
-        parallel_tool_calls=body.parallel_tool_calls,
-        think=think,
-        effort=effort,
-        template_arguments=body.chat_template_kwargs,
-    )
+    chat = chat_of(messages_of(body), body, body.reasoning.effort)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     return GenerateRequest(
         model=body.model,

@@ -1,0 +1,67 @@
+"""The tables of fields in the docs say exactly what the code does."""
+
+import re
+from pathlib import Path
+
+import pytest
+from msgspec import inspect
+
+from moorage.plugins.anthropic.wire import MessagesBody
+from moorage.plugins.ollama import wire as ollama
+from moorage.plugins.ollama.environment import ELSEWHERE, VARIABLES
+from moorage.plugins.openai.chat_wire import ChatBody
+from moorage.plugins.openai.completions import CompletionsBody
+from moorage.plugins.openai.embeddings import EmbeddingsBody
+from moorage.plugins.openai.rerank import RerankBody
+from moorage.plugins.openai.responses.wire import ResponsesBody
+
+DOCS = Path(__file__).parents[2] / "docs"
+LEVELS = {"harmless": "accepted", "ignored": "warning", "refused": "400"}
+LOADING = "Fields of generate, chat, embed and embeddings"
+GENERATING = "Fields of generate and chat"
+SAMPLING = "Fields of chat completions, completions and responses"
+CONVERSING = "Fields of chat completions and responses"
+
+
+def documented(page, headings):
+    sections = dict(part.split("\n", 1) for part in (DOCS / page).read_text("utf-8").split("\n## "))
+    rows = (
+        row for heading in headings for row in re.findall(r"^\| (`.+?) \| (\w+) \|", sections[heading], re.M)
+    )
+    return {name: level for names, level in rows for name in re.findall(r"`(\w+)`", names)}
+
+
+def supported(body):
+    def level(field):
+        marks = getattr(field.type, "extra", None) or {}
+        return next((level for mark, level in LEVELS.items() if mark in marks), "yes")
+
+    return {field.encode_name: level(field) for field in inspect.type_info(body).fields}
+
+
+@pytest.mark.parametrize(
+    ("body", "page", "headings"),
+    [
+        (ollama.GenerateBody, "api-ollama.md", [LOADING, GENERATING, "POST /api/generate"]),
+        (ollama.ChatBody, "api-ollama.md", [LOADING, GENERATING, "POST /api/chat"]),
+        (ollama.EmbedBody, "api-ollama.md", [LOADING, "POST /api/embed"]),
+        (ollama.EmbeddingsBody, "api-ollama.md", [LOADING, "POST /api/embeddings"]),
+        (ollama.ShowBody, "api-ollama.md", ["POST /api/show"]),
+        (ollama.WireOptions, "api-ollama.md", ["Options"]),
+        (ChatBody, "api-openai.md", [SAMPLING, CONVERSING, "POST /v1/chat/completions"]),
+        (CompletionsBody, "api-openai.md", [SAMPLING, "POST /v1/completions"]),
+        (ResponsesBody, "api-openai.md", [SAMPLING, CONVERSING, "POST /v1/responses"]),
+        (EmbeddingsBody, "api-openai.md", ["POST /v1/embeddings"]),
+        (RerankBody, "api-openai.md", ["POST /v1/rerank"]),
+        (MessagesBody, "api-anthropic.md", ["POST /v1/messages"]),
+    ],
+)
+def test_each_field_is_documented_with_its_level_of_support(body, page, headings):
+    assert documented(page, headings) == supported(body)
+
+
+def test_each_variable_is_documented_with_its_key():
+    page = (DOCS / "coming-from-ollama.md").read_text("utf-8")
+    assert set(re.findall(r"`(OLLAMA_\w+)`", page)) == {*VARIABLES, *ELSEWHERE}
+    for variable, (table, key, _) in VARIABLES.items():
+        assert f"| `{variable}` | `{table}.{key}` |" in page
