@@ -3,9 +3,11 @@
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
 from moorage.plugins.llama.engine import LlamaEngine
+from moorage.plugins.llama.native import llama
 from moorage.sdk import CPU, Backend, Layout, ModelSettings
 from moorage.sdk.gguf import describe, shards_of
 
@@ -52,3 +54,15 @@ def load(path, **options):
 def measure(path, **options):
     model = model_of(path, **options)
     return cpu_engine().measure(model, layout_of(model), cpu_binding())
+
+
+def decode(session, tokens, *, sequence=0, position=0):
+    """Append `tokens` to a sequence, behind the generator's back, and return the logits after the last."""
+    batch = llama.llama_batch_ext_init(session.context)
+    for offset, token in enumerate(tokens):
+        index = llama.llama_batch_ext_add_token(batch, sequence, token)
+        llama.llama_batch_ext_set_pos(batch, index, (llama.llama_pos * 4)(*[position + offset] * 4))
+    llama.llama_batch_ext_set_output_logits(batch, len(tokens) - 1, True)
+    assert llama.llama_process(session.context, llama.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+    llama.llama_batch_ext_free(batch)
+    return np.ctypeslib.as_array(llama.llama_get_logits_ith(session.context, -1), (session.n_vocab,)).copy()

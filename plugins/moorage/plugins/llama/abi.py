@@ -44,8 +44,8 @@ class Sizes(NamedTuple):
 
 
 class ProjectorUsage(NamedTuple):
-    bytes_by_device: dict[int, int]
-    """Empty if the projector cannot be loaded."""
+    total_bytes: int
+    """0 if the projector cannot be loaded."""
     image_max_tokens: int
     non_causal: bool
 
@@ -58,7 +58,7 @@ def memory_breakdown(context: int) -> dict[int, Sizes] | None:
 
 
 def projector_usage(library: ctypes.CDLL, path: bytes, params: Structure) -> ProjectorUsage | None:
-    """What a projector would hold, by ggml device. `library` is libmtmd."""
+    """What a projector would hold. `library` is libmtmd."""
     if not _is_known_library() or not hasattr(library, _PROJECTOR_USAGE):
         return None
     function = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, type(params))((_PROJECTOR_USAGE, library))
@@ -66,7 +66,9 @@ def projector_usage(library: ctypes.CDLL, path: bytes, params: Structure) -> Pro
     entries = _take_entries(usage.by_device, words=2)
     if entries is None:
         return None
-    return ProjectorUsage({key: size for key, size in entries}, usage.image_max_tokens, usage.use_non_causal)
+    return ProjectorUsage(
+        sum(size for _device, size in entries), usage.image_max_tokens, usage.use_non_causal
+    )
 
 
 def copy_token_rows(model: int, tokens: int, count: int, target: int) -> bool:

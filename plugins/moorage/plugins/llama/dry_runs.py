@@ -20,12 +20,12 @@ class DryRuns:
     """Keeps its latest models open, as a plan tries many contexts on one siting. They hold no device memory."""
 
     def __init__(self) -> None:
-        self._open: dict[Part, Weights] = {}
+        self._open: dict[tuple[str, Part], Weights] = {}
         self._lock = threading.Lock()
 
     def inspect(self, model: Model) -> Shape:
         with self._lock:
-            weights = self._weights(Part(model.files, Siting()))
+            weights = self._weights(model, Part(model.files, Siting()))
             _check_servable(model, weights)
             return Shape(
                 layers=len(weights.layer_devices),
@@ -38,8 +38,8 @@ class DryRuns:
     def measure(self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding) -> Placement:
         tally = Tally(binding)
         with self._lock:
-            weights = self._weights(arrangement.main)
-            draft = self._weights(arrangement.draft) if arrangement.draft else None
+            weights = self._weights(model, arrangement.main)
+            draft = self._weights(model, arrangement.draft) if arrangement.draft else None
             if arrangement.sight is not None:
                 from moorage.plugins.llama.vision import count_projector
 
@@ -47,16 +47,19 @@ class DryRuns:
             with closing(open_session(model, weights, draft, layout)) as session:
                 return read_placement(tally, model, session)
 
-    def _weights(self, part: Part) -> Weights:
-        weights = self._open.pop(part, None) or Weights(*part, dry_vocabulary=_vocabulary_of(part.files[0]))
-        self._open[part] = weights
+    def _weights(self, model: Model, part: Part) -> Weights:
+        key = (model.digest, part)
+        weights = self._open.pop(key, None)
+        if weights is None:
+            weights = Weights(*part, dry_vocabulary=_vocabulary_of(part.files[0], model.digest))
+        self._open[key] = weights
         if len(self._open) > _KEPT_OPEN:
             self._open.pop(next(iter(self._open))).close()
         return weights
 
 
 @cache
-def _vocabulary_of(path: str) -> DryVocabulary:
+def _vocabulary_of(path: str, _digest: str) -> DryVocabulary:
     """Reading the header first also keeps a damaged file from the engine."""
     header = read_header(path)
     tokens = header.metadata.get("tokenizer.ggml.tokens")

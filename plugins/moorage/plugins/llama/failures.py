@@ -12,9 +12,13 @@ _FUNCTION_NAME = re.compile(r"^\w+: (error loading model: |failed to initialize 
 def explain(log: Transcript, what: str, remedy: str) -> MoorageError:
     """`what` is a sentence without its full stop. The remedy is for any cause but lack of memory."""
     cause = f"{what}: {first_error(log)}."
-    if any(_OUT_OF_MEMORY.search(line) for line in log.errors):
+    if ran_out_of_memory(log):
         return OutOfMemoryError(cause, "Free some memory, lower `context`, or raise `reserve`.")
     return MoorageError(cause, remedy)
+
+
+def ran_out_of_memory(log: Transcript) -> bool:
+    return any(_OUT_OF_MEMORY.search(line) for line in log.errors)
 
 
 def first_error(log: Transcript) -> str:

@@ -1,7 +1,10 @@
 """A context on loaded weights: the KV pool and the compute buffers that a layout asks for."""
 
 import ctypes
+import math
 from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.failures import explain
@@ -45,12 +48,14 @@ class Session:
         if pooling is None:
             _size_for_generating(params, layout)
         else:
+            # A position beyond the trained length would index past a learned table of positions.
+            layout = structs.replace(layout, context=min(layout.context, weights.trained_context))
             _size_for_pooling(params, layout, weights, pooling)
         with engine_log.capture(echo=not weights.dry) as self.log:
             context = llama.llama_init_from_model(weights.model, params)
         if not context:
             raise explain(
-                self.log, f"A context of {params.n_ctx:,} tokens could not be made", _remedy(layout)
+                self.log, f"A context of {layout.context:,} tokens could not be made", _remedy(layout)
             )
         self.weights = weights
         self.model = weights.model
@@ -61,7 +66,7 @@ class Session:
         self.layout = layout
         self.pooling = pooling
         # The engine rounds the pool up. What was asked for is the limit that users are told.
-        self.n_ctx: int = min(params.n_ctx, llama.llama_n_ctx(context))
+        self.n_ctx: int = min(layout.context, llama.llama_n_ctx(context))
         self.n_batch: int = llama.llama_n_batch(context)
         self.n_ubatch: int = llama.llama_n_ubatch(context)
         self.parallel: int = llama.llama_n_seq_max(context)
@@ -141,16 +146,17 @@ def _size_for_generating(params: llama.llama_context_params, layout: Layout) -> 
 def _size_for_pooling(
     params: llama.llama_context_params, layout: Layout, weights: Weights, pooling: int
 ) -> None:
-    # A position beyond the trained length would index past a learned table of positions.
-    params.n_ctx = min(layout.context, weights.trained_context or layout.context)
-    params.n_batch = params.n_ubatch = params.n_ctx
+    has_state = llama.llama_model_is_recurrent(weights.model) or llama.llama_model_is_hybrid(weights.model)
+    sequences = layout.parallel if has_state else PACKED_INPUTS
+    in_pieces = weights.fact("attention.causal") != "false" and pools_last_token(weights, pooling)
+    at_once = min(layout.context, layout.batch or DEFAULT_BATCH) if in_pieces else layout.context
+    # The engine aborts unless a full batch divides evenly among the sequences.
+    params.n_ctx = params.n_batch = math.ceil(layout.context / sequences) * sequences
+    params.n_ubatch = math.ceil(at_once / sequences) * sequences
+    params.n_seq_max = sequences
     params.n_outputs_max = 0
     params.embeddings = True
     params.pooling_type = pooling
-    if weights.fact("attention.causal") != "false" and pools_last_token(weights, pooling):
-        params.n_ubatch = min(params.n_ctx, layout.batch or DEFAULT_BATCH)
-    has_state = llama.llama_model_is_recurrent(weights.model) or llama.llama_model_is_hybrid(weights.model)
-    params.n_seq_max = min(layout.parallel if has_state else PACKED_INPUTS, params.n_ubatch)
 
 
 def pools_last_token(weights: Weights, pooling: int | None) -> bool:

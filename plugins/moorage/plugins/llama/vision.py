@@ -10,14 +10,24 @@ from typing import TYPE_CHECKING
 
 from moorage.plugins.llama import abi, engine_log
 from moorage.plugins.llama.arrangement import Sight
-from moorage.plugins.llama.failures import explain
+from moorage.plugins.llama.devices import describe
+from moorage.plugins.llama.failures import explain, ran_out_of_memory
 from moorage.plugins.llama.native import import_bindings, llama
 from moorage.plugins.llama.pixels import read_pixels
 from moorage.plugins.llama.placement import tensors_of
 from moorage.plugins.llama.session import Session, batch_size, flash_attention
 from moorage.plugins.llama.tally import Tally
 from moorage.plugins.llama.weights import Weights
-from moorage.sdk import BadRequestError, Image, Layout, Media, ModelSettings, MoorageError
+from moorage.sdk import (
+    BadRequestError,
+    Image,
+    Layout,
+    Media,
+    ModelSettings,
+    MoorageError,
+    OutOfMemoryError,
+    format_bytes,
+)
 
 if TYPE_CHECKING:
     from llama_cpp import mtmd_cpp as mtmd
@@ -49,8 +59,12 @@ class Projector:
         self._batch = batch_size(layout)
         params = _parameters(sight, self._batch, flash_attention(settings))
         params.n_threads = layout.threads
+        _check_room(sight)
         with engine_log.capture() as self._log:
             context = mtmd.mtmd_init_from_file(os.fsencode(sight.file), weights.model, params)
+        if context and ran_out_of_memory(self._log):  # It carries on without its compute buffer.
+            mtmd.mtmd_free(context)
+            context = None
         if not context:
             raise explain(self._log, f"The projector {Path(sight.file).name} could not be loaded", _REMEDY)
         self._context = context
@@ -123,21 +137,12 @@ class Projector:
 def count_projector(tally: Tally, sight: Sight, layout: Layout, settings: ModelSettings) -> None:
     """Add what a projector would hold."""
     weights, home = _weights_bytes(sight), tally.id_of_device(sight.device)
+    total = _total_bytes(sight.file, batch_size(layout), flash_attention(settings))
     tally.weights[home] += weights
-    sizing = (batch_size(layout), flash_attention(settings))
-    usage = _usage(sight, *sizing)
-    if usage is None:
-        tally.estimated = True
-    elif usage.bytes_by_device:
-        for device, size in usage.bytes_by_device.items():
-            tally.compute[tally.id_of_device(device)] += size
-        tally.compute[home] -= weights
-    elif (on_cpu := _usage(Sight(sight.file, None), *sizing)) and on_cpu.bytes_by_device:
-        # This dry run does allocate its compute buffer, for which a card that is not yet cleared has no room.
-        tally.compute[home] += sum(on_cpu.bytes_by_device.values()) - weights
+    if total is None:
         tally.estimated = True
     else:
-        raise MoorageError(f"The engine cannot read the projector {Path(sight.file).name}.", _REMEDY)
+        tally.compute[home] += max(total - weights, 0)
 
 
 def _weights_bytes(sight: Sight) -> int:
@@ -145,8 +150,31 @@ def _weights_bytes(sight: Sight) -> int:
 
 
 @cache
-def _usage(sight: Sight, batch: int, flash: int) -> abi.ProjectorUsage | None:
-    return abi.projector_usage(mtmd._libmtmd, os.fsencode(sight.file), _parameters(sight, batch, flash))
+def _total_bytes(path: str, batch: int, flash: int) -> int | None:
+    """Counted on the CPU, wherever the projector is to go.
+
+    The engine's dry run of a projector does allocate. In RAM, pages that are never touched cost nothing; on a
+    card it would take memory that is promised to another model, or abort for the lack of it.
+    """
+    usage = abi.projector_usage(
+        mtmd._libmtmd, os.fsencode(path), _parameters(Sight(path, None), batch, flash)
+    )
+    if usage is not None and not usage.total_bytes:
+        raise MoorageError(f"The engine cannot read the projector {Path(path).name}.", _REMEDY)
+    return None if usage is None else usage.total_bytes
+
+
+def _check_room(sight: Sight) -> None:
+    """The engine aborts if it cannot allocate a projector's weights."""
+    if sight.device is None:
+        return
+    device, needed = describe(sight.device), _weights_bytes(sight)
+    if device.total_bytes and device.free_bytes < needed:
+        raise OutOfMemoryError(
+            f"The projector needs {format_bytes(needed)}, and {device.handle} has "
+            f"{format_bytes(device.free_bytes)} free.",
+            "Free some memory, or set `vision = false`.",
+        )
 
 
 def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
