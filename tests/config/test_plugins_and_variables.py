@@ -20,7 +20,7 @@ manifest = Manifest(settings=GadgetSettings)
 @hookimpl
 def moorage_default_settings(environment):
     keys = {"GADGET_SLOTS": "parallel", "GADGET_CONTEXT": "context"}
-    values = {name: {"defaults": {key: environment[name]}} for name, key in keys.items() if name in environment}
+    values = {name: {"defaults": {keys[name]: environment[name]}} for name in keys if name in environment}
     return DefaultSettings(values=values, variables=(*keys, "GADGET_DEBUG"), prefixes=("GADGET_",))
 '''
 

@@ -12,7 +12,7 @@ READ = {
         "1h30m": 5400, "1h 30m": 5400, "1.5h": 5400, "2d": 172800, "1e3": 1000, "+5s": 5,
         -1: math.inf, "-1": math.inf, "-1m": math.inf, "Forever": math.inf, 10**400: math.inf,
     },
-    parse_bytes: {0: 0, "512": 512, "1GiB": GIB, "1g": GIB, "1.5 GiB": GIB * 1.5, "512 MB": 512e6, "2Gi": 2 * GIB},
+    parse_bytes: {0: 0, "512": 512, "1GiB": GIB, "1g": GIB, "1.5 Gi": GIB * 1.5, "512 MB": 512e6},
     parse_count: {7: 7, "32k": 32768, "32 K": 32768, "32,768": 32768, "1.5k": 1536, "1m": 2**20},
 }  # fmt: skip
 REFUSED = {

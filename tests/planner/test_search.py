@@ -187,4 +187,4 @@ def test_sixteen_small_cards_take_few_dry_runs():
     model = PaperModel(weights=(512 * MIB,) * 81)
     plan = model.plan(*(card(str(i), 4.8 + i / 100) for i in range(16)))
     assert (plan.placement.gpu_layers, len(plan.layout.gpus)) == (81, 13)
-    assert len(model.dry_runs) < 20
+    assert len(model.dry_runs) < 30

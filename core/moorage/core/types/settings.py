@@ -21,75 +21,131 @@ _S = TypeVar("_S", bound=Settings)
 
 class ApiKey(Settings, kw_only=True):
     key: str
+    """The secret."""
     name: str = ""
+    """Stands for the key in logs, metrics and `moorage ps`."""
     admin: bool = False
+    """Whether it may also pull, create, remove and stop models."""
 
 
 class ServerSettings(Settings, kw_only=True):
     listen: Address = "127.0.0.1:11434"
+    """The address to listen on."""
     api_keys: tuple[str | ApiKey, ...] = ()
+    """With any, every request needs one. A key given as plain text is an admin's."""
     api_keys_file: FilePath | None = None
+    """More keys, one a line: `KEY`, `KEY NAME` or `KEY NAME admin`."""
     tls_certificate: FilePath | None = None
+    """A PEM certificate chain. With `tls_key`, the server speaks HTTPS only."""
     tls_key: FilePath | None = None
+    """The certificate's PEM private key."""
     hosts: tuple[str, ...] = ()
+    """Further host names that a server on loopback answers to, as a proxy may send them."""
     origins: tuple[str, ...] = ()
+    """Further web origins whose pages may call the server. `*` is a wildcard."""
     pull_hosts: tuple[str, ...] = ("hf.co", "registry.ollama.ai")
+    """Where an HTTP client may have the server pull from."""
     strict_requests: bool = False
+    """Refuse a request that would earn a warning about its fields."""
     default_context: Count | None = None
+    """The context to start with where neither the config nor the request sets one. It can still grow."""
     default_keep_alive: Seconds = 300
+    """How long an idle model stays where neither the config nor a request says."""
     max_loaded_models: Count | None = None
+    """The most models loaded at once. Unset, memory is the only limit."""
     max_queue: Count = 512
+    """The most requests that may wait. The next gets 503."""
     queue_timeout: Seconds = 600
+    """The longest that a request may wait."""
     drain_timeout: Seconds = 30
+    """How long running requests get to finish after SIGTERM."""
     stall_timeout: Seconds = 120
+    """How long a model may make no progress before its process is ended."""
     spare_child: bool = True
+    """Keep a process ready, so that a load starts sooner."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least level that is logged."""
 
 
 class Limits(Settings, kw_only=True):
     body: Bytes = 32 * MIB
+    """The size of a request's body. Model uploads are exempt."""
     nesting: Count = 64
+    """How deep its JSON may nest."""
     inputs: Count = 2048
+    """Texts in a request to embed or rerank."""
     images: Count = 32
+    """Images in a request."""
     stop_strings: Count = 64
+    """Stop strings in a request."""
     stop_length: Count = 1024
+    """Characters in a stop string."""
     slow_client: Seconds = 60
+    """How long a client may take to send, or to read, before it is dropped."""
 
 
 class BackendSettings(Settings, kw_only=True):
     paths: tuple[FilePath, ...] = ()
+    """Folders that hold a folder for each backend, beside those in `MOORAGE_HOME`."""
     probe_timeout: Seconds = 30
+    """How long discovery, or a backend's trial on a device, may take."""
 
 
 class ModelSettings(Settings, kw_only=True):
     """A `[models.NAME]` table, laid over `[defaults]`. None leaves the choice to Moorage or the request."""
 
     source: Reference | None = None
+    """A file, or another model's name. Unset, it is the stored model that has this table's name."""
     aliases: tuple[str, ...] = ()
+    """Other names for it. One may be a pattern, such as `claude-*`."""
     placement: Policy = "auto"
+    """`gpu`: wholly on GPUs, or refuse. `auto`: the best there is, and say so. `cpu`: no GPU."""
     devices: tuple[str, ...] = ()
+    """The only GPUs that it may use, by id, PCI address or the start of a UUID."""
     backend: str | None = None
+    """The only backend that it may use."""
     context: Count | None = None
+    """Tokens that its requests share. Set, it is pinned; unset, it grows on demand."""
     parallel: Annotated[int, Meta(ge=1, le=64)] = 4
+    """How many requests it serves at once."""
     kv_cache: CacheType = "f16"
+    """The type of the KV cache. `q8_0` takes about half the memory of `f16`."""
     reserve: Bytes = GIB
+    """Left free on each card, for what the engine does not count."""
     vision: bool = True
+    """False leaves the vision projector out, and frees its memory."""
     keep_alive: Seconds | None = None
+    """How long it stays when idle. Set, it is pinned; `"forever"` is never evicted."""
     preload: bool = False
+    """Load it when the server starts."""
     overflow: Overflow | None = None
+    """What becomes of a prompt that is too long. Unset, what each API's clients expect."""
     options: Options = Options()
+    """Defaults for its requests' options, such as `temperature`."""
     template: str | None = None
+    """The text of a chat template, in place of the model's own."""
     gpu_layers: Annotated[int, Meta(ge=0)] | None = None
+    """The most layers to put on GPUs, counting the output layer."""
     cpu_experts: Annotated[int, Meta(ge=0)] | None = None
+    """How many layers keep their experts in RAM. Unset, as few as fit."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """CPU threads. Unset, the physical cores that this process may use."""
     batch: Count | None = None
+    """Prompt tokens computed at once. Fewer need less memory, and take longer."""
     projector: FilePath | None = None
+    """The vision projector's file, where it is not found with the model."""
     draft: Reference | None = None
+    """A smaller model with the same vocabulary, which proposes tokens for this one."""
     flash_attention: bool | None = None
+    """Unset, the engine uses it wherever the device can."""
     prefix_cache: bool = True
+    """Reuse what earlier prompts had in common with a new one."""
     prefix_cache_ram: Bytes = 2 * GIB
+    """Host RAM for cached prefixes that no longer fit in the context."""
     speculation: bool = True
+    """Guess tokens ahead, and check them together. Replies keep their distribution."""
     fast_forward: bool = True
+    """Skip sampling where a grammar leaves no choice."""
 
 
 class Config(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,7 @@
 """The memory that a plan may use, and which cards it should rather use."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from moorage.sdk import CPU, Device, ModelSettings, Placement
 
@@ -10,7 +9,7 @@ Rooms = dict[str, int]
 """Bytes that each card may be given, in the order in which the cards take a model's layers."""
 
 _KINDS = ("discrete", "integrated", "remote", "software")  # best first
-_MAX_CARDS = 16  # what engines take, and what keeps trying every combination quick
+_MAX_CARDS = 16  # the most that a model can be split over
 _MUCH_FASTER = 1.25
 
 
@@ -39,14 +38,14 @@ class Budget:
         return {card.id: self.room(card) for card in order}
 
     def teams(self) -> Iterator[tuple[Device, ...]]:
-        """Every set of cards, best first: local ones, the fewest, the fastest, then the tightest.
+        """Sets of cards, best first: local ones, the fewest, the fastest, then the tightest.
 
         The tightest leaves the largest spaces for other models.
         """
         local = [card for card in self.cards if card.kind != "remote"]
         for pool in (local, self.cards) if len(local) < len(self.cards) else (local,):
             for size in range(1, len(pool) + 1):
-                yield from sorted(itertools.combinations(pool, size), key=self._drawbacks)
+                yield from sorted(self._teams_of(size, pool), key=self._drawbacks)
 
     def host_need(self, placement: Placement) -> int:
         """The host RAM that a placement takes, with what integrated GPUs draw from it."""
@@ -56,6 +55,16 @@ class Budget:
 
     def host_slack(self, placement: Placement) -> int:
         return self.host.free_bytes - self.host_need(placement)
+
+    def _teams_of(self, size: int, pool: Sequence[Device]) -> Iterable[tuple[Device, ...]]:
+        """Every combination would be too many to try. Neighbours in size, down to each speed, will do."""
+        teams = {}
+        for speed in dict.fromkeys(map(_slowness, pool)):
+            cards = sorted((card for card in pool if _slowness(card) <= speed), key=self.room)
+            for start in range(len(cards) - size + 1):
+                ids = frozenset(card.id for card in cards[start : start + size])
+                teams[ids] = tuple(card for card in pool if card.id in ids)
+        return teams.values()
 
     def _drawbacks(self, team: Sequence[Device]) -> tuple[list[tuple[int, float]], int]:
         return sorted(map(_slowness, team), reverse=True), sum(map(self.room, team))

@@ -1,7 +1,6 @@
 """`moorage plan`."""
 
 import os
-import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -9,6 +8,7 @@ import msgspec
 
 from moorage.sdk import CacheType, Command, Inventory, Invocation, MoorageError, Placement
 from moorage.sdk.quantities import QuantityError, parse_count
+from moorage.sdk.terminal import print_json
 
 if TYPE_CHECKING:
     import httpx
@@ -56,7 +56,7 @@ async def _run(invocation: Invocation) -> int:
     wishes = {"context": args.context, "parallel": args.parallel, "kv_cache": args.kv_cache}
     answer, inventory = await _ask_server(invocation, wishes) or await _plan_here(invocation, wishes)
     if args.json:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(answer)) + b"\n")
+        print_json(answer)
     else:
         from moorage.plugins.planner.display import show_plan
 

@@ -1,0 +1,60 @@
+"""`moorage config`, as a user runs it. Planning preloads on cards is tested with the planner."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from moorage.sdk.testing import run_cli
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("name", ["laptop", "workstation", "team", "container"])
+def test_each_example_passes_before_its_models_are_pulled(tmp_path, name):
+    checked = run_cli("config", "check", home=tmp_path, config=EXAMPLES / f"deployments/{name}.toml")
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert checked.stdout.endswith("No faults.\n")
+    assert ("notice secret_unreadable" in checked.stdout) == (name == "team")
+
+
+def test_a_bad_file_fails_with_its_line(tmp_path):
+    checked = run_cli("config", "check", home=tmp_path, config="[models.a]\nctx = 1")
+    assert checked.returncode == 1
+    assert 'line 2: unknown key "ctx" in [models.a]. Did you mean "context"?' in checked.stderr
+
+
+def test_a_missing_model_is_a_fault_unless_it_can_wait_to_be_pulled(tmp_path):
+    config = "[models]\nlater = {}\nfile.source = './gone.gguf'\nearly.preload = true"
+    checked = run_cli("config", "check", "--json", home=tmp_path, config=config, env={"USE_GPU": "1"})
+    report = json.loads(checked.stdout)
+    assert (checked.returncode, report["ok"]) == (1, False)
+    assert [(problem["code"], problem["severity"]) for problem in report["problems"]] == [
+        ("unknown_setting", "notice"),
+        ("model_missing", "notice"),
+        ("model_missing", "fault"),
+        ("model_missing", "fault"),
+    ]
+
+
+def test_the_schema_is_a_json_schema(tmp_path):
+    schema = json.loads(run_cli("config", "schema", home=tmp_path).stdout)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    assert "workers" in schema["properties"]["plugins"]["properties"]["rpc"]["properties"]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_has_no_complaint_about_the_unit(tmp_path):
+    unit = (EXAMPLES / "deployments/moorage.service").read_text()
+    for program in ("/opt/moorage/bin/moorage", "/bin/kill"):  # it insists that they exist
+        unit = unit.replace(program, sys.executable)
+    (path := tmp_path / "moorage.service").write_text(unit)
+    verified = subprocess.run(
+        ["systemd-analyze", "verify", path], capture_output=True, text=True, check=False
+    )
+    assert verified.returncode == 0, verified.stderr
+    assert path.name not in verified.stderr
