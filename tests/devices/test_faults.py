@@ -33,6 +33,7 @@ def server(running):
 
 FAULTS = {
     "folder missing": ("backend_missing", lambda rig: shutil.rmtree(rig.backends / "cuda")),
+    "path missing": ("backend_missing", lambda rig: shutil.rmtree(rig.backends)),
     "A2 folder empty": ("backend_incomplete", lambda rig: rig.add_backend(damage="empty")),
     "A2 partial copy": ("backend_incomplete", lambda rig: rig.add_backend(damage="truncated")),
     "truncated, no record": (

@@ -101,7 +101,7 @@ def test_c3_the_named_backend_is_obeyed_or_refused_with_the_reason(rig, tmp_path
             ["cuda-11", "cuda-12"],
             ["cuda-11"],
         ]
-        assert server.health()["status"] == "ok"
+        assert faults(server.health()) == []
         unsuited, absent = server.ask("unsuited"), server.ask("absent")
         server.ask("obeyed").raise_for_status()
         used = [

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from moorage.core.children import Children
-from moorage.core.inventory import Machine
+from moorage.core.children.pool import Children
+from moorage.core.inventory.machine import Machine
 from moorage.core.registry import Registry
 from moorage.sdk import GIB, Backend, BackendSettings, Config, has_fault
 from moorage.sdk.testing import install_plugin

@@ -37,10 +37,11 @@ def test_hardware_with_no_topology_is_pointed_to_vulkan(tmp_path):
 
 def test_a_node_is_read_as_the_kernel_writes_it(tmp_path):
     properties = "simd_count 416\ngfx_target_version 90010\nvendor_id 4098\nlocation_id 49409\ndomain 1"
+    properties += "\ndrm_render_minor 130\nunique_id 255"
     write(
         tmp_path,
         {
-            "sys/class/kfd/kfd/topology/nodes/2/properties": f"{properties}\ndrm_render_minor 130\nunique_id 255",
+            "sys/class/kfd/kfd/topology/nodes/2/properties": properties,
             "sys/class/drm/renderD130/device/mem_info_vram_total": 64 * GIB,
             "sys/class/drm/renderD130/device/mem_info_vram_used": GIB,
             "dev/kfd": "",

@@ -47,8 +47,8 @@ async def _seen_only_by_server(invocation: Invocation, known: Sequence[Problem])
             reply = await client.get("/health", timeout=_SERVER_SECONDS)
         problems = msgspec.json.decode(reply.content, type=_Health).problems
     except (httpx.HTTPError, msgspec.DecodeError, MoorageError) as error:
-        message = f"Something answers at the server's address, but gave no health report: {error}"
-        remedy = "See whether another program has the port, or set MOORAGE_HOST."
+        message = f"A server is running, but gave no health report: {error}"
+        remedy = "Read its log."
         return [Problem(code="server_unreadable", message=message, remedy=remedy, severity="notice")]
     return [
         structs.replace(problem, message=f"In the running server: {problem.message}")

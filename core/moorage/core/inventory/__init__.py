@@ -1,5 +1,4 @@
-"""Finds the machine's devices and backends, and proves each pair before it is offered."""
+"""Finds the machine's devices and backends, and proves each pair before it is offered.
 
-from moorage.core.inventory.machine import Machine
-
-__all__ = ["Machine"]
+`search`, `proof`, `steps` and `matching` run in probes, which should not pay for importing asyncio.
+"""

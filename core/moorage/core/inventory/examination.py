@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from moorage.core.errors import Problem
 from moorage.core.inventory.matching import environment_for, same
 from moorage.core.inventory.proof import Attempt
-from moorage.core.inventory.survey import Survey, claim_id
+from moorage.core.inventory.search import Survey, claim_id
 from moorage.core.inventory.verdicts import Key, Verdict, Verdicts, key_of
 from moorage.core.types.engine import EngineDevice
 from moorage.core.types.hardware import Backend, Device, has_fault

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from moorage.core.errors import Problem
 from moorage.core.inventory.examination import Outcome, is_fit
-from moorage.core.inventory.survey import Survey
+from moorage.core.inventory.search import Survey
 from moorage.core.types.hardware import CPU, Backend, Device, Inventory, has_fault
 
 Recall = Callable[[Device], str]
@@ -41,9 +41,9 @@ def compile_inventory(
 
 def as_lost(device: Device, causes: Iterable[Problem]) -> Device:
     """A device that was there, and is not now. Its old memory figure must not be planned from."""
-    cause = next((problem for problem in causes if problem.severity == "fault"), None)
-    why = cause.message if cause else "It is no longer listed."
-    remedy = cause.remedy if cause else "Check that it is connected, and read the kernel's log."
+    faults = _distinct(problem for problem in causes if problem.severity == "fault")
+    why = " ".join(fault.message for fault in faults) or "It is no longer listed."
+    remedy = " ".join(dict.fromkeys(fault.remedy for fault in faults)) or "Check that it is still connected."
     problem = Problem(
         code="device_lost",
         message=f"{device.id} ({device.name}) is lost. {why}",
@@ -68,7 +68,7 @@ def _judge_device(device: Device, outcomes: Sequence[Outcome], recall: Recall, s
     problems = [*device.problems, *(outcome.problem for outcome in outcomes if outcome.problem)]
     if passed:
         problems += _unused_features(device, passed)
-    elif is_fit(device) and not outcomes:
+    elif is_fit(device) and all(o.problem and o.problem.code == "backend_missing" for o in outcomes):
         missing = _missing(device, recall(device))
         problems.append(_notice(missing) if spare else missing)
     elif device.wanted and (before := recall(device)):

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from moorage.core.children import Children
+from moorage.core.children.pool import Children
 from moorage.core.errors import Problem
 from moorage.core.inventory.examination import Examination
 from moorage.core.inventory.findings import as_lost, compile_inventory
 from moorage.core.inventory.history import History
 from moorage.core.inventory.probing import Patience
-from moorage.core.inventory.survey import Survey, discover, take_survey
+from moorage.core.inventory.search import Survey, discover
+from moorage.core.inventory.survey import take_survey
 from moorage.core.inventory.verdicts import Verdicts
 from moorage.core.logs import log
 from moorage.core.registry import Registry

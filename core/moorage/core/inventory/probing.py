@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from moorage.core.children import Children
 from moorage.core.children.context import ProbeContext
+from moorage.core.children.pool import Children
 from moorage.core.errors import ChildTimeoutError, MoorageError
 from moorage.core.types.models import Progress
 
@@ -18,11 +18,6 @@ _SHORT_SECONDS = 5
 _FULL_TRY_EVERY = 300
 _QUOTED_LINES = 3
 _QUOTED_CHARACTERS = 400
-
-
-def begin_step(probe: ProbeContext, step: str) -> None:
-    """In the probe: name what comes next, which has the whole deadline to itself."""
-    probe.report(Progress(status=step))
 
 
 async def run_probe(

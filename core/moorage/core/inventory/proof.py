@@ -8,7 +8,7 @@ from msgspec import Struct
 from moorage.core.children.context import ProbeContext
 from moorage.core.errors import BackendError
 from moorage.core.inventory.matching import bind
-from moorage.core.inventory.probing import begin_step
+from moorage.core.inventory.steps import begin_step
 from moorage.core.types.engine import Engine, EngineDevice
 from moorage.core.types.hardware import Backend, Device
 

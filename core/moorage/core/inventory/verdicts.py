@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from moorage.core.children import Children
+from moorage.core.children.pool import Children
 from moorage.core.errors import ChildCrashedError, ChildTimeoutError, MoorageError, Problem
 from moorage.core.inventory.matching import identity
 from moorage.core.inventory.probing import Patience, last_words, run_probe

@@ -11,7 +11,7 @@ CONTAINER = (
 _NEWER_DRIVER = "Install a newer NVIDIA driver, or build the backend with an older CUDA toolkit."
 _UPDATE = "Install NVIDIA driver 525 or newer."
 
-_EXPLANATIONS = {
+EXPLANATIONS = {
     3: (
         "the driver could not start",
         "Check that `nvidia-smi` works and that /dev/nvidia-uvm exists (`sudo nvidia-modprobe -u -c 0`).",
@@ -109,6 +109,6 @@ class DriverError(Exception):
         self.code = code
 
     def problem(self, subject: str, facts: str = "") -> Problem:
-        meaning, remedy = _EXPLANATIONS.get(self.code or 36, _UNEXPLAINED)
+        meaning, remedy = EXPLANATIONS.get(self.code or 36, _UNEXPLAINED)
         message = f"{subject} cannot be used: {meaning} ({self}). {facts}"
         return Problem(code="driver_unusable", message=message.strip(), remedy=remedy)

@@ -1,0 +1,110 @@
+"""Asks the plugins what devices and backends there are. Nothing that they say is trusted yet."""
+
+from msgspec import Struct, convert, structs, to_builtins
+
+from moorage.core.children.context import ProbeContext
+from moorage.core.errors import Problem
+from moorage.core.inventory.matching import identity, unused_id
+from moorage.core.inventory.steps import begin_step
+from moorage.core.registry import Registry, describe, plugin_problem
+from moorage.core.types.hardware import Backend, Device, Discovery
+from moorage.core.types.settings import Config
+
+DISCOVER, FIND = "moorage_discover_devices", "moorage_find_backends"
+
+
+class Survey(Struct, kw_only=True):
+    discoveries: dict[str, Discovery] = {}
+    """By plugin. One that failed has no devices, and the failure among its problems."""
+    backends: list[Backend] = []
+    finders: dict[str, str] = {}
+    """The plugin that found each backend, by the backend's name."""
+    problems: list[Problem] = []
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for discovery in self.discoveries.values() for device in discovery.devices]
+
+
+class Orders(Struct, frozen=True, kw_only=True):
+    skip: tuple[str, ...]
+    """Steps that have just crashed or hung."""
+    ids: dict[str, str]
+    """The ids given out so far, by identity. A card keeps its id when the one before it is lost."""
+
+
+def survey_here(probe: ProbeContext, orders: Orders) -> Survey:
+    """Runs in a probe."""
+    survey, ids = Survey(), dict(orders.ids)
+    for plugin in sorted(probe.registry.implementers(DISCOVER)):
+        if _begin(probe, orders, f"{DISCOVER} {plugin}"):
+            found = discover(probe.registry, probe.config, plugin, ids)
+            survey.discoveries[plugin] = _without_repeats(found, survey.devices)
+    for plugin in probe.registry.implementers(FIND):
+        if _begin(probe, orders, f"{FIND} {plugin}"):
+            _find_backends(probe, plugin, survey)
+    return survey
+
+
+def discover(registry: Registry, config: Config, plugin: str, ids: dict[str, str]) -> Discovery:
+    """One provider's devices, stripped of any claim to be usable. Their ids are added to `ids`."""
+    try:
+        answer = registry.one(plugin, DISCOVER, config=config) or Discovery()
+        discovery = convert(to_builtins(answer), Discovery)  # constructors check no types
+    except Exception as error:
+        return Discovery(problems=(plugin_problem(plugin, f"failed in {DISCOVER}: {describe(error)}"),))
+    devices = tuple(
+        structs.replace(
+            device, id=claim_id(device, ids), provider=plugin, handle="", backends=(), usable=False
+        )
+        for device in discovery.devices
+    )
+    return structs.replace(discovery, devices=devices)
+
+
+def claim_id(device: Device, ids: dict[str, str]) -> str:
+    """The id that the device had before, else its own if that is free, else the next of its family."""
+    if device.kind == "cpu":
+        return device.id
+    taken = set(ids.values())
+    offered = unused_id(device.id.partition(":")[0], taken) if device.id in taken else device.id
+    return ids.setdefault(identity(device), offered)
+
+
+def _begin(probe: ProbeContext, orders: Orders, step: str) -> bool:
+    if step in orders.skip:
+        return False
+    begin_step(probe, step)
+    return True
+
+
+def _without_repeats(discovery: Discovery, earlier: list[Device]) -> Discovery:
+    """A card that two providers see counts once."""
+    seen = {device.id for device in earlier} | {device.pci for device in earlier if device.pci}
+    return structs.replace(discovery, devices=tuple(d for d in discovery.devices if not {d.id, d.pci} & seen))
+
+
+def _find_backends(probe: ProbeContext, plugin: str, survey: Survey) -> None:
+    try:
+        answer = probe.registry.one(plugin, FIND, config=probe.config, devices=survey.devices) or ()
+        backends = convert(to_builtins(answer), list[Backend])
+    except Exception as error:
+        survey.problems.append(plugin_problem(plugin, f"failed in {FIND}: {describe(error)}"))
+        return
+    for backend in backends:
+        first = next((other for other in survey.backends if other.name == backend.name), None)
+        if first is None:
+            survey.backends.append(backend)
+            survey.finders[backend.name] = plugin
+        elif first.path != backend.path:
+            survey.problems.append(_shadowed(backend, first))
+
+
+def _shadowed(backend: Backend, first: Backend) -> Problem:
+    ignored, kept = (each.path or "the engine itself" for each in (backend, first))
+    return Problem(
+        code="backend_shadowed",
+        message=f'Two backends are named "{backend.name}". That in {kept} is used, not that in {ignored}.',
+        remedy="Rename or remove one of the folders.",
+        severity="notice",
+    )
