@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec import structs
+
 from moorage.plugins.chat import history
 from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.expectations import expect
@@ -12,7 +14,7 @@ from moorage.plugins.chat.replies.families import THINKING_TAGS
 from moorage.plugins.chat.replies.harmony import Harmony
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.shield import Shield, risky_characters
-from moorage.plugins.chat.templates.base import Conversation, Json, Template, Turn
+from moorage.plugins.chat.templates.base import Json, Template, Turn
 from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, Tool, Vocabulary, Warned
 
 _LEGIBLE_TAGS = (
@@ -77,13 +79,13 @@ class Renderer:
                 "Remove the last message, the assistant's.",
             )
         tools = () if chat.tool_choice == "none" else tuple(shield.value(_tool(tool)) for tool in chat.tools)
-        conversation = Conversation(
+        conversation = structs.replace(
+            habits.blank,
             turns=tuple(history.adapt(turns, tools, habits)),
             tools=tools if tools and habits.tools.lists_tools else (),
             think=chat.think,
             effort=chat.effort and shield.text(chat.effort),
-            variables=habits.variables | shield.value(chat.template_arguments),
-            content_as_parts=habits.content_as_parts,
+            variables=habits.blank.variables | shield.value(chat.template_arguments),
             arguments_as_text=uses_tools and habits.tools.arguments_as_text,
         )
         prompt = self.template.render(conversation)
@@ -100,6 +102,8 @@ class Renderer:
     def _unheeded(self, chat: Chat) -> list[Warned]:
         """Warn of what the request asks for and the template will not do."""
         warnings = []
+        if self.habits.ignores_messages:
+            warnings.append(Warned("messages_not_shown", "The chat template leaves the user's messages out."))
         if chat.think and not (self.habits.thinks or self.habits.tags or self.habits.has_thinking_switch):
             warnings.append(
                 Warned("thinking_unsupported", "This model does not think, so it answers directly.")

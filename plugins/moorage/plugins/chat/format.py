@@ -12,14 +12,23 @@ from moorage.plugins.chat.conversations import Renderer
 from moorage.plugins.chat.expectations import format_schema
 from moorage.plugins.chat.grammars.lark import Lark
 from moorage.plugins.chat.habits import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Habits
-from moorage.plugins.chat.templates import compile_template
+from moorage.plugins.chat.templates import compile_template, is_go
 from moorage.plugins.chat.templates.base import TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
-from moorage.sdk import Chat, Completion, JsonFormat, Model, Rendered, Segment, Vocabulary, Warned
+from moorage.sdk import (
+    BadRequestError,
+    Chat,
+    Completion,
+    JsonFormat,
+    Model,
+    Rendered,
+    Segment,
+    Vocabulary,
+    Warned,
+)
 
 _CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>{{ 'assistant\\n' }}"
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 )
 _CHATML_TAGS = ("<|im_end|>", "<|im_start|>")
 _NO_TEMPLATE = Warned(
@@ -46,6 +55,8 @@ class ModelFormat:
         if isinstance(source, Completion):
             return self._complete(source, reply_format)
         own = self._own_for_tools if source.tools and self._own_for_tools else self._own
+        if source.template and source.template not in (self._configured, self._stored, self._own):
+            _require_go(source.template)
         if template := source.template or self._configured or self._stored_if_it_adds or own:
             return self._renderer(template).render(source, reply_format)
         rendered = self._renderer(_CHATML).render(source, reply_format)
@@ -61,7 +72,7 @@ class ModelFormat:
 
     @cached_property
     def _stored_if_it_adds(self) -> str | None:
-        """Ollama's templates are mostly translations of the file's own, which is the more exact of the two."""
+        """Ollama's templates are mostly translations of the file's own, which is more exact."""
         if not self._stored or not self._own:
             return self._stored
         if _PLACEHOLDER.fullmatch(self._stored):
@@ -102,3 +113,13 @@ class ModelFormat:
                 prefix = shield.content((*completion.images, completion.text))
                 return shield.segments(renderer.template.infill(prefix, shield.text(completion.suffix or "")))
         return completions.infill(completion, self._vocabulary)
+
+
+def _require_go(template: str) -> None:
+    """Jinja's work limit is looser than a stranger should be given: it can be made to use gigabytes."""
+    if not is_go(template):
+        raise BadRequestError(
+            "The template in a request must be a Go template, such as `{{ .Prompt }}`.",
+            "Set a Jinja template in the config or a Modelfile.",
+            field="template",
+        )

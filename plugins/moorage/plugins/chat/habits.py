@@ -1,7 +1,7 @@
 """What a template can do, found by giving it small conversations and looking at what it writes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -69,15 +69,17 @@ class Habits:
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
         self.template = template
         self._vocabulary = vocabulary
-        self.variables: Json = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
-        self.content_as_parts = False
-        self.content_as_parts = not self._shows(QUESTION) and self._shows(QUESTION, content_as_parts=True)
+        self.blank = Conversation(variables={"bos_token": vocabulary.bos, "eos_token": vocabulary.eos})
+        """A conversation of no turns, in the form that this template takes."""
+        for form in ("content_as_parts", "thinking_always"):
+            exchange = (QUESTION, ANSWER, FOLLOW_UP)
+            if not self._shows(*exchange) and self._shows(*exchange, **{form: True}):
+                self.blank = structs.replace(self.blank, **{form: True})
 
     def attempt(self, *turns: Turn, **settings: Any) -> str:
         """The prompt for these turns; empty if the template refuses them."""
-        settings = {"variables": self.variables, "content_as_parts": self.content_as_parts, **settings}
         try:
-            return self.template.render(Conversation(turns=turns, **settings))
+            return self.template.render(structs.replace(self.blank, turns=turns, **settings))
         except TemplateError:
             return ""
 
@@ -85,6 +87,10 @@ class Habits:
         """Whether the turns' contents all reach the prompt, in order."""
         pattern = ".*".join(re.escape(turn.content) for turn in turns if turn.content)
         return re.search(pattern, self.attempt(*turns, **settings), re.S) is not None
+
+    @cached_property
+    def ignores_messages(self) -> bool:
+        return bool(self.attempt(QUESTION)) and not self._shows(QUESTION)
 
     @cached_property
     def takes_system(self) -> bool:
@@ -105,19 +111,13 @@ class Habits:
     @cached_property
     def thinks(self) -> bool:
         """Whether the template itself knows of thinking."""
-        return self.uses_channels or bool(self.tags and self.tags.closing in self.template.source)
+        return self.uses_channels or _tags_in(self.template.source) is not None
 
     @cached_property
     def tags(self) -> ThinkingTags | None:
         """A model may think although its template says nothing of it; then its vocabulary shows the tags."""
         tokens = self._vocabulary.controls.keys() | self._vocabulary.added.keys()
-        known = (
-            tags
-            for place in (self.template.source, tokens)
-            for tags in THINKING_TAGS
-            if tags.closing in place
-        )
-        return next(known, None)
+        return _tags_in(self.template.source) or _tags_in(self.attempt(QUESTION)) or _tags_in(tokens)
 
     @cached_property
     def has_thinking_switch(self) -> bool:
@@ -126,28 +126,28 @@ class Habits:
     @cached_property
     def tools(self) -> ToolHabits:
         listing = self.attempt(QUESTION, tools=(_TOOL,))
-        if _CALL.name not in listing:
-            return ToolHabits()
         for as_text in (False, True):
-            write = partial(self.attempt, QUESTION, tools=(_TOOL,), arguments_as_text=as_text)
-            prompt = write(_CALLING, _RESULT)
-            if self.uses_channels or (syntax := _syntax_in(prompt, listing)):
-                both = structs.replace(_CALLING, calls=(_CALL, _OTHER_CALL))
-                wordy = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
-                return ToolHabits(
-                    syntax=HERMES if self.uses_channels else syntax or HERMES,
-                    lists_tools=True,
-                    writes_calls=True,
-                    writes_results=_RESULT.content in prompt,
-                    parallel="Probe-second"
-                    in write(both, _RESULT, structs.replace(_RESULT, answers=_OTHER_CALL)),
-                    arguments_as_text=as_text,
-                    user_may_follow_result=bool(write(_CALLING, _RESULT, FOLLOW_UP)),
-                    thinks_and_speaks=bool(write(wordy, _RESULT)),
-                )
-            if "Probe-first" in prompt:
-                return ToolHabits(foreign=True)
-        return self._unwritten(listing)
+            prompt = self.attempt(QUESTION, _CALLING, _RESULT, tools=(_TOOL,), arguments_as_text=as_text)
+            if _CALL.arguments["place"] in prompt:
+                syntax = HERMES if self.uses_channels else _syntax_in(prompt, listing)
+                return self._written(syntax, listing, as_text) if syntax else ToolHabits(foreign=True)
+        return self._unwritten(listing) if _CALL.name in listing else ToolHabits()
+
+    def _written(self, syntax: CallSyntax, listing: str, as_text: bool) -> ToolHabits:
+        write = partial(self.attempt, QUESTION, tools=(_TOOL,), arguments_as_text=as_text)
+        two_calls = structs.replace(_CALLING, calls=(_CALL, _OTHER_CALL))
+        two_results = (_RESULT, structs.replace(_RESULT, answers=_OTHER_CALL))
+        wordy = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
+        return ToolHabits(
+            syntax=syntax,
+            lists_tools=_CALL.name in listing,
+            writes_calls=True,
+            writes_results=_RESULT.content in write(_CALLING, _RESULT),
+            parallel=_OTHER_CALL.arguments["place"] in write(two_calls, *two_results),
+            arguments_as_text=as_text,
+            user_may_follow_result=bool(write(_CALLING, _RESULT, FOLLOW_UP)),
+            thinks_and_speaks=bool(write(wordy, _RESULT)),
+        )
 
     def _unwritten(self, listing: str) -> ToolHabits:
         """The template lists tools and writes no calls: look for the family's tag elsewhere."""
@@ -157,6 +157,10 @@ class Habits:
                     results = self._shows(QUESTION, ANSWER, _RESULT, tools=(_TOOL,))
                     return ToolHabits(syntax=syntax, lists_tools=True, writes_results=results)
         return ToolHabits()
+
+
+def _tags_in(place: Container[str]) -> ThinkingTags | None:
+    return next((tags for tags in THINKING_TAGS if tags.opening in place or tags.closing in place), None)
 
 
 def _syntax_in(prompt: str, listing: str) -> CallSyntax | None:
@@ -178,7 +182,7 @@ def _starts(syntax: CallSyntax, prompt: str, listing: str) -> Iterator[int]:
     """Where the call may begin. With no trigger, that is right where the assistant's turn does."""
     if syntax.trigger:
         return (found.start() for found in re.finditer(re.escape(syntax.trigger), prompt))
-    cue = listing.rstrip()[-12:]
+    cue = listing.rstrip()[-24:]
     return (found.end() for found in re.finditer(re.escape(cue), prompt))
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -16,11 +16,10 @@ _TOOLS_PROMPT = """You can call these tools:
 <tools>
 {tools}
 </tools>
-To call one, reply in this form, once for each call:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Each result comes back in <tool_response> tags. If no tool is needed, just answer."""
+To call one, reply in this form:
+{example}
+If no tool is needed, just answer."""
+_EXAMPLE = Call("tool_name", {"parameter_name": "value"}, "0")
 
 _BRIDGE = "OK."
 """The assistant's turn between a result and the user's next message, for templates that insist on one."""
@@ -92,7 +91,8 @@ def _as_user(result: str) -> Turn:
 def adapt(turns: list[Turn], tools: Sequence[Json], habits: Habits) -> list[Turn]:
     """Rewrite whatever the template would refuse or leave out. No text is lost."""
     if tools and not habits.tools.lists_tools:
-        listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools))))
+        example = habits.tools.syntax.write([_EXAMPLE])
+        listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools)), example=example))
         opening = _count_opening_system(turns)
         turns = [*turns[:opening], listing, *turns[opening:]]
     if any(turn.calls for turn in turns):
@@ -112,7 +112,7 @@ def _adapt_calls(turns: list[Turn], habits: ToolHabits) -> list[Turn]:
     if not habits.parallel:
         turns = list(_one_call_at_a_time(turns))
     adapted: list[Turn] = []
-    for previous, turn in zip([Turn(""), *turns], turns, strict=False):
+    for previous, turn in pairwise([Turn(""), *turns]):
         if turn.calls and not habits.writes_calls:
             turn = replace(turn, content=_join(turn.content, habits.syntax.write(turn.calls)), calls=())
         elif turn.calls and turn.thinking and not habits.thinks_and_speaks:
@@ -155,7 +155,7 @@ def _adapt_system(turns: list[Turn], habits: Habits) -> list[Turn]:
 
 
 def _bridged(turns: list[Turn]) -> Iterator[Turn]:
-    for previous, turn in zip([Turn(""), *turns], turns, strict=False):
+    for previous, turn in pairwise([Turn(""), *turns]):
         if previous.role == "tool" and turn.role == "user":
             yield Turn("assistant", _BRIDGE)
         yield turn
@@ -175,7 +175,7 @@ def _merged(turns: list[Turn], *roles: str) -> list[Turn]:
 
 def _alternates(turns: list[Turn]) -> bool:
     roles = ["assistant", *(turn.role for turn in turns if turn.role != "system")]
-    return all(one != other or one == "tool" for one, other in zip(roles, roles[1:], strict=False))
+    return all(one != other or one == "tool" for one, other in pairwise(roles))
 
 
 def _count_opening_system(turns: list[Turn]) -> int:

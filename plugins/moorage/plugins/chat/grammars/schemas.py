@@ -12,6 +12,7 @@ from moorage.sdk import BadRequestError
 
 ANY_OBJECT: Json = {"type": "object"}
 MAX_DEPTH = 32
+_MAX_CHAIN = 1200
 
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {
@@ -38,30 +39,46 @@ def enforceable(schema: Json, what: str) -> Json:
     return prepared
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=1024)
 def _prepare(text: str) -> tuple[Json, str]:
     """An agent sends the same dozens of schemas with every request, hence the cache."""
     from llguidance import LLMatcher
 
     schema: Json = json.loads(text)
-    nodes = []
-    for node, keyword, depth in _walk(schema):
-        if depth > MAX_DEPTH:
-            return schema, f'"{keyword}" is nested more than {MAX_DEPTH} deep'
-        if not str(node.get("$ref", "#")).startswith("#"):
-            return schema, '"$ref" points outside the schema'
-        nodes.append(node)
-    _close_objects(nodes)
+    if fault := _too_deep(schema) or _outside_reference(schema):
+        return schema, fault
+    _close_objects([node for node, _, _ in _walk(schema)])
     grammar = LLMatcher.grammar_from_json_schema(json.dumps(with_layout(schema, spaced=False)))
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     return schema, _plain(messages[0]) if failed else ""
 
 
+def _too_deep(schema: Json) -> str:
+    """llguidance follows references by recursion, and a long enough chain overflows its stack.
+
+    It enters each target once, so no chain is longer than all of them laid end to end.
+    """
+    links: dict[str, int] = {}
+    for node, keyword, depth in _walk(schema):
+        if depth > MAX_DEPTH:
+            return f'"{keyword}" is nested more than {MAX_DEPTH} deep'
+        if target := str(node.get("$ref", "")):
+            links[target] = max(links.get(target, 0), depth + 1)
+    return f'"$ref" has too many targets ({len(links)})' if sum(links.values()) > _MAX_CHAIN else ""
+
+
+def _outside_reference(schema: Json) -> str:
+    targets = (str(node.get("$ref", "#")) for node, _, _ in _walk(schema))
+    return "" if all(target.startswith("#") for target in targets) else '"$ref" points outside the schema'
+
+
 def _plain(message: str) -> str:
     if keys := re.search(r"Unimplemented keys: \[(.*?)\]", message):
         return f"there is no support for {keys[1]}"
+    if "oneOf" in message:
+        return 'the branches of "oneOf" may overlap (use "anyOf")'
     if "regex" in message:
-        return f'"pattern" has a fault, or uses look-around or a back-reference ({message.split("error: ")[-1][:200]})'
+        return f'"pattern" is not supported as written ({message.split("error: ")[-1][:200].strip()})'
     return " ".join(message.split())[:300].rstrip(".")
 
 
@@ -130,7 +147,9 @@ def properties_of(schema: Json) -> dict[str, Json] | None:
     ):
         return None
     definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    return {key: {**value, **definitions} for key, value in schema["properties"].items()}
+    properties = {key: {**value, **definitions} for key, value in schema["properties"].items()}
+    # An optional property that nothing can satisfy is no fault in an object, but is one alone.
+    return None if any(_prepare(json.dumps(value))[1] for value in properties.values()) else properties
 
 
 def branches(schema: Any, root: Json) -> list[Json]:

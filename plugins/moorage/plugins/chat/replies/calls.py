@@ -90,7 +90,7 @@ class Named:
 class CallSyntax:
     """Calls are written `opening before BODY after (separator before BODY after)... closing`.
 
-    That exact text is what a grammar enforces. Reading is more forgiving, of white space and of a missing tag.
+    That exact text is what a grammar enforces. Reading forgives other spacing and a missing tag.
     """
 
     family: str

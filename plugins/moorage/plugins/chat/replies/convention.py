@@ -10,8 +10,8 @@ from moorage.plugins.chat.replies.parser import Output, relay
 from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream
 from moorage.plugins.chat.templates.base import Json, Turn
 
-Phase = Literal["start", "thinking", "answer"]
-"""Where the prompt leaves off: the model may think, is thinking, or has done so."""
+Phase = Literal["start", "thinking", "thought", "answering"]
+"""Where the prompt leaves off: the model may think, is thinking, has done so, or is into its answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,10 @@ class Expectation:
     """For the answer, where that is not a call."""
     enforced: bool = False
     """Whether a grammar holds the model to all this."""
+
+    @property
+    def may_think(self) -> bool:
+        return self.phase in ("start", "thinking")
 
 
 class Convention(Protocol):
@@ -60,22 +64,22 @@ class TagConvention:
 
     def lead_in(self, prompt: str, begun: Turn, *, skip_thinking: bool) -> tuple[str, Phase]:
         if self.tags is None or prompt.rstrip().endswith(self.tags.closing):
-            return begun.content, "answer"
+            return begun.content, "answering"
         opened = prompt.rstrip().endswith(self.tags.opening)
         thought = ("" if opened else self.tags.opening + "\n") + begun.thinking
         if (typed := begun.content.lstrip()).startswith(
             self.tags.opening
         ):  # the client wrote the tags itself
-            phase: Phase = "answer" if self.tags.closing in typed else "thinking"
+            phase: Phase = "answering" if self.tags.closing in typed else "thinking"
             return typed.removeprefix(self.tags.opening if opened else ""), phase
         if skip_thinking or (begun.content and (opened or begun.thinking)):
-            return f"{thought}\n{self.tags.closing}\n\n{begun.content}", "answer"
+            return f"{thought}\n{self.tags.closing}\n\n{begun.content}", "answering"
         if begun.content:
-            return begun.content, "answer"
+            return begun.content, "answering"
         return (thought, "thinking") if opened or begun.thinking else ("", "start")
 
     def read(self, expected: Expectation, stream: Stream, output: Output) -> Step[None]:
-        if self.tags and expected.phase != "answer":
+        if self.tags and expected.may_think:
             yield from _read_thinking(self.tags, expected.phase, stream, output)
         syntax = self.syntax if expected.tools else None
         if syntax and (expected.schema is not None or not syntax.trigger):
@@ -96,7 +100,7 @@ class TagConvention:
 
     def grammar(self, expected: Expectation, lark: Lark) -> str:
         answer = lark.rule(self._answer(expected, lark))
-        if self.tags is None or expected.phase == "answer":
+        if self.tags is None or not expected.may_think:
             return answer
         thought = f"{lark.text_through(self.tags.closing)} {lark.gap()}"
         if expected.phase == "thinking":

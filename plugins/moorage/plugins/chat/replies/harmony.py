@@ -26,13 +26,13 @@ class Harmony:
     def lead_in(self, prompt: str, begun: Turn, *, skip_thinking: bool) -> tuple[str, Phase]:
         thought = _ANALYSIS + begun.thinking
         if begun.content:
-            return (thought + _NEXT if begun.thinking else "") + _FINAL + begun.content, "answer"
+            return (thought + _NEXT if begun.thinking else "") + _FINAL + begun.content, "answering"
         if skip_thinking:  # the channel is left open, as the model may yet want a tool
-            return thought + _NEXT, "start"
+            return thought + _NEXT, "thought"
         return (thought, "thinking") if begun.thinking else ("", "start")
 
     def read(self, expected: Expectation, stream: Stream, output: Output) -> Step[None]:
-        header = {"start": None, "thinking": _ANALYSIS, "answer": _FINAL}[expected.phase]
+        header = {"thinking": _ANALYSIS, "answering": _FINAL}.get(expected.phase)
         while stream.text or not stream.ended:
             try:
                 header = header or (yield from _read_header(stream))
@@ -46,7 +46,7 @@ class Harmony:
 
     def grammar(self, expected: Expectation, lark: Lark) -> str:
         answer = lark.text() if expected.schema is None else lark.json(expected.schema)
-        if expected.phase == "answer":
+        if expected.phase == "answering":
             return answer
         choices = [] if expected.must_call else [f"{lark.literal(_FINAL)} {answer}"]
         for name, schema in expected.tools.items():
@@ -56,7 +56,7 @@ class Harmony:
                 f" to=functions.{name}{CHANNEL}commentary json{_MESSAGE}",
             )
             choices.append(f"({' | '.join(map(lark.literal, headers))}) {lark.json(schema, spaced=True)}")
-        thought = lark.text_through(_NEXT)
+        thought = lark.text_through(_NEXT) if expected.may_think else ""
         if expected.phase == "start":
             thought = f"({lark.literal(_ANALYSIS)} {thought})?"
         return f"{thought} ({' | '.join(choices)})"

@@ -93,6 +93,7 @@ class Parser:
     """A `ReplyParser`. Its reader must go on until the stream has ended."""
 
     def __init__(self, read: Callable[[Stream, Output], Step[None]]) -> None:
+        self.read = read
         self._stream = Stream()
         self._output = Output()
         self._reader = read(self._stream, self._output)

@@ -7,10 +7,17 @@ from moorage.plugins.chat.templates.base import Template
 _GO_ACTION = re.compile(r"\{\{-?\s*(?:[.$]|/\*|(?:if|range|with|json|print[a-z]*) +[.$(a-z\"])")
 
 
+def is_go(source: str) -> bool:
+    """Text with no markup at all counts as Go, where that is a prompt; in Jinja it could show no message."""
+    if re.search(r"\{%[-+]?\s*(?:for|if|set)\b", source):
+        return False
+    return _GO_ACTION.search(source) is not None or re.search(r"\{[{%]", source) is None
+
+
 def compile_template(source: str) -> Template:
     """Tell the language from the text. Raise `TemplateError` for a template that does not parse."""
     source = source.removeprefix("\ufeff").replace("\r\n", "\n")
-    if _GO_ACTION.search(source) and not re.search(r"\{%[-+]?\s*(?:for|if|set)\b", source):
+    if is_go(source):
         from moorage.plugins.chat.templates.go import GoTemplate
 
         return GoTemplate(source)

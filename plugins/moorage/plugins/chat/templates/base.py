@@ -31,7 +31,7 @@ class Turn(Struct, frozen=True):
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...] = ()
     tools: tuple[Json, ...] = ()
     """Each is `{"type": "function", "function": {"name", "description", "parameters"}}`."""
     think: bool | None = None
@@ -40,6 +40,8 @@ class Conversation(Struct, frozen=True, kw_only=True):
     """Whatever else the template may read, such as `bos_token`."""
     content_as_parts: bool = False
     arguments_as_text: bool = False
+    thinking_always: bool = False
+    """Whether a turn with no thinking is given an empty one."""
 
 
 class Template(Protocol):

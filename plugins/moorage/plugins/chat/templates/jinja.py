@@ -2,7 +2,9 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,10 +13,15 @@ import minijinja
 from moorage.plugins.chat.shield import STAND_INS
 from moorage.plugins.chat.templates.base import Call, Conversation, Json, TemplateError, Turn
 
-# Fuel is spent on each instruction and on the bytes that it allocates. This much is a few seconds' work.
-_FUEL = 50_000_000
+# Fuel is spent on each instruction and on the bytes that it allocates. This much is about a second's work.
+_FUEL = 10_000_000
 _MAX_INDENT = 16
+# A function of ours costs one unit of fuel however long it takes, so those are held to a time instead.
+_SECONDS = 5
+_deadline: ContextVar[float] = ContextVar("deadline")
 _NAME = "chat"
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_OVER_LIMIT = "it went over the work limit"
 _REMEDY = "Change the messages, or set `template` for this model in the config."
 
 
@@ -27,29 +34,47 @@ class JinjaTemplate:
             trim_blocks=True,
             lstrip_blocks=True,
             auto_escape_callback=lambda _name: False,
-            filters={"tojson": _to_json, "from_json": lambda text: _sealed(json.loads(text))},
-            tests={"iterable": _is_iterable, "sequence": lambda value: isinstance(value, Sequence | Mapping)},
-            globals={"raise_exception": _refuse, "strftime_now": _now, "mutable_list": _MutableList},
+            filters={"tojson": _to_json, "from_json": _from_json},
+            tests={"iterable": _is_iterable, "sequence": _is_sequence},
+            globals={
+                "null": None,
+                "raise_exception": _refuse,
+                "strftime_now": _now,
+                "mutable_list": _MutableList,
+            },
         )
         try:
             self._environment.add_template(_NAME, _portable(source))
-            self._variables = self._environment.undeclared_variables_in_template(_NAME)
         except minijinja.TemplateError as error:
             raise TemplateError(
                 f"The chat template is not valid Jinja: {_describe(error)}.", "Correct the template."
             ) from error
 
     def reads(self, name: str) -> bool:
-        return name in self._variables or re.search(rf"\b{re.escape(name)}\b", self.source) is not None
+        return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
 
     def render(self, conversation: Conversation) -> str:
-        variables = {name: _sealed(value) for name, value in _variables(conversation).items()}
+        _deadline.set(time.thread_time() + _SECONDS)
         try:
-            return self._environment.render_template(_NAME, **variables)
+            return self._environment.render_str(_preamble(_variables(conversation)))
         except minijinja.TemplateError as error:
             raise TemplateError(f"The chat template failed: {_describe(error)}.", _REMEDY) from None
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:  # from below
             raise TemplateError(f"The chat template failed: {error}.", _REMEDY) from None
+
+
+def _preamble(variables: Json) -> str:
+    """Set the variables and run the template. JSON is a Jinja literal, once `null` is defined.
+
+    Passed as Python objects instead, they would show the template their methods, and take the GIL at every
+    use: some templates look at every earlier message for each message.
+    """
+    settings = (
+        f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}"
+        for name, value in variables.items()
+        if _VARIABLE.fullmatch(name)
+    )
+    return "".join(settings) + f'{{% extends "{_NAME}" %}}'
 
 
 def _variables(conversation: Conversation) -> Json:
@@ -71,7 +96,7 @@ def _message(turn: Turn, conversation: Conversation) -> Json:
     """Templates test for keys, so a key with nothing to say is left out."""
     content = [{"type": "text", "text": turn.content}] if conversation.content_as_parts else turn.content
     message: Json = {"role": turn.role, "content": content}
-    if turn.thinking:
+    if turn.thinking or conversation.thinking_always:
         message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.thinking)
     if turn.calls:
         message["tool_calls"] = [_call(call, conversation.arguments_as_text) for call in turn.calls]
@@ -94,35 +119,13 @@ def _portable(source: str) -> str:
     return source
 
 
-class _Sealed:
-    """Hides a container's methods: a template could use them to do work that costs it no fuel."""
-
-    _methods: frozenset[str] = frozenset()
+class _MutableList(list[Any]):
+    """Its other methods are hidden: a template could use them to do work that costs it no fuel."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name.startswith("_") or name in type(self)._methods:
-            return object.__getattribute__(self, name)
-        raise AttributeError(f"a list or a mapping has no method {name}")
-
-
-class _Map(_Sealed, dict[str, Any]):
-    _methods = frozenset({"get", "items", "keys", "values"})
-
-
-class _List(_Sealed, list[Any]):
-    _methods = frozenset({"count", "index"})
-
-
-class _MutableList(_Sealed, list[Any]):
-    _methods = frozenset({"append", "pop"})
-
-
-def _sealed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return _Map({key: _sealed(item) for key, item in value.items()})
-    if isinstance(value, list | tuple):
-        return _List([_sealed(item) for item in value])
-    return value
+        if name.startswith("_") or name in ("append", "pop"):
+            return super().__getattribute__(name)
+        raise AttributeError(f"a list has no method {name}")
 
 
 def _to_json(
@@ -133,6 +136,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and escapes no HTML."""
+    _check_time()
     between, colon = separators or (", " if indent is None else ",", ": ")
     if (indent or 0) > _MAX_INDENT or len(between + colon) > _MAX_INDENT:
         raise ValueError("tojson was asked for too much padding")
@@ -146,11 +150,30 @@ def _escape(match: re.Match[str]) -> str:
     return match[0] if ord(match[0]) in STAND_INS else json.dumps(match[0])[1:-1]
 
 
+def _from_json(text: str) -> Any:
+    _check_time()
+    return json.loads(text)
+
+
 def _is_iterable(value: Any) -> bool:
+    """In MiniJinja's own test, `none` is."""
+    _check_time()
     return isinstance(value, Iterable)
 
 
+def _is_sequence(value: Any) -> bool:
+    """In MiniJinja's own test, strings and mappings are not."""
+    _check_time()
+    return isinstance(value, Sequence | Mapping)
+
+
+def _check_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise ValueError(_OVER_LIMIT)
+
+
 def _now(pattern: str) -> str:
+    _check_time()
     if re.search(r"%\W*\d", pattern):
         raise ValueError("strftime_now takes no field widths")
     return datetime.now().strftime(pattern)
@@ -164,5 +187,6 @@ def _refuse(reason: object) -> NoReturn:
 
 def _describe(error: minijinja.TemplateError) -> str:
     if error.kind == "OutOfFuel":
-        return "it went over the work limit"
-    return f"{error.detail or error.kind} (line {error.line})"
+        return _OVER_LIMIT
+    fault = error.detail or error.message.partition(" (in ")[0]
+    return f"{fault} (line {error.line})"

@@ -15,7 +15,7 @@ _TOKEN = re.compile(
     r"""(?P<close>[ \t\r\n]-\}\}|\}\})
     | (?P<space>[ \t\r\n])
     | (?P<comment>/\*.*?\*/)
-    | (?P<string>"(?:[^"\\\n]|\\(?:[abfnrtv\\"]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|[0-3][0-7]{2}))*"|`[^`]*`)
+    | (?P<string>"(?:[^"\\\n]|\\[abfnrtvxuU\\"]|\\[0-3][0-7]{2})*"|`[^`]*`)
     | (?P<number>[-+]?[0-9]{1,18}(?:\.[0-9]+)?)
     | (?P<path>\$\w*(?:\.\w+)*|(?:\.\w+)+|\.)
     | (?P<word>\w+)
@@ -228,7 +228,7 @@ class _Action:
             value: str = ast.literal_eval(text)
             value.encode()
         except (ValueError, SyntaxError):
-            self.fail("a string has a character that text cannot hold")
+            self.fail("a string has a faulty escape")
         return value
 
 

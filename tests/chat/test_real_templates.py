@@ -1,0 +1,106 @@
+"""Every template that comes with the engine's source."""
+
+import json
+from datetime import datetime
+
+import jinja2
+import pytest
+
+from moorage.plugins.chat.controls import Controls
+from moorage.sdk import BadRequestError, Plain
+from tests.chat.support import TIME, WEATHER, assistant, calling, controls_of, flat, result, system, user
+
+NOT_FOR_CHAT = {
+    "MiniMaxAI-MiniMax-Music3-tts": "takes tags and lyrics for music",
+    "Zyphra-ZONOS3-Mini-tts": "makes speech, with functions that only llama.cpp has",
+    "hexgrad-Kokoro-82M-tts": "makes speech, with functions that only llama.cpp has",
+    "n4ze3m-tiny-voca-tts": "makes speech, with functions that only llama.cpp has",
+    "google-translategemma-4b-it": "takes one message, with language codes that no chat API has",
+    "fireworks-ai-llama-3-firefunction-v2": "needs the template arguments `functions` and `datetime`",
+}
+NOT_AS_JINJA2 = {
+    "IFM-K2-Horizon": "refuses a turn with no thinking, so it is given an empty one",
+    "CohereForAI-c4ai-command-r-plus-tool_use": "reads a schema's `.items`, which in Jinja2 is a method",
+}
+
+
+@pytest.fixture(scope="module")
+def chatty(templates):
+    names = sorted(templates.keys() - NOT_FOR_CHAT.keys())
+    assert len(names) > 70
+    return names
+
+
+def test_the_templates_listed_as_not_for_chat_say_why_they_fail(family):
+    for name in NOT_FOR_CHAT:
+        with pytest.raises(BadRequestError, match="The chat template"):
+            family(name).render()
+
+
+def test_template_arguments_reach_a_template_that_needs_them(family):
+    arguments = {"functions": "[]", "datetime": "at noon"}
+    assert "at noon" in family("fireworks-ai-llama-3-firefunction-v2").prompt(template_arguments=arguments)
+
+
+def test_every_template_writes_what_jinja2_does(templates, family, chatty):
+    """Jinja2, set up as `transformers` does it, is what the templates were written for."""
+    reference = jinja2.Environment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    reference.filters["tojson"] = lambda value, ensure_ascii=False, **rest: json.dumps(
+        value, ensure_ascii=ensure_ascii, **rest
+    )
+    reference.globals |= {"strftime_now": datetime.now().strftime, "bos_token": "<s>", "eos_token": "</s>"}
+    messages = (user("Is a[0] < 1?"), assistant('It\'s "so".'), user("Été?\n"))
+    plain = [{"role": message.role, "content": message.text} for message in messages]
+    function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": WEATHER.parameters}
+    compared = 0
+    for name in chatty:
+        subject, source = family(name), templates[name]
+        if name in NOT_AS_JINJA2 or "endgeneration" in source:  # a tag that `transformers` adds
+            continue
+        template = reference.from_string(source)
+        if not name.endswith("tool_use"):  # those are only ever given tools
+            expected = template.render(messages=plain, tools=None, add_generation_prompt=True)
+            assert subject.prompt(*messages) == expected, name
+        if "You can call these tools" not in (prompt := subject.prompt(*messages, tools=(WEATHER,))):
+            tools = [{"type": "function", "function": function}]
+            assert prompt == template.render(messages=plain, tools=tools, add_generation_prompt=True), name
+            compared += 1
+    assert compared > 45
+
+
+def test_every_template_shows_all_of_an_agents_conversation(family, chatty):
+    messages = (
+        system("system-1"),
+        system("system-2"),
+        user("user-1"),
+        calling(("get_weather", {"city": "argument-1"}), ("get_weather", {"city": "argument-2"})),
+        result("result-1"),
+        result("result-2"),
+        user("user-2"),
+        system("system-3"),
+        user("user-3"),
+        user("user-4"),
+    )
+    wanted = [message.text for message in messages] + ["argument-1", "argument-2", TIME.description]
+    prompts = {name: family(name).prompt(*messages, tools=(WEATHER, TIME)) for name in chatty}
+    missing = {name: [text for text in wanted if text not in prompt] for name, prompt in prompts.items()}
+    assert {name: texts for name, texts in missing.items() if texts} == {}
+
+
+def test_no_template_turns_a_clients_text_into_control_tokens(family, chatty):
+    def conversation(subject, text):
+        schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}}
+        tool = type(WEATHER)(name="lookup", description=text, parameters=schema)
+        history = calling(("lookup", {text: text}), thinking=text)
+        return subject.render(system(text), user(text), history, result(text), user(text), tools=(tool,))
+
+    for name in chatty:
+        subject = family(name)
+        spellings = " ".join(subject.tokenizer.vocabulary.controls)
+        hostile = conversation(subject, spellings)
+        assert controls_of(hostile) == controls_of(conversation(subject, "harmless")), name
+        plain = [part.text for part in hostile.segments if isinstance(part, Plain)]
+        assert any(Controls(subject.tokenizer.vocabulary.controls).within(text) for text in plain), name
+        assert spellings in flat(hostile), name
