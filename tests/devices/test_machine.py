@@ -191,7 +191,7 @@ async def test_a_gpu_that_no_provider_claims_is_offered_with_fresh_figures(stage
 
 async def test_a_card_seen_twice_counts_once_and_a_hidden_one_stays_out(stage):
     stage.set(
-        discovery={"devices": [card("B", 0)], "hidden": [address("A")]},
+        discovery={"devices": [card("B", 0), card("A", 1)], "hidden": [address("A")]},
         backends=[backend("one", 0), backend("vulkan")],
         shows={"one": [shown("B")], "vulkan": [shown("A", family="vulkan"), shown("B", family="vulkan")]},
     )
@@ -232,6 +232,13 @@ async def test_a_damaged_history_is_replaced(stage, content):
     )
     assert usable(await stage.machine().refresh())
     assert list(json.loads(path.read_text())["devices"]) == [address("A")]
+
+
+async def test_a_plugin_that_replaces_a_backend_is_reported(stage):
+    stage.set(backends=[backend("cpu")])
+    inventory = await stage.machine(enable=["cpu"]).refresh()
+    assert [(each.name, each.engine) for each in inventory.backends] == [("cpu", "scripted")]
+    assert codes(inventory) == ["backend_shadowed"]
 
 
 async def test_with_only_a_cpu_a_refresh_needs_no_probe_until_a_backend_appears(stage):

@@ -95,6 +95,12 @@ def test_devices_are_matched_by_uuid_or_address_never_by_position_or_name():
     }
 
 
+def test_a_device_with_no_address_is_matched_by_name_unless_that_is_shared():
+    twin = EngineDevice(handle="Gpu1", name="GPU", kind="discrete")
+    assert bind([GPU], [device(0)]) == {"acme:0": GPU}
+    assert bind([GPU, twin], [device(0), device(1, handle="Gpu1")]) == {"acme:1": twin}
+
+
 def test_a_child_is_shown_its_own_devices_and_no_other_vendors():
     first, second, other = (device(n, visibility={name: f"u{n}"}) for n, name in enumerate("AAB"))
     assert environment_for([second, first], [first, second, other]) == {"A": "u1,u0", "B": ""}

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def nvml():
     found = bindings()
-    if found is None or not found.device_get_count_v2():
+    if found is None:
         pytest.skip("needs an NVIDIA GPU")
     return found
 

@@ -36,7 +36,6 @@ class Examination:
         self._ids = ids
         self._verdicts = verdicts
         self._seconds = seconds
-        self._hidden = {address for found in survey.discoveries.values() for address in found.hidden}
         self._consulted: set[Key] = set()
 
     async def run(self) -> None:
@@ -76,7 +75,7 @@ class Examination:
         """The discovered devices among those shown, and a new one for each that nobody has seen."""
         adopted: dict[str, Device] = {}
         for shown in shown_devices:
-            if (shown.pci or "").lower() in self._hidden:
+            if (shown.pci or "").lower() in self._survey.hidden:
                 continue
             device = next((known for known in self.devices if same(shown, known)), None)
             if device is None:

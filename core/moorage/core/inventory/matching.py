@@ -17,18 +17,19 @@ def same(shown: EngineDevice, device: Device) -> bool:
         return shown.kind == device.kind
     if _equal(shown.uuid, device.uuid) or _equal(shown.pci, device.pci):
         return True
-    # One with no address at all can only have come from an engine, which is then the judge of its name.
-    return not (device.uuid or device.pci) and (shown.handle, shown.name) == (device.handle, device.name)
+    has_only_a_name = not (device.uuid or device.pci)  # as a software device has
+    return has_only_a_name and shown.name == device.name and device.handle in ("", shown.handle)
 
 
 def bind(engine_devices: Sequence[EngineDevice], devices: Iterable[Device]) -> dict[str, EngineDevice]:
-    """The engine's devices, by the ids of `devices`. One that the engine does not show is left out."""
+    """The engine's devices, by the ids of `devices`. One that cannot be told among them is left out."""
     binding = {}
     for device in devices:
         matches = [shown for shown in engine_devices if same(shown, device)]
         # Slices of one card share its PCI address, so a UUID is the better witness.
         exact = [shown for shown in matches if _equal(shown.uuid, device.uuid)]
-        if matches:
+        namesakes = len(matches) > 1 and not (device.uuid or device.pci or device.kind == "cpu")
+        if matches and not namesakes:
             binding[device.id] = (exact or matches)[0]
     return binding
 

@@ -25,6 +25,10 @@ class Survey(Struct, kw_only=True):
     def devices(self) -> list[Device]:
         return [device for discovery in self.discoveries.values() for device in discovery.devices]
 
+    @property
+    def hidden(self) -> set[str]:
+        return {address for discovery in self.discoveries.values() for address in discovery.hidden}
+
 
 class Orders(Struct, frozen=True, kw_only=True):
     skip: tuple[str, ...]
@@ -39,7 +43,10 @@ def survey_here(probe: ProbeContext, orders: Orders) -> Survey:
     for plugin in sorted(probe.registry.implementers(DISCOVER)):
         if _begin(probe, orders, f"{DISCOVER} {plugin}"):
             found = discover(probe.registry, probe.config, plugin, ids)
-            survey.discoveries[plugin] = _without_repeats(found, survey.devices)
+            # A card that two providers see counts once.
+            seen = {name for device in survey.devices for name in (device.id, device.pci) if name}
+            survey.discoveries[plugin] = _without(found, seen)
+    survey.discoveries = {name: _without(found, survey.hidden) for name, found in survey.discoveries.items()}
     for plugin in probe.registry.implementers(FIND):
         if _begin(probe, orders, f"{FIND} {plugin}"):
             _find_backends(probe, plugin, survey)
@@ -78,10 +85,10 @@ def _begin(probe: ProbeContext, orders: Orders, step: str) -> bool:
     return True
 
 
-def _without_repeats(discovery: Discovery, earlier: list[Device]) -> Discovery:
-    """A card that two providers see counts once."""
-    seen = {device.id for device in earlier} | {device.pci for device in earlier if device.pci}
-    return structs.replace(discovery, devices=tuple(d for d in discovery.devices if not {d.id, d.pci} & seen))
+def _without(discovery: Discovery, names: set[str]) -> Discovery:
+    """`names` are ids or PCI addresses."""
+    kept = tuple(device for device in discovery.devices if not {device.id, device.pci} & names)
+    return structs.replace(discovery, devices=kept)
 
 
 def _find_backends(probe: ProbeContext, plugin: str, survey: Survey) -> None:
@@ -96,15 +103,14 @@ def _find_backends(probe: ProbeContext, plugin: str, survey: Survey) -> None:
         if first is None:
             survey.backends.append(backend)
             survey.finders[backend.name] = plugin
-        elif first.path != backend.path:
-            survey.problems.append(_shadowed(backend, first))
+        elif (first.engine, first.path) != (backend.engine, backend.path):
+            survey.problems.append(_shadowed(backend.name, plugin, survey.finders[first.name]))
 
 
-def _shadowed(backend: Backend, first: Backend) -> Problem:
-    ignored, kept = (each.path or "the engine itself" for each in (backend, first))
+def _shadowed(name: str, loser: str, winner: str) -> Problem:
     return Problem(
         code="backend_shadowed",
-        message=f'Two backends are named "{backend.name}". That in {kept} is used, not that in {ignored}.',
-        remedy="Rename or remove one of the folders.",
+        message=f'Plugin "{loser}" offers a backend "{name}", but that of plugin "{winner}" is used.',
+        remedy="If that is not meant, rename the backend's folder, or disable one of the plugins.",
         severity="notice",
     )

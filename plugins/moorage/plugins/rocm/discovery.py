@@ -84,7 +84,7 @@ def _too_small(device: Device, node: Node) -> Problem:
         code="device_too_small",
         message=f"{device.id} ({device.name}) is an integrated GPU with {format_bytes(node.vram.total)} "
         "of VRAM, too small to be worth using.",
-        remedy="Nothing needs doing.",
+        remedy="None is needed.",
         severity="notice",
     )
 
