@@ -3,7 +3,8 @@
 import difflib
 import inspect
 from collections.abc import Collection, Iterator
-from importlib.metadata import EntryPoint, entry_points
+from functools import cache, partial
+from importlib.metadata import Distribution, EntryPoint, entry_points
 from typing import Any
 
 import pluggy
@@ -14,6 +15,7 @@ from moorage.core.logs import log
 from moorage.core.types.extensions import Manifest, PluginInfo
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("moorage_"))
+_MAX_PROBLEMS = 100  # an observer that raises something new each time must not fill memory
 
 
 class Registry:
@@ -24,7 +26,7 @@ class Registry:
         """Plugins that could not load, or that raised in a hook whose results all count."""
         self.manifests: dict[str, Manifest] = {}
         # The last to register is called first, so other people's plugins get their say before the built-ins.
-        found = sorted(entry_points(group="moorage"), key=lambda p: (_owner(p)[0] != "moorage", p.name))
+        found = sorted(entry_points(group="moorage"), key=lambda p: (_owner(p.dist)[0] != "moorage", p.name))
         self.plugins = [self._load(entry, entry.name in disabled) for entry in found]
 
     def implementers(self, hook: str) -> list[str]:
@@ -73,19 +75,17 @@ class Registry:
         return caller
 
     def _load(self, entry: EntryPoint, disabled: bool) -> PluginInfo:
-        distribution, version = _owner(entry)
+        distribution, version = _owner(entry.dist)
+        info = partial(PluginInfo, name=entry.name, distribution=distribution, version=version)
         if disabled:
-            return PluginInfo(name=entry.name, distribution=distribution, version=version, state="disabled")
-        problem = None
+            return info(state="disabled")
         try:
             self._register(entry.name, entry.load())
         except (Exception, SystemExit) as error:
             problem = plugin_problem(entry.name, f"was not loaded: {describe(error)}")
             self.problems.append(problem)
-        state = "failed" if problem else "loaded"
-        return PluginInfo(
-            name=entry.name, distribution=distribution, version=version, state=state, problem=problem
-        )
+            return info(state="failed", problem=problem)
+        return info(state="loaded")
 
     def _register(self, name: str, plugin: object) -> None:
         if self._manager.has_plugin(name):
@@ -129,9 +129,6 @@ class Registry:
                 )
 
 
-_MAX_PROBLEMS = 100  # an observer that raises something new each time must not fill memory
-
-
 def plugin_problem(plugin: str, fault: str) -> Problem:
     return Problem(
         code="plugin_failed",
@@ -145,8 +142,9 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, MoorageError) else f"{type(error).__name__}: {error}"
 
 
-def _owner(entry: EntryPoint) -> tuple[str, str]:
-    return (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
+@cache  # each look at a distribution's name parses its whole README again
+def _owner(distribution: Distribution | None) -> tuple[str, str]:
+    return (distribution.name, distribution.version) if distribution else ("", "")
 
 
 def _check_version(manifest: Manifest) -> None:

@@ -180,7 +180,7 @@ def choose_victims(
 ) -> list[str]:
     """Of `holders`, most expendable first, those that must go for `need` to fit. Bytes are by device."""
     victims = list(holders)
-    for spared in reversed(holders):
+    for spared in reversed(list(holders)):
         rest = [name for name in victims if name != spared]
         if all(size <= free.get(d, 0) + sum(holders[v].get(d, 0) for v in rest) for d, size in need.items()):
             victims = rest

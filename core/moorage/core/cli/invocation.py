@@ -103,4 +103,4 @@ async def _answers(client: "httpx.AsyncClient") -> bool:
         reply = await client.head("/", timeout=_CONNECT_SECONDS)
     except httpx.TransportError:
         return False
-    return reply.headers.get("server", "").startswith("moorage/")
+    return "server" in reply.headers and reply.headers["server"].startswith("moorage/")

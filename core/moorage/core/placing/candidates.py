@@ -32,10 +32,17 @@ def candidates(model: Model, inventory: Inventory) -> list[Candidate]:
         on_cpu = (backend.kind == "cpu" or backend.name == settings.backend) and any(d in cpu for d in proved)
         if cpu and (gpus or on_cpu) and settings.backend in (None, backend.name):
             found.append(Candidate(backend, (*cpu, *gpus)))
-    wants_gpus = settings.placement != "cpu" and settings.devices != (CPU,)
-    if settings.backend and not any(c.has_gpus or c.backend.kind == "cpu" or not wants_gpus for c in found):
+    if settings.backend and not any(
+        c.has_gpus or c.backend.kind == "cpu" or wants_cpu(settings) for c in found
+    ):
         raise _backend_refusal(model, inventory)
     return found
+
+
+def wants_cpu(settings: ModelSettings) -> bool:
+    """Whether the config keeps the model off GPUs, so that the CPU is no fallback."""
+    named = {name.lower() for name in settings.devices}
+    return settings.placement == "cpu" or settings.gpu_layers == 0 or named == {CPU}
 
 
 def hindrances(inventory: Inventory) -> list[str]:
@@ -57,7 +64,7 @@ def _named(device: Device, name: str) -> bool:
 
 
 def _allowed(device: Device, settings: ModelSettings) -> bool:
-    if settings.placement == "cpu":
+    if wants_cpu(settings):
         return False
     if settings.devices:
         return any(_named(device, name) for name in settings.devices)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct, structs
 
 from moorage.core.errors import MoorageError, UnavailableError
-from moorage.core.placing.candidates import Candidate, candidates, hindrances
+from moorage.core.placing.candidates import Candidate, candidates, hindrances, wants_cpu
 from moorage.core.placing.checks import draw
 from moorage.core.placing.probes import Probes, Wish
 from moorage.core.scheduler import choose_victims
@@ -31,9 +31,10 @@ class Choice(Struct, frozen=True, kw_only=True):
         return tuple(d for d in self.candidate.devices if d.id in (CPU, *self.plan.layout.device_ids))
 
     @property
-    def merit(self) -> tuple[bool, int, int]:
+    def merit(self) -> tuple[bool, int, int, bool]:
         """What is worth evicting another model for."""
-        return self.plan.fits, self.plan.placement.gpu_layers, -self.plan.layout.cpu_experts
+        plan = self.plan
+        return plan.fits, plan.placement.gpu_layers, -plan.layout.cpu_experts, plan.layout.projector != CPU
 
 
 async def choose(probes: Probes, wish: Wish, free: Sizes, evictable: Mapping[str, Sizes]) -> Choice:
@@ -99,16 +100,15 @@ def _preference(choice: Choice) -> tuple[object, ...]:
 
 
 def _ideal(choice: Choice, allowed: list[Candidate]) -> bool:
-    plan = choice.plan
-    whole = plan.placement.gpu_layers == plan.placement.layers and not plan.layout.cpu_experts
-    return plan.fits and (whole or not any(candidate.has_gpus for candidate in allowed))
+    whole = choice.merit == (True, choice.shape.layers, 0, True)
+    return choice.plan.fits and (whole or not any(candidate.has_gpus for candidate in allowed))
 
 
 def _explained(choice: Choice, probes: Probes, wish: Wish) -> Choice:
     """Add what the planner could not know: the GPUs that it was never offered."""
     settings, placement = wish.model.settings, choice.plan.placement
     wanted = placement.layers if settings.gpu_layers is None else min(settings.gpu_layers, placement.layers)
-    if settings.placement == "cpu" or settings.devices == (CPU,) or not wanted:
+    if wants_cpu(settings):
         return choice
     failed = [f'Backend "{name}" failed while planning: {error}' for name, error in probes.suspects.items()]
     missing = [*hindrances(probes.inventory), *failed]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from moorage.core.children import Children
+from moorage.core.children.pool import Children
 from moorage.core.children.process import Child
 from moorage.core.errors import BackendError, ChildCrashedError, ChildTimeoutError, MoorageError
 from moorage.core.inventory.matching import environment_for

@@ -28,14 +28,15 @@ def fit(
     least = _characters(source) // MAX_TOKEN_CHARACTERS
     whole = build(source) if least < max_context else None
     length = whole.length if whole else least
+    least_room = min(room, context // 4)
     can_drop = request.overflow == "truncate" and isinstance(source, Chat)
 
-    if context < min(length + room, max_context) and (can_drop or length < max_context):
+    if context < min(length + least_room + 1, max_context) and (can_drop or length < max_context):
         return Outgrown(min(length + room, max_context))
     if whole and length < context:
         return whole, None
     if can_drop and isinstance(source, Chat):
-        return _drop_turns(source, build, whole, context, room=min(room, context // 4))
+        return _drop_turns(source, build, whole, context, least_room)
     raise _too_long("The prompt is", whole, least, max_context)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from moorage.core.errors import MoorageError, OverloadedError, UnavailableError
-from moorage.core.inventory import Machine
+from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log, request_id
 from moorage.core.placing.choice import Sizes
 from moorage.core.placing.probes import BACKEND_FAILURES, Wish

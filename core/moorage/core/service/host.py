@@ -5,7 +5,7 @@ import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from moorage.core.children import Children
+from moorage.core.children.pool import Children
 from moorage.core.config.loading import Startup
 from moorage.core.errors import CancelledRequestError, MoorageError, NotFoundError, Problem, UnavailableError
-from moorage.core.inventory import Machine
+from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log
 from moorage.core.runner import messages
 from moorage.core.service.activity import Activity
@@ -127,7 +127,7 @@ class Service:
             )
             if steps is None:
                 missing = self.registry.missing("moorage_fetch_model", f'fetch "{source}"')
-                raise NotFoundError(missing.cause, f"Name it as hf.co/OWNER/REPO. {missing.remedy}")
+                raise NotFoundError(missing.cause, f"Check its spelling. {missing.remedy}")
             return steps
 
         return self._fetches.join(f"{caller.local} {canonical(source)}", start)
@@ -152,10 +152,10 @@ class Service:
                     wish_for(structs.replace(model, settings=settings), Options(), self.config.server)
                 )
 
-    async def plan_preloads(self) -> dict[str, Plan]:
-        """Plan the preloaded models in their order, each in what those before it leave."""
+    async def plan_preloads(self, freed: Mapping[str, int]) -> dict[str, Plan]:
+        """Plan the preloaded models in their order, each in what the earlier ones leave, plus `freed`."""
         plans: dict[str, Plan] = {}
-        held: Counter[str] = Counter()
+        held = Counter({device: -size for device, size in freed.items()})
         for name in self._preloads():
             wish = wish_for(await self.resolve(name, _SERVER), Options(), self.config.server)
             plans[name] = plan = await self._loader.plan(wish, {}, held)
@@ -191,6 +191,7 @@ class Service:
             *(problem for berth in berths for problem in berth.problems(self.config.server.stall_timeout)),
         ]
         return Status(
+            devices=self.machine.current.devices,
             models=tuple(self._describe(berth) for berth in berths if not berth.runner.ended.done()),
             requests=self.activity.requests(),
             warnings=self.activity.recent_warnings(),

@@ -1,6 +1,6 @@
 """Serves a request: finds its model, takes a lease, and runs it on the runner."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -119,12 +119,7 @@ class Inference:
             wishes.check_limits(request, self.limits)
             async with self._leased(request, visit) as (model, berth):
                 visit.running = True
-                fallback = berth.fallback()
-                for warning in (
-                    *request.warnings,
-                    *filter(None, [fallback]),
-                    *wishes.yielded(request, model, berth),
-                ):
+                for warning in _standing_warnings(request, model, berth):
                     self._activity.warn(visit, warning)
                 yield visit, model, berth
 
@@ -179,6 +174,13 @@ class Inference:
                 raise refusal(model, plan.placement.reasons)
             return "num_ctx"
         return None
+
+
+def _standing_warnings(request: Request, model: Model, berth: Berth) -> Iterator[Warned]:
+    yield from request.warnings
+    yield from filter(None, [berth.fallback()])
+    yield from (Warned(problem.code, f"{problem.message} {problem.remedy}") for problem in model.problems)
+    yield from wishes.yielded(request, model, berth)
 
 
 def _check_sound(model: Model) -> None:

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from msgspec import structs
 
-from moorage.core.children import Children
+from moorage.core.children.pool import Children
 from moorage.core.errors import MoorageError, OutOfMemoryError, UnavailableError
-from moorage.core.inventory import Machine
+from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log
 from moorage.core.placing.checks import departure, draw
 from moorage.core.placing.choice import Choice, Sizes, choose, with_reserve

@@ -41,7 +41,7 @@ class RemoteRunner:
 
     def __init__(self, child: Child, name: str) -> None:
         self.pid = child.pid
-        self.silent_seconds = 0.0
+        self.silent_seconds = -child.config.backends.probe_timeout  # it cannot beat until it has started
         self.ended: asyncio.Future[MoorageError] = asyncio.get_running_loop().create_future()
         """Why it serves no more."""
         self._child = child

@@ -159,19 +159,20 @@ class Engine(ABC):
         """Compute `inputs @ weights.T` on `device` and nowhere else. Rows are a multiple of 256 long."""
 
     @abstractmethod
-    def supports(self, model: Model) -> bool: ...
+    def supports(self, model: Model) -> bool:
+        """Only for a model that it supports are `inspect`, `measure` and `load` called."""
 
-    @abstractmethod
     def inspect(self, model: Model) -> Shape:
         """Raise `MoorageError` for a model that is damaged, or of an unknown architecture."""
+        raise NotImplementedError
 
-    @abstractmethod
     def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
         """Count what `load` would allocate, without allocating it."""
+        raise NotImplementedError
 
-    @abstractmethod
     def load(self, model: Model, layout: Layout, devices: Binding) -> LoadedModel:
         """Raise `OutOfMemoryError` if an allocation fails."""
+        raise NotImplementedError
 
     def quantize(self, source: str, target: str, quantization: str) -> bool:
         """Write `source` again as `target`. Return False if this engine cannot."""

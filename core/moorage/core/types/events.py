@@ -93,11 +93,11 @@ class Result(Struct, frozen=True, kw_only=True):
     warnings: tuple[Warned, ...] = ()
 
 
-class Embeddings(Result, kw_only=True, tag="embeddings"):
+class Embeddings(Result, frozen=True, kw_only=True, tag="embeddings"):
     vectors: tuple[bytes, ...]
     """One for each input, as little-endian float32. Every number is finite."""
 
 
-class Scores(Result, kw_only=True, tag="scores"):
+class Scores(Result, frozen=True, kw_only=True, tag="scores"):
     scores: tuple[float, ...]
     """One for each document, in the order given; higher is more relevant."""

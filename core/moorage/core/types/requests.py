@@ -89,7 +89,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """What the dialect found amiss in the request's fields. Core logs these and sends them on."""
 
 
-class GenerateRequest(Request, kw_only=True, tag="generate"):
+class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     input: Chat | Completion
     prefix: tuple[int, ...] = ()
     """Tokens that come before the input."""
@@ -102,14 +102,14 @@ class GenerateRequest(Request, kw_only=True, tag="generate"):
     """Whether `Finished.tokens` should hold the prompt and the reply."""
 
 
-class EmbedRequest(Request, kw_only=True, tag="embed"):
+class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
     inputs: tuple[str, ...]
     truncate: bool = False
     dimensions: int | None = None
     normalize: bool = True
 
 
-class RerankRequest(Request, kw_only=True, tag="rerank"):
+class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
     query: str
     documents: tuple[str, ...]
     truncate: bool = False

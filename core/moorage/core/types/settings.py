@@ -19,7 +19,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 _S = TypeVar("_S", bound=Settings)
 
 
-class ApiKey(Settings, kw_only=True):
+class ApiKey(Settings, frozen=True, kw_only=True):
     key: str
     """The secret."""
     name: str = ""
@@ -28,7 +28,7 @@ class ApiKey(Settings, kw_only=True):
     """Whether it may also pull, create, remove and stop models."""
 
 
-class ServerSettings(Settings, kw_only=True):
+class ServerSettings(Settings, frozen=True, kw_only=True):
     listen: Address = "127.0.0.1:11434"
     """The address to listen on."""
     api_keys: tuple[str | ApiKey, ...] = ()
@@ -67,7 +67,7 @@ class ServerSettings(Settings, kw_only=True):
     """The least level that is logged."""
 
 
-class Limits(Settings, kw_only=True):
+class Limits(Settings, frozen=True, kw_only=True):
     body: Bytes = 32 * MIB
     """The size of a request's body. Model uploads are exempt."""
     nesting: Count = 64
@@ -84,14 +84,14 @@ class Limits(Settings, kw_only=True):
     """How long a client may take to send, or to read, before it is dropped."""
 
 
-class BackendSettings(Settings, kw_only=True):
+class BackendSettings(Settings, frozen=True, kw_only=True):
     paths: tuple[FilePath, ...] = ()
     """Folders that hold a folder for each backend, beside those in `MOORAGE_HOME`."""
     probe_timeout: Seconds = 30
     """How long discovery, or a backend's trial on a device, may take."""
 
 
-class ModelSettings(Settings, kw_only=True):
+class ModelSettings(Settings, frozen=True, kw_only=True):
     """A `[models.NAME]` table, laid over `[defaults]`. None leaves the choice to Moorage or the request."""
 
     source: Reference | None = None

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from moorage.core.errors import Problem
 from moorage.core.types.events import Usage
+from moorage.core.types.hardware import Device
 from moorage.core.types.models import ModelDetails
 from moorage.core.types.placement import Placement
 from moorage.core.types.requests import Caller
@@ -53,6 +54,8 @@ class KeyUsage(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    devices: tuple[Device, ...] = ()
+    """As they were last looked at, which was before the latest load."""
     models: tuple[LoadedStatus, ...] = ()
     requests: tuple[RequestStatus, ...] = ()
     warnings: tuple[RecentWarning, ...] = ()

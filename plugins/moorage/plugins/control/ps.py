@@ -61,9 +61,7 @@ def _until(moment: datetime | None) -> str:
     if moment is None:
         return "forever"
     seconds = max((moment - datetime.now(UTC)).total_seconds(), 0)
-    size, unit = next(
-        step for step in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * step[0] or step[0] == 1
-    )
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
     return f"{seconds / size:.0f} {unit} from now"
 
 

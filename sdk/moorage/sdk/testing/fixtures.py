@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from moorage.sdk.testing.live import LiveServer
+from moorage.sdk.testing.live import LiveServer, run_cli
 from moorage.sdk.testing.rig.fixtures import rig
 
-__all__ = ["rig", "serve"]
+__all__ = ["conforms", "rig", "serve"]
 
 
 @pytest.fixture
@@ -20,3 +21,18 @@ def serve(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Li
             return servers.enter_context(LiveServer(config, tmp_path_factory.mktemp("home"), env))
 
         yield start
+
+
+@pytest.fixture
+def conforms(tmp_path: Path) -> Callable[..., None]:
+    """`conforms(name)` fails the test unless that installed plugin passes `moorage plugin check`."""
+
+    def check(name: str, config: str = "", env: Mapping[str, str] | None = None, model: str = "") -> None:
+        options = ["--model", model] if model else []
+        result = run_cli(
+            "plugin", "check", name, *options, home=tmp_path / "conforms", config=config, env=env
+        )
+        if result.returncode:
+            pytest.fail(result.stdout + result.stderr, pytrace=False)
+
+    return check

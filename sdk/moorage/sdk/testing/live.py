@@ -45,6 +45,7 @@ def run_cli(
     config: str | Path = "",
     env: Mapping[str, str] | None = None,
     stdin: str = "",
+    seconds: float = _PATIENCE_SECONDS,
 ) -> subprocess.CompletedProcess[str]:
     """Run a command with no server to be found. `config` is a file, or the text of one."""
     path = config if isinstance(config, Path) else _write_config(home, config, "cli.toml")
@@ -57,7 +58,7 @@ def run_cli(
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=_PATIENCE_SECONDS,
+            timeout=seconds,
             check=False,
         )
 
@@ -147,8 +148,9 @@ def _write_config(home: Path, text: str, name: str) -> Path:
 
 
 def _environment(home: Path, config: Path, extra: Mapping[str, str]) -> dict[str, str]:
-    """The caller's, less the settings of whoever runs the tests."""
+    """The caller's, less the settings and models of whoever runs the tests."""
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("MOORAGE_", "OLLAMA_"))
     }
-    return {**inherited, "MOORAGE_HOME": str(home), "MOORAGE_CONFIG": str(config), **extra}
+    elsewhere = {"OLLAMA_MODELS": str(home / "ollama"), "HF_HUB_CACHE": str(home / "huggingface")}
+    return {**inherited, **elsewhere, "MOORAGE_HOME": str(home), "MOORAGE_CONFIG": str(config), **extra}

@@ -1,0 +1,66 @@
+"""Gauges, read from the server's status at each scrape. No scrape starts a probe."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from moorage.sdk import Host, Placement
+
+
+class Gauges(Collector):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        status = self._host.status()
+        placements = {model.name: model.placement for model in status.models}
+        running = sum(request.running for request in status.requests)
+        yield _gauge("requests_running", "Requests that have their model and a slot.", {(): running})
+        yield _gauge("queue_depth", "Requests that wait for either.", {(): len(status.requests) - running})
+        yield _gauge(
+            "problems",
+            "Present problems, as /health lists them.",
+            Counter((problem.code, problem.severity) for problem in status.problems),
+            "code",
+            "severity",
+        )
+        sizes = {(device.id,): device.total_bytes for device in status.devices}
+        yield _gauge("device_total_bytes", "A device's memory.", sizes, "device")
+        usable = {(device.id,): device.usable for device in status.devices}
+        yield _gauge("device_usable", "1 if a backend has computed a right answer on it.", usable, "device")
+        yield _gauge(
+            "model_memory_bytes",
+            "Memory that a model holds, as read back from the engine.",
+            {
+                (name, use.id, part): size
+                for name, placement in placements.items()
+                for use in placement.devices
+                for part, size in (
+                    ("weights", use.weights_bytes),
+                    ("kv", use.kv_bytes),
+                    ("compute", use.compute_bytes),
+                )
+            },
+            "model",
+            "device",
+            "part",
+        )
+        contexts = {(name,): placement.context for name, placement in placements.items()}
+        yield _gauge("model_context_tokens", "A loaded model's context.", contexts, "model")
+        partial = {(name,): _is_partly_on_cpu(placement) for name, placement in placements.items()}
+        yield _gauge("model_not_wholly_on_gpus", "1 if a layer or an expert is on the CPU.", partial, "model")
+
+
+def _is_partly_on_cpu(placement: Placement) -> bool:
+    return placement.gpu_layers < placement.layers or placement.cpu_experts > 0
+
+
+def _gauge(
+    name: str, meaning: str, values: Mapping[tuple[str, ...], float], *labels: str
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"moorage_{name}", meaning, labels=labels)
+    for labelled, value in values.items():
+        family.add_metric(labelled, value)
+    return family

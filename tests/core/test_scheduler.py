@@ -1,0 +1,100 @@
+import math
+
+from moorage.core.scheduler import Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
+
+
+def submit(scheduler, model, max_queue=100, **fields):
+    ticket = Ticket(model, **fields)
+    assert scheduler.submit(ticket, max_queue) is None
+    return ticket
+
+
+def with_loaded(*models, slots=1, keep_alive=math.inf, pinned=()):
+    scheduler = Scheduler()
+    for now, model in enumerate(models):
+        ticket = submit(scheduler, model)
+        assert scheduler.advance(now) == [Load(model)]
+        scheduler.loaded(slots=slots, keep_alive=keep_alive, pinned=model in pinned, now=now)
+        assert scheduler.advance(now) == [Grant(ticket)]
+        scheduler.release(ticket, now)
+    return scheduler
+
+
+def test_first_requests_share_one_load():
+    scheduler = Scheduler()
+    first, second = submit(scheduler, "a"), submit(scheduler, "a")
+    assert scheduler.advance(0) == [Load("a")]
+    assert scheduler.advance(0) == []
+    scheduler.loaded(slots=2, keep_alive=1, pinned=False, now=0)
+    assert scheduler.advance(0) == [Grant(first), Grant(second)]
+
+
+def test_steady_traffic_does_not_hold_off_an_eviction():
+    scheduler = with_loaded("a")
+    running, queued = submit(scheduler, "a"), submit(scheduler, "a")
+    other = submit(scheduler, "b")
+    assert scheduler.advance(1) == [Grant(running), Load("b")]
+    scheduler.retire("a", "evicted")
+    late = submit(scheduler, "a")
+    scheduler.release(running, 2)
+    assert scheduler.advance(2) == [Grant(queued)]
+    scheduler.release(queued, 3)
+    assert scheduler.advance(3) == [Unload("a", "evicted")]
+    scheduler.unloaded("a")
+    scheduler.loaded(slots=1, keep_alive=9, pinned=False, now=4)
+    assert scheduler.advance(4) == [Grant(other), Load("a")]
+    assert scheduler.waiting == [late]
+
+
+def test_idle_models_make_room_before_busy_ones_and_pinned_ones_never():
+    scheduler = with_loaded("busy", "pinned", "old", "new", pinned={"pinned"})
+    submit(scheduler, "busy")
+    scheduler.advance(9)
+    assert scheduler.evictable() == ["old", "new", "busy"]
+
+
+def test_an_idle_model_leaves_when_its_time_is_up():
+    scheduler = with_loaded("a", keep_alive=300)
+    assert scheduler.next_deadline() == 300
+    assert scheduler.advance(299) == []
+    assert scheduler.advance(300) == [Unload("a", "idle")]
+
+
+def test_waiting_is_bounded_but_not_by_the_load_of_ones_own_model():
+    scheduler = Scheduler()
+    submit(scheduler, "slow", deadline=10)
+    behind = submit(scheduler, "other", deadline=10)
+    scheduler.advance(0)
+    assert scheduler.advance(10) == [Expire(behind)]
+    assert scheduler.next_deadline() == math.inf
+
+
+def test_owners_take_turns():
+    scheduler = with_loaded("a")
+    greedy = [submit(scheduler, "a", owner="greedy") for _ in range(3)]
+    modest = submit(scheduler, "a", owner="modest")
+    served = []
+    while grants := scheduler.advance(0):
+        served.append(grants[0].ticket)
+        scheduler.release(grants[0].ticket, 0)
+    assert served == [greedy[0], modest, greedy[1], greedy[2]]
+
+
+def test_a_full_queue_refuses_whoever_holds_most_of_it():
+    scheduler = Scheduler()
+    greedy = [submit(scheduler, "a", 3, owner="greedy") for _ in range(3)]
+    assert scheduler.submit(Ticket("a", owner="modest"), 3) is greedy[-1]
+    one_more = Ticket("a", owner="greedy")
+    assert scheduler.submit(one_more, 3) is one_more
+
+
+def test_a_full_queue_does_not_refuse_a_request_that_need_not_wait():
+    scheduler = with_loaded("idle")
+    submit(scheduler, "other", 1)
+    ticket = submit(scheduler, "idle", 1)
+    assert Grant(ticket) in scheduler.advance(1)
+
+
+def test_only_models_that_help_are_evicted():
+    holders = {"oldest": {"gpu:1": 8}, "older": {"gpu:0": 4}, "newest": {"gpu:0": 4}}
+    assert choose_victims({"gpu:0": 6}, {"gpu:0": 2, "gpu:1": 0}, holders) == ["older"]
