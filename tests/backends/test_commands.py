@@ -146,7 +146,7 @@ def test_an_engine_with_cuda_linked_in_serves_the_model_and_keeps_modules_out(ri
     rig.plug(Card())
     rig.link_backend()
     rig.add_backend("cuda")
-    model = f'[models.m]\nsource = "{chat_model}"\nplacement = "gpu"\ncontext = 256\n'
+    model = f'[models.m]\nsource = "{chat_model}"\nplacement = "gpu"\ncontext = 256\nthreads = 1\n'
     server = serve(model + rig.config, rig.environment)
     reply = server.http.post(
         "/api/generate", json={"model": "m", "prompt": "Hi", "options": {"num_predict": 2}}

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from moorage.sdk.testing import LiveServer, run_cli
+from tests.backends.lavapipe import lavapipe_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(4 * 3600)]
 
@@ -25,14 +26,14 @@ def build(*args, **options):
 
 
 def test_vulkan_on_lavapipe_validates_and_serves_only_where_it_is_named(tmp_path, chat_model):
-    sdk = toolkit("VULKAN_SDK")
-    driver = next(sdk.glob("share/vulkan/icd.d/lvp_icd*.json"), None) or pytest.skip("needs lavapipe")
-    env = {"VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0"}
+    toolkit("VULKAN_SDK")
+    env = lavapipe_environment() | {"GGML_VK_VISIBLE_DEVICES": "0"}  # the engine hides software devices
     config = f"""
         [backends]
         probe_timeout = "5m"
         [defaults]
         context = 256
+        threads = 1
         [models.named]
         source = "{chat_model}"
         devices = ["vulkan:0"]

@@ -108,8 +108,7 @@ def test_a_model_split_over_two_workers_gives_the_local_logits(
     for there, here in zip(remote.json()["logprobs"], local.json()["logprobs"], strict=True):
         theirs = {choice["token"]: choice["logprob"] for choice in there["top_logprobs"]}
         for choice in here["top_logprobs"][:10]:
-            print("DIFF", theirs[choice["token"]] - choice["logprob"])
-            assert theirs[choice["token"]] == pytest.approx(choice["logprob"], abs=0.3)
+            assert theirs[choice["token"]] == pytest.approx(choice["logprob"], abs=0.1)
 
 
 @pytest.mark.slow

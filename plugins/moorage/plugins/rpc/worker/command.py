@@ -14,11 +14,13 @@ from moorage.plugins.rpc.worker.pool import Pool
 from moorage.plugins.rpc.worker.supervisor import Supervisor
 from moorage.sdk import Invocation, MoorageError, format_bytes, log
 from moorage.sdk.backends import hide_workers
+from moorage.sdk.logs import set_log_level
 
 
 async def run(invocation: Invocation) -> int:
     config, args = invocation.config, invocation.args
     settings = config.plugin_settings("rpc", RpcSettings).worker
+    set_log_level(config.server.log_level)
     hide_workers()  # a worker offers only its own devices; and its config may well name this very worker
     with _bind(*parse_address(args.listen or settings.listen)) as listener:
         async with invocation.host() as host:
