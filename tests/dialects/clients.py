@@ -7,11 +7,11 @@ def ollama_client(url):
     return ollama.Client(url, timeout=300)
 
 
-def openai_client(url):
+def openai_client(url, strict=True):
     import openai
 
     return openai.OpenAI(
-        base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+        base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=strict
     )
 
 

@@ -25,6 +25,13 @@ def openai_api(url):
 
 
 @pytest.fixture(scope="module")
+def lax_openai_api(url):
+    """For replies that fail the client's own types when OpenAI sends them too: base64, completion chunks."""
+    with clients.openai_client(url, strict=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
 def anthropic_api(url):
     with clients.anthropic_client(url) as client:
         yield client

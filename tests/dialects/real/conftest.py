@@ -1,14 +1,16 @@
-"""One real server for this whole folder, with the real models and the toy engine."""
+"""One real server for this folder: the real models, a generated one that sees, and the toy engine."""
 
 import pytest
 
 from moorage.sdk.testing import LiveServer
+from tests.engine import tiny
 from tests.toy import Toy
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, chat_model, embedding_model, rerank_model):
     toy = Toy(tmp_path_factory.mktemp("toy"))
+    folder = tmp_path_factory.mktemp("seeing")
     config = f"""
         [defaults]
         threads = 1
@@ -18,6 +20,11 @@ def server(tmp_path_factory, chat_model, embedding_model, rerank_model):
         aliases = ["claude-*"]
         context = 1024
         options = {{ temperature = 0, num_predict = 48 }}
+
+        [models.seeing]
+        source = '{tiny.write_model(folder / "model.gguf")}'
+        projector = '{tiny.write_projector(folder / "projector.gguf")}'
+        options = {{ temperature = 0, num_predict = 1 }}
 
         [models.minilm]
         source = '{embedding_model}'

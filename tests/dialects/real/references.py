@@ -9,11 +9,10 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 
-def _tokenizer(repository):
+def _token_ids(repository, texts):
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+    tokenizer.padding = tokenizer.truncation = None
+    return [encoding.ids for encoding in tokenizer.compile().encode_batch(texts)]
 
 
 def embeddings(texts):
@@ -25,8 +24,8 @@ def embeddings(texts):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(hf_hub_download(repository, "onnx/model.onnx"), options)
     rows = []
-    for encoding in _tokenizer(repository).encode_batch(texts):
-        ids = np.array([encoding.ids])
+    for tokens in _token_ids(repository, texts):
+        ids = np.array([tokens])
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         rows.append(session.run(None, inputs)[0][0].mean(axis=0))
     return np.array(rows)
@@ -36,8 +35,8 @@ def relevance(query, documents):
     """ms-marco-MiniLM-L6-v2 in numpy, from its own weights."""
     repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
     model = _Bert(Path(hf_hub_download(repository, "model.safetensors")))
-    tokenizer = _tokenizer(repository)
-    return [model.score(tokenizer.encode(query, document)) for document in documents]
+    first, *others = _token_ids(repository, [query, *documents])
+    return [model.score(first, second[1:]) for second in others]  # a pair has one [CLS]
 
 
 class _Bert:
@@ -54,11 +53,11 @@ class _Bert:
             if entry.get("dtype") == "F32"
         }
 
-    def score(self, encoding):
+    def score(self, first, second):
         x = (
-            self.weights["embeddings.word_embeddings.weight"][encoding.ids]
-            + self.weights["embeddings.position_embeddings.weight"][: len(encoding.ids)]
-            + self.weights["embeddings.token_type_embeddings.weight"][encoding.type_ids]
+            self.weights["embeddings.word_embeddings.weight"][first + second]
+            + self.weights["embeddings.position_embeddings.weight"][: len(first + second)]
+            + self.weights["embeddings.token_type_embeddings.weight"][[0] * len(first) + [1] * len(second)]
         )
         x = self._norm(x, "embeddings.LayerNorm")
         for layer in range(self.LAYERS):

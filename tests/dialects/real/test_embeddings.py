@@ -1,5 +1,4 @@
 import numpy as np
-import openai
 import pytest
 
 from tests.dialects.real import references
@@ -32,12 +31,11 @@ def test_ollamas_routes_agree_with_the_reference(ollama_api, expected):
     assert unscaled == pytest.approx(expected[0], abs=0.02)
 
 
-def test_openais_route_agrees_with_the_reference(url, expected):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
-        whole = client.embeddings.create(model="minilm", input=TEXTS)
-        short = client.embeddings.create(
-            model="minilm", input=TEXTS[0], dimensions=64, encoding_format="float"
-        )
+def test_openais_route_agrees_with_the_reference(lax_openai_api, expected):
+    whole = lax_openai_api.embeddings.create(model="minilm", input=TEXTS)
+    short = lax_openai_api.embeddings.create(
+        model="minilm", input=TEXTS[0], dimensions=64, encoding_format="float"
+    )
     assert cosines([item.embedding for item in whole.data], expected).min() >= 0.999
     assert short.data[0].embedding == pytest.approx(
         expected[0, :64] / np.linalg.norm(expected[0, :64]), abs=0.005

@@ -60,12 +60,14 @@ def test_every_route_gives_the_same_answer_streamed_or_not(ollama_api, openai_ap
     } == {first.prompt_eval_count}
 
 
-def test_a_completion_continues_text_or_the_same_tokens(openai_api, ollama_api, http):
+def test_a_completion_continues_text_or_the_same_tokens(lax_openai_api, ollama_api, http):
     text = "One, two, three, four,"
     tokens = http.post("/moorage/tokenize", json={"model": "smol", "text": text}).json()["tokens"]
-    reply = openai_api.completions.create(model="smol", prompt=text, stop=[" six"])
+    reply = lax_openai_api.completions.create(model="smol", prompt=text, stop=[" six"])
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == (" five,", len(tokens))
-    chunks = openai_api.completions.create(model="smol", prompt=tokens, max_tokens=2, echo=True, stream=True)
+    chunks = lax_openai_api.completions.create(
+        model="smol", prompt=tokens, max_tokens=2, echo=True, stream=True
+    )
     assert "".join(chunk.choices[0].text for chunk in chunks) == f"{text} five,"
     assert ollama_api.generate("smol", text, raw=True, options={"num_predict": 2}).response == " five,"
 
@@ -121,6 +123,27 @@ def test_a_schema_that_cannot_be_enforced_names_its_keyword(ollama_api):
     with pytest.raises(ollama.ResponseError, match="uniqueItems") as caught:
         ollama_api.chat("smol", HELLO, format={"type": "array", "uniqueItems": True})
     assert caught.value.status_code == 400
+
+
+def test_a_tool_loop_in_ollamas_chat(ollama_api):
+    """This API cannot require a call, and the model is too small to think of one. It can copy, though."""
+
+    def turns(city):
+        call = {"function": {"name": "weather", "arguments": {"city": city}}}
+        return [
+            {"role": "user", "content": f"Weather in {city}?"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "Rain", "tool_name": "weather"},
+            {"role": "assistant", "content": "It rains."},
+        ]
+
+    history = [*turns("Oslo"), *turns("Rome"), turns("Paris")[0]]
+    asked = ollama_api.chat("smol", history, tools=[WEATHER_NESTED]).message
+    assert [(call.function.name, call.function.arguments) for call in asked.tool_calls] == [
+        ("weather", {"city": "Paris"})
+    ]
+    parts = ollama_api.chat("smol", [*history, asked, turns("Paris")[2]], tools=[WEATHER_NESTED], stream=True)
+    assert "".join(part.message.content for part in parts) == "It rains."
 
 
 def test_a_tool_loop_in_chat_completions(openai_api):

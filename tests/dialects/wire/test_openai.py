@@ -256,12 +256,10 @@ def test_a_completion_that_would_be_wrong_is_refused(http, host, fields):
 
 
 @pytest.mark.parametrize("encoding", [openai.omit, "float"], ids=["base64", "float"])
-def test_embeddings(url, host, encoding):
-    # The client's own checking of types comes before it decodes base64.
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
-        reply = client.embeddings.create(
-            model="m", input=["a", "bcd"], dimensions=2, encoding_format=encoding
-        )
+def test_embeddings(lax_openai_api, host, encoding):
+    reply = lax_openai_api.embeddings.create(
+        model="m", input=["a", "bcd"], dimensions=2, encoding_format=encoding
+    )
     assert [item.embedding for item in reply.data] == [[1, 0.5], [3, 0.5]]
     assert (host.request.dimensions, host.request.truncate) == (2, False)
 

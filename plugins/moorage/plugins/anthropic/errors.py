@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from moorage.sdk import MoorageError, PromptTooLongError
-from moorage.sdk.web import error_headers, json_response, sse_event
+from moorage.sdk.web import json_response, sse_event
 
 _TYPES = {
     400: "invalid_request_error",
@@ -15,7 +15,7 @@ _TYPES = {
 
 
 def error_response(error: MoorageError) -> Response:
-    return json_response({"type": "error", "error": _describe(error)}, error_headers(error), error.status)
+    return json_response({"type": "error", "error": _describe(error)}, status=error.status)
 
 
 def error_event(error: MoorageError) -> bytes:

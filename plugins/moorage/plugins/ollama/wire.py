@@ -97,9 +97,9 @@ class Function(Wire, kw_only=True):
     strict: bool = False
 
 
-class FunctionTool(Wire, kw_only=True, tag="function"):
-    implied = True
+class FunctionTool(Wire, kw_only=True):
     function: Function
+    type: Harmless = None
     items: Harmless = None
 
 

@@ -3,11 +3,11 @@
 from starlette.responses import Response
 
 from moorage.sdk import MoorageError, NotFoundError, PromptTooLongError, UnauthorizedError
-from moorage.sdk.web import error_headers, json_response
+from moorage.sdk.web import json_response
 
 
 def error_response(error: MoorageError) -> Response:
-    return json_response({"error": describe(error)}, error_headers(error), error.status)
+    return json_response({"error": describe(error)}, status=error.status)
 
 
 def describe(error: MoorageError) -> dict[str, object]:

@@ -9,7 +9,7 @@ from moorage.sdk.web.exchange import Exchange, caller_of, json_route
 from moorage.sdk.web.fields import FieldReader, Harmless, Wire, ignored, quoted, refused
 from moorage.sdk.web.images import inline_image
 from moorage.sdk.web.replies import Answer, Part, ReplyReader, json_object
-from moorage.sdk.web.responses import error_headers, floats, json_response, plain_error, reply_headers
+from moorage.sdk.web.responses import floats, json_response, plain_error, reply_headers
 from moorage.sdk.web.streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "Wire",
     "caller_of",
     "decode_json",
-    "error_headers",
     "floats",
     "ignored",
     "inline_image",

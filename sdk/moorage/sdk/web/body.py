@@ -8,7 +8,11 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 
-from moorage.sdk import KIB, BadRequestError, Limits, Warned
+from moorage.sdk import KIB, BadRequestError, Limits, TooLargeError, Warned
+
+MOST_CONTAINERS = 100_000
+MOST_VALUES = 1_500_000
+"""Room for a prompt of a million tokens, given as their ids."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _INLINE_BYTES = 256 * KIB
@@ -27,7 +31,7 @@ async def read_json(request: Request, limits: Limits) -> tuple[dict[str, Any], l
 
 
 def decode_json(data: bytes, nesting: int) -> tuple[dict[str, Any], list[Warned]]:
-    """The object in `data`, and a warning if its text needed repair. Raises only `BadRequestError`."""
+    """The object in `data`, and a warning if its text needed repair. Raises only `MoorageError`."""
     if not data or data.isspace():
         raise BadRequestError("The request has no body.", "Send a JSON object.")
     try:
@@ -48,6 +52,8 @@ def decode_json(data: bytes, nesting: int) -> tuple[dict[str, Any], list[Warned]
 
 
 def _decode(data: bytes) -> tuple[Any, bool]:
+    """The value, and whether any character had to be replaced."""
+    _check_size(data)
     try:
         return msgspec.json.decode(data), False
     except ValueError:
@@ -61,6 +67,34 @@ def _decode_forgivingly(data: bytes) -> tuple[Any, bool]:
     plain = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
     plain, surrogates = _SURROGATE.subn("\ufffd", plain)
     return msgspec.json.decode(plain), surrogates > 0 or text != data.decode(encoding, "ignore")
+
+
+def _check_size(data: bytes) -> None:
+    """Count values before building them: 32 MiB of `{},` would take seconds, and most of a gigabyte."""
+    if len(data) <= MOST_CONTAINERS or _is_modest(data):
+        return
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, "replace").encode()
+    if not _is_modest(_outside_strings(data)):
+        raise TooLargeError(
+            f"The body has over {MOST_CONTAINERS:,} objects and arrays, or over {MOST_VALUES:,} values.",
+            "Split it into several requests.",
+        )
+
+
+def _is_modest(data: bytes) -> bool:
+    return data.count(b"{") + data.count(b"[") <= MOST_CONTAINERS and data.count(b",") < MOST_VALUES
+
+
+def _outside_strings(data: bytes) -> bytes:
+    """Once escapes are gone, every other run between quotes. A slice at a time, as runs may be millions."""
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    kept, inside = [], False
+    for start in range(0, len(data), _INLINE_BYTES):
+        runs = data[start : start + _INLINE_BYTES].split(b'"')
+        kept.append(b"".join(runs[inside::2]))
+        inside ^= len(runs) % 2 == 0
+    return b"".join(kept)
 
 
 def _settle(value: dict[str, Any], nesting: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any, Literal, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.sdk import BadRequestError, Caller, GenerateRequest, Host, MoorageError, Route, Warned
@@ -17,7 +17,7 @@ from moorage.sdk.web.streams import Stream
 
 _T = TypeVar("_T")
 _CLIENT_LEFT = 499
-"""No client reads this status. It is nginx's, and tells the access log what happened."""
+"""No client reads this status. It is the one that nginx uses for this."""
 
 
 def caller_of(request: Request) -> Caller:
@@ -69,10 +69,7 @@ def json_route(
     """A route that takes a JSON object. Its handler is cancelled if the client leaves."""
 
     async def handle(request: Request) -> Response:
-        try:
-            body, warnings = await read_json(request, host.config.limits)
-        except ClientDisconnect:
-            return Response(status_code=_CLIENT_LEFT)
+        body, warnings = await read_json(request, host.config.limits)
         with ExitStack() as cleanup:
             exchange = Exchange(host, caller_of(request), body, FieldReader(warnings), cleanup)
             response = await while_connected(request.receive, handler(exchange))

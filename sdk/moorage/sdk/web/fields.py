@@ -124,8 +124,7 @@ class FieldReader:
 
     def _unknown(self, name: str, place: str, known: Iterable[str]) -> None:
         # The search for a near name is slow, and a body may hold a million keys.
-        general = _general(place)
-        if general in self._unknown_places or len(self._warnings) > _MOST_WARNINGS:
+        if len(self._warnings) > _MOST_WARNINGS or (general := _general(place)) in self._unknown_places:
             return
         self._unknown_places.add(general)
         nearest = difflib.get_close_matches(name[:80].lower(), known, n=1)

@@ -23,13 +23,7 @@ def floats(vector: bytes) -> tuple[float, ...]:
 
 def plain_error(error: MoorageError) -> Response:
     """A failure as `{"error": text}`."""
-    return json_response({"error": str(error)}, error_headers(error), error.status)
-
-
-def error_headers(error: MoorageError) -> dict[str, str]:
-    if "retry_after" in error.details:
-        return {"Retry-After": str(error.details["retry_after"])}
-    return {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    return json_response({"error": str(error)}, status=error.status)
 
 
 def reply_headers(placement: Placement | None, warnings: Iterable[Warned] = ()) -> dict[str, str]:
