@@ -5,7 +5,7 @@ import pytest
 
 from moorage.sdk import BadRequestError, MoorageError
 from moorage.sdk.gguf import read_header
-from tests.engine.loading import cpu_engine, decode
+from tests.engine.loading import cpu_engine, decode, measure
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,13 @@ def test_a_quantised_model_is_smaller_and_predicts_alike(load, tmp_path, tiny_mo
     assert {tensor.type for tensor in read_header(target).tensors if len(tensor.shape) == 2} == {"Q8_0"}
     before, after = (decode(load(path).session, [1, 80, 90]) for path in (tiny_model, target))
     assert np.corrcoef(before, after)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("quantization", ["Q4_0", "IQ4_NL"])
+def test_weights_that_the_cpu_repacks_are_counted_as_they_load(load, tmp_path, tiny_model, quantization):
+    target = tmp_path / "small.gguf"
+    cpu_engine().quantize(str(tiny_model), str(target), quantization)
+    assert load(target).placement() == measure(target)
 
 
 def test_an_unknown_quantisation_lists_the_known(tmp_path, tiny_model):

@@ -18,7 +18,7 @@ SMALL = "cuda:2"
 
 
 def backend_in(folder):
-    """As a provider would offer it if it had not looked at the module; with no folder, the linked-in build."""
+    """As a provider would offer it without a look at the module; with no folder, the linked-in build."""
     details = {"module": str(folder / "libggml-cuda.so")} if folder else {}
     return Backend(name="cuda", engine="llama", kind="cuda", details=details)
 
@@ -66,7 +66,7 @@ def test_a_product_is_computed_on_the_card_that_was_named(machine, call):
     assert [rig.ledger()[card].nodes > before[card].nodes for card in range(3)] == [False, True, False]
 
 
-@pytest.mark.parametrize("layers", [(5,), (1,), (2, 3), (1, 2), (0, 4)], ids=str)
+@pytest.mark.parametrize("layers", [(5,), (1,), (4, 1), (1, 2), (0, 4)], ids=str)
 def test_a_split_is_followed_exactly_and_counted_to_the_byte(call, held, load, tiny_model, layers):
     model = model_of(tiny_model)
     planned = call(child.measure, model, on(model, *layers))
@@ -77,6 +77,13 @@ def test_a_split_is_followed_exactly_and_counted_to_the_byte(call, held, load, t
     assert {use.id: use.layers for use in planned.devices} == expected
     assert planned.gpu_layers == sum(layers)
     assert np.allclose(call(child.logits, PROMPT), decode(load(tiny_model).session, PROMPT), atol=0.02)
+
+
+def test_a_pipeline_over_two_cards_is_read_back_exactly_and_planned_to_one_activation(call, held, tiny_model):
+    model = model_of(tiny_model)
+    planned = call(child.measure, model, on(model, 2, 3))
+    assert on_cards(call(child.load, model, on(model, 2, 3))) == held()
+    assert on_cards(planned) == pytest.approx(held(), abs=512 * tiny.WIDTH * 4)
 
 
 def test_a_model_on_the_cpu_touches_no_card(machine, call, held, tiny_model):

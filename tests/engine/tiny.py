@@ -76,7 +76,7 @@ def write_adapter(path, *, width=WIDTH):
 
 
 def write_projector(path, *, kind="gemma3", text_width=WIDTH):
-    """`gemma3` makes 16 tokens of any image, read all at once; `qwen2vl_merger` one for each 28 by 28 pixels."""
+    """`gemma3` makes 16 tokens of any image, read at once; `qwen2vl_merger` one for each 28 by 28 pixels."""
     width, side, patch = 32, 224, 14
     writer = GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)

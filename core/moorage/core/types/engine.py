@@ -24,7 +24,7 @@ Floats: TypeAlias = "NDArray[np.float32]"
 
 
 class EngineDevice(Struct, frozen=True, kw_only=True):
-    """A device as an engine shows it. Core matches it to a discovered one by kind (the CPU), UUID or PCI id."""
+    """A device as an engine shows it. Core matches it to its own by UUID, PCI id or being the CPU."""
 
     handle: str
     """The engine's own name for it."""
@@ -65,7 +65,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tokenizer: Tokenizer
     options: Options
     emit: Callable[[Text | Warned | Finished | Failed], None]
-    """Takes whole characters, with stop strings cut off; then `Finished`, with the reply's tokens, or `Failed`."""
+    """Takes whole characters, less any stop string; then `Finished`, with the reply's tokens, or `Failed`."""
     grammar: str | None = None
     markers: frozenset[str] = frozenset()
     """Control tokens to spell out in the reply. Others are left out."""
@@ -86,7 +86,7 @@ class Generation(Protocol):
 
 class Generator(Protocol):
     def prepare(self, job: Job) -> Generation:
-        """Do the slow part, such as compiling the grammar, off the decode thread; or raise `BadRequestError`."""
+        """Do the slow part, such as the grammar, off the decode thread; or raise `BadRequestError`."""
         ...
 
     def step(self) -> bool:
@@ -179,5 +179,5 @@ class Engine(ABC):
         return False
 
     def share(self, devices: Sequence[EngineDevice], endpoint: str, cache: str | None, threads: int) -> None:
-        """Let other machines compute on `devices`, until the process ends. `cache` is a folder for weights."""
+        """Let other machines compute on `devices`, until the process ends. `cache` is for their weights."""
         raise MoorageError("This engine cannot share its devices.", "Use another backend.")

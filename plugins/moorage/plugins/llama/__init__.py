@@ -1,4 +1,4 @@
-"""The llama.cpp engine, on llama-cpp-python's low-level bindings. Nothing heavy is imported until it is opened."""
+"""The llama.cpp engine, on llama-cpp-python's low-level bindings. It is imported only when opened."""
 
 import re
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def _cannot_import(error: Exception) -> BackendError:
     if missing := re.search(r"(\S+): cannot open shared object file", str(error)):
         return BackendError(
             f"The installed llama-cpp-python needs {missing[1]}, which cannot be found.",
-            "Install that library, or reinstall llama-cpp-python for the CPU and use `moorage backend build`.",
+            "Install it, or reinstall llama-cpp-python for the CPU and use `moorage backend build`.",
             problem="dependency_missing",
         )
     return BackendError(

@@ -1,10 +1,12 @@
 """A layout in the engine's terms: which ggml device gets each part of a model."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from moorage.plugins.llama.weights import Siting
 from moorage.sdk import CPU, Binding, EngineDevice, Layout, Model, MoorageError, UnavailableError
+from moorage.sdk.gguf import shards_of
 
 _EVERY_LAYER = 1 << 16
 
@@ -44,15 +46,12 @@ def arrange(
     draft = sight = None
     if model.draft and model.settings.speculation:
         # A draft is worth having only if it is quick, so all of it goes beside the output layer.
-        draft = Part((model.draft,), Siting(tuple((last, _EVERY_LAYER) for last, _ in shares[-1:])))
-    if (projector := projector_of(model)) and layout.projector is not None:
-        sight = Sight(projector, None if layout.projector == CPU else device(layout.projector))
+        files = tuple(map(str, shards_of(Path(model.draft))))
+        draft = Part(files, Siting(tuple((last, _EVERY_LAYER) for last, _ in shares[-1:])))
+    if model.projector and layout.projector is not None:
+        sight = Sight(model.projector, None if layout.projector == CPU else device(layout.projector))
     return Arrangement(main, draft, sight)
 
 
 def generates(model: Model) -> bool:
     return {"embedding", "rerank"}.isdisjoint(model.details.capabilities)
-
-
-def projector_of(model: Model) -> str | None:
-    return model.settings.projector or model.projector

@@ -4,7 +4,7 @@ import threading
 from contextlib import closing
 from functools import cache
 
-from moorage.plugins.llama.arrangement import Arrangement, Part, generates, projector_of
+from moorage.plugins.llama.arrangement import Arrangement, Part, generates
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.placement import read_placement
 from moorage.plugins.llama.session import open_session
@@ -17,7 +17,7 @@ _KEPT_OPEN = 4
 
 
 class DryRuns:
-    """Keeps its latest models open, as a plan tries many contexts on one siting. They hold no device memory."""
+    """Keeps its latest models open, as a plan tries many contexts on one siting. They hold no buffers."""
 
     def __init__(self) -> None:
         self._open: dict[tuple[str, Part], Weights] = {}
@@ -31,7 +31,7 @@ class DryRuns:
                 layers=len(weights.layer_devices),
                 trained_context=weights.trained_context,
                 has_experts=weights.has_experts,
-                has_projector=generates(model) and projector_of(model) is not None,
+                has_projector=generates(model) and model.projector is not None,
                 has_kv_cache=_has_kv_cache(weights),
             )
 
@@ -76,6 +76,6 @@ def _check_servable(model: Model, weights: Weights) -> None:
     )
     if in_one_pass and generates(model):
         raise MoorageError(
-            f'Model "{model.name}" is a {weights.architecture}, which does not write one token after another.',
+            f'Model "{model.name}" is a {weights.architecture}, which does not write token by token.',
             "Use a decoder-only model.",
         )

@@ -16,7 +16,7 @@ from moorage.sdk import BadRequestError, Floats, PromptTooLongError
 
 Inputs = Sequence[Sequence[int]]
 
-_CPU_PACK_TOKENS = 128
+_CPU_PACK_TOKENS = 256
 _GPU_PACK_TOKENS = 2048
 
 

@@ -63,7 +63,7 @@ def _receive(level: int, text: bytes, _user_data: object) -> None:
             os.write(_STDERR, text)
 
 
-# When it aborts, the engine would attach a debugger, whose backtrace is slow and pushes the cause out of sight.
+# On an abort the engine would attach a debugger, whose slow, long backtrace pushes the cause out of sight.
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
 callback = llama.llama_log_callback(_receive)
 llama.llama_log_set(callback, ctypes.c_void_p())

@@ -37,7 +37,7 @@ def _add_weights(tally: Tally, weights: Weights) -> None:
 
 
 def _add_caches(tally: Tally, log: str) -> None:
-    """Each cache logs the device of each of its layers, then its size, which they are taken to share equally."""
+    """A cache logs each of its layers' devices, then its size, which they are taken to share equally."""
     devices: list[str] = []
     for line in _CACHE_LINE.finditer(log):
         if line["device"]:

@@ -109,6 +109,6 @@ def _check_draft(target: Weights, draft: Weights) -> None:
         or any(text(target.vocab, token) != text(draft.vocab, token) for token in shared[::16])
     ):
         raise MoorageError(
-            f"The draft model {Path(draft.files[0]).name} has another vocabulary than the model it drafts for.",
+            f"The draft model {Path(draft.files[0]).name} has another vocabulary than the main model.",
             "Use a smaller model of the same family, or remove `draft`.",
         )

@@ -76,7 +76,7 @@ def _size_needed(path: Path) -> int:
         if not header.startswith(_ELF_64_LITTLE) or len(header) < _ELF_TABLES.size:
             return 0
         segments_at, sections_at, segment_size, segments, section_size, sections = _ELF_TABLES.unpack(header)
-        ends = [segments_at + segments * segment_size, sections_at + sections * section_size]
+        ends: list[int] = [segments_at + segments * segment_size, sections_at + sections * section_size]
         if max(ends) <= os.fstat(file.fileno()).st_size:
             for index in range(segments):
                 file.seek(segments_at + index * segment_size)

@@ -20,7 +20,7 @@ _MOST_THREADS = 16
 
 
 def quantize(source: str, target: str, quantization: str) -> None:
-    """Work a slab of rows at a time, so that memory does not grow with the model. A failure leaves no file."""
+    """Work on a few rows at a time, so memory does not grow with the model. A failure leaves no file."""
     params = llama.llama_model_quantize_default_params()
     params.ftype = _file_type(quantization)
     params.max_buf_size = _WORKING_MEMORY

@@ -44,7 +44,7 @@ class LlamaReranker:
         return tokens
 
     def score(self, pairs: Inputs) -> Floats:
-        """The model's first output: a logit from most cross-encoders, a probability from a chat-shaped one."""
+        """The first output: a logit from most cross-encoders, a probability from a chat-shaped one."""
         return self._pooler.pool(pairs)[:, 0]
 
     def _fill(self, template: str, query: Sequence[int], document: Sequence[int]) -> list[int]:
@@ -54,10 +54,10 @@ class LlamaReranker:
 
 
 class _MarkedDocuments:
-    """BERT is trained to tell the document from the query by a second token type, which the engine leaves out.
+    """BERT tells the document from the query by a second token type, which the engine leaves out.
 
-    The engine adds the first type's vector to whatever it is given. Given each of the document's tokens with the
-    difference between the two types already added, it computes what the model was trained on.
+    The engine adds the first type's vector to whatever it is given. So it is given the document's tokens with
+    the difference between the two types already added, and then computes what the model was trained on.
     """
 
     def __init__(self, session: Session, separator: int, difference: Floats) -> None:

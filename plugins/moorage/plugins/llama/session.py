@@ -39,11 +39,11 @@ _STATED_POOLING = {
 class Session:
     """Owns its context and its draft's, but not the weights or the projector, which outlive a resize.
 
-    The engine aborts the process on a batch with more than `n_batch` tokens or `n_outputs_max` rows of logits.
+    The engine aborts the process on a batch of over `n_batch` tokens or `n_outputs_max` rows of logits.
     """
 
     def __init__(self, weights: Weights, layout: Layout, settings: ModelSettings, pooling: int | None = None):
-        """A session with a `pooling` embeds or reranks; one without generates. May raise `OutOfMemoryError`."""
+        """With a `pooling` it embeds or reranks; without, it generates. May raise `OutOfMemoryError`."""
         params = _parameters(layout, settings)
         if pooling is None:
             _size_for_generating(params, layout)
@@ -80,8 +80,8 @@ class Session:
     def decode_media(self, media: Media, sequence: int, position: int) -> int | None:
         """Append an image to a sequence, with no logits. Call it on the decode thread.
 
-        Return the next position, or None if the pool had no room. Then, as after a `MoorageError`, part of the
-        image may be left in the sequence: clear it.
+        Return the next position, or None if the pool had no room. Then, as after a `MoorageError`, part of
+        the image may be left in the sequence: clear it.
         """
         if self.projector is None:
             raise BadRequestError("This model cannot see images.", "Send text only.")
@@ -126,7 +126,7 @@ def flash_attention(settings: ModelSettings) -> int:
 
 
 def _parameters(layout: Layout, settings: ModelSettings) -> llama.llama_context_params:
-    params = llama.llama_context_default_params()
+    params: llama.llama_context_params = llama.llama_context_default_params()
     params.n_threads = params.n_threads_batch = layout.threads
     params.type_k = params.type_v = ggml.type_named(layout.kv_cache)
     params.flash_attn_type = flash_attention(settings)

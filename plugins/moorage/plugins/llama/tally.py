@@ -35,7 +35,7 @@ class Tally:
         return CPU if in_ram else self.id_of_device(ggml.buffer_type_device(buffer_type))
 
     def logged(self, log: str, kind: str) -> Counter[str]:
-        """The buffers of one kind, such as `compute`, that the engine's log tells of. It rounds to 0.01 MiB."""
+        """The buffers of one kind, such as `compute`, in the engine's log, which rounds to 0.01 MiB."""
         sizes = Counter[str]()
         for name, mebibytes in re.findall(rf"(\S+) (?:{kind}) buffer size = +([\d.]+) MiB", log):
             sizes[self.id_of_name(name)] += round(float(mebibytes) * MIB)

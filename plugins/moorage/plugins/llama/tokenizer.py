@@ -1,6 +1,6 @@
 """The model's own tokenizer, over segments.
 
-Special tokens are found here, where it is known whose text spells them. The engine sees only the runs between.
+Special tokens are found here, where it is known whose text spells them. The engine sees only the rest.
 """
 
 import ctypes
@@ -71,7 +71,8 @@ class LlamaTokenizer:
     def _parts(self, segments: Iterable[Plain | Control]) -> Iterator[str | int]:
         """Control tokens are cut out first, so that no text beside one can take a part of it."""
         for is_text, group in groupby(self._split_controls(segments), key=lambda part: isinstance(part, str)):
-            yield from self._added.split("".join(map(str, group))) if is_text else group
+            parts = list(group)
+            yield from self._added.split("".join(map(str, parts))) if is_text else parts
 
     def _split_controls(self, segments: Iterable[Plain | Control]) -> Iterator[str | int]:
         for kind, group in groupby((segment for segment in segments if segment.text), key=type):
@@ -109,7 +110,7 @@ class LlamaTokenizer:
 
     @cached_property
     def _anchor(self) -> str | None:
-        """For a tokenizer that pads only the start of an input: a control token to put before any later run."""
+        """For a tokenizer that pads only the start of an input: a control token to put before later runs."""
         spellings = self._control_spellings.items()
         anchor = next(
             (text for token, text in spellings if text and not self._attributes[token] & _STRIPS), None
@@ -179,7 +180,7 @@ class LlamaTokenizer:
 
 
 def _utf8(text: str) -> bytes:
-    """The engine aborts on bytes that are not UTF-8, so a lone surrogate becomes the replacement character."""
+    """The engine aborts on bytes that are not UTF-8, so a lone surrogate becomes U+FFFD."""
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -79,7 +79,7 @@ class Projector:
         if not mtmd.mtmd_support_vision(self._context):
             return None
         pixels = read_pixels(image.data)
-        rgb = ctypes.cast(pixels.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+        rgb = ctypes.cast(ctypes.c_char_p(pixels.tobytes()), ctypes.POINTER(ctypes.c_uint8))
         bitmap = mtmd.mtmd_bitmap_init(pixels.width, pixels.height, rgb)
         chunks = mtmd.mtmd_input_chunks_init()
         assert bitmap and chunks
@@ -128,7 +128,7 @@ class Projector:
             is_image = mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE
             if is_image and tokens > self._batch and mtmd.mtmd_decode_use_non_causal(self._context, chunk):
                 raise BadRequestError(
-                    f"This model reads an image as {tokens} tokens at once, and its batch holds {self._batch}.",
+                    f"An image is read as {tokens} tokens at once, and the batch holds {self._batch}.",
                     f"Set `batch` and `context` to at least {tokens}.",
                     field="images",
                 )
@@ -178,7 +178,7 @@ def _check_room(sight: Sight) -> None:
 
 
 def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
-    params = mtmd.mtmd_context_params_default()
+    params: mtmd.mtmd_context_params = mtmd.mtmd_context_params_default()
     params.use_gpu = sight.device is not None  # Or it would take the first GPU, whatever the plan said.
     params.device = sight.device
     params.flash_attn_type = flash

@@ -10,7 +10,7 @@ _HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 _DEMOTED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
-"""Control tokens that the engine reclassifies so as to print them. A user must still not be able to type one."""
+"""Control tokens that the engine reclassifies so as to print them. No user may type one, all the same."""
 
 
 class Specials(NamedTuple):

@@ -14,6 +14,7 @@ from moorage.plugins.llama.native import llama
 from moorage.sdk import MoorageError
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+_LONGEST_KEY = 127
 _ASSIGNED = re.compile(r"^load_tensors: layer +\d+ assigned to device (.+), is_swa", re.MULTILINE)
 _UNKNOWN_ARCHITECTURE = re.compile(r"unknown model architecture: '(.*)'")
 
@@ -26,14 +27,28 @@ class Siting(NamedTuple):
     cpu_experts: int = 0
 
 
+class DryVocabulary(NamedTuple):
+    """Building a vocabulary is most of the time that a dry run takes, and only its size bears on memory."""
+
+    architecture: str
+    size: int
+    """0 has the model's own vocabulary built after all: it is tiny, or there is none."""
+
+    def overrides(self) -> "ctypes.Array[llama.llama_model_kv_override]":
+        override, value = llama.llama_model_kv_override, llama.llama_model_kv_override_value
+        size_key = f"{self.architecture}.vocab_size".encode()[:_LONGEST_KEY]
+        return (override * 3)(  # The third is left empty, which ends the list.
+            override(llama.LLAMA_KV_OVERRIDE_TYPE_STR, b"tokenizer.ggml.model", value(val_str=b"none")),
+            override(llama.LLAMA_KV_OVERRIDE_TYPE_INT, size_key, value(val_i64=self.size)),
+        )
+
+
 class _BufferOverride(Structure):
     _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
 
 class Weights:
-    def __init__(
-        self, files: Sequence[str], siting: Siting, *, dry_vocabulary: "DryVocabulary | None" = None
-    ):
+    def __init__(self, files: Sequence[str], siting: Siting, *, dry_vocabulary: DryVocabulary | None = None):
         """With `dry_vocabulary`, nothing is read or allocated: the model can be measured, but not run."""
         self.files = tuple(files)
         self.siting = siting
@@ -74,21 +89,6 @@ class Weights:
         llama.llama_model_free(self.model)
 
 
-class DryVocabulary(NamedTuple):
-    """Building a vocabulary is most of the time that a dry run takes, and only its size bears on memory."""
-
-    architecture: str
-    size: int
-
-    def overrides(self) -> "ctypes.Array[llama.llama_model_kv_override]":
-        entries = (llama.llama_model_kv_override * 3)()  # An empty key ends the list.
-        entries[0].key, entries[0].tag = b"tokenizer.ggml.model", llama.LLAMA_KV_OVERRIDE_TYPE_STR
-        entries[0].value.val_str = b"none"
-        entries[1].key = f"{self.architecture}.vocab_size".encode()[:127]
-        entries[1].tag, entries[1].value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, self.size
-        return entries
-
-
 def _open(files: Sequence[str], siting: Siting, dry: DryVocabulary | None) -> llama.llama_model_p | None:
     params = llama.llama_model_default_params()
     if len(siting.shares) > (most := llama.llama_max_devices()):
@@ -111,7 +111,8 @@ def _open(files: Sequence[str], siting: Siting, dry: DryVocabulary | None) -> ll
         if dry.size:
             params.kv_overrides = dry.overrides()
     paths = (c_char_p * len(files))(*map(os.fsencode, files))
-    return llama.llama_model_load_from_splits(paths, len(files), params)  # type: ignore[arg-type]
+    model: llama.llama_model_p | None = llama.llama_model_load_from_splits(paths, len(files), params)
+    return model
 
 
 def _load_failure(log: engine_log.Transcript, path: str) -> MoorageError:
