@@ -9,25 +9,20 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.overhead import idle_engine
+from benchmarks.overhead.model import write_model
 from benchmarks.peers.client import CHAT, Client
 from benchmarks.peers.workloads import chat
 from moorage.sdk.testing import LiveServer, install_plugin
-from moorage.sdk.testing.hollow import Blueprint, write_hollow
 
 BUDGETS = {1: 0.2, 16: 1.0}
 """Milliseconds a step, by the number of streams."""
 
 
-def write_model(path: Path, vocabulary: int) -> Path:
-    sizes = {"width": 256, "feed_forward": 256, "heads": 4, "kv_heads": 4, "context": 32768}
-    return write_hollow(path, Blueprint(architecture="llama", blocks=1, vocabulary=vocabulary, **sizes))
-
-
-def time_steps(client: Client, timings: Path, streams: int, steps: int, temperature: float) -> list[float]:
+def time_steps(client: Client, timings: Path, streams: int, steps: int) -> list[float]:
     """The milliseconds before each step in which every stream had one token."""
     timings.write_text("")
     with ThreadPoolExecutor(streams) as threads:
-        list(threads.map(lambda n: client.chat(chat(str(n)), steps, temperature=temperature), range(streams)))
+        list(threads.map(lambda n: client.chat(chat(str(n)), steps), range(streams)))
     records = (line.split() for line in timings.read_text().splitlines()[1:])
     return [1000 * float(seconds) for tokens, seconds in records if int(tokens) == streams]
 
@@ -42,7 +37,7 @@ def measure(folder: Path, vocabulary: int, steps: int) -> None:
     with LiveServer(config, folder / "home", env) as server:
         client = Client(urlsplit(server.url).port or 0)
         for streams, budget in BUDGETS.items():
-            times = time_steps(client, timings, streams, steps, 0.8)
+            times = time_steps(client, timings, streams, steps)
             figures = statistics.median(times), statistics.mean(times), statistics.quantiles(times, n=100)[-1]
             cells = [f"{vocabulary:,}", str(streams), *(f"{figure:.3f}" for figure in figures), str(budget)]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -6,6 +6,7 @@ import platform
 import secrets
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +17,7 @@ from benchmarks.peers import programs, report
 from benchmarks.peers.client import BenchmarkError
 from benchmarks.peers.prose import Prose
 from benchmarks.peers.servers import LlamaServer, Moorage, Ollama, Server, Terms
-from benchmarks.peers.workloads import WORKLOADS, Workload
+from benchmarks.peers.workloads import WORKLOADS, Workload, chat
 from moorage.sdk import MoorageError
 
 _FLAGS = (("--spec-type", "ngram-simple"), ("--spec-default",))
@@ -30,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
-    add("--rounds", type=int, default=5, help="measured, after one that warms up")
+    add("--rounds", type=int, default=7, help="the most for each row")
+    add("--row-seconds", type=float, default=45, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags: llama-server with speculation")
     add("--llama-server", type=Path, help="otherwise built from the engine's source")
@@ -56,16 +58,22 @@ def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> I
         yield Ollama(terms, folder / "ollama", arguments.ollama or programs.find_ollama())
 
 
-def measure(workload: Workload, servers: Sequence[Server], rounds: int, seed: str) -> dict[str, list[float]]:
+def measure(workload: Workload, servers: Sequence[Server], arguments: argparse.Namespace) -> report.Figures:
     """The servers take turns, on the same fresh prompts, and each round starts with a different one."""
-    servers = [server for server in servers if workload.generates or " --" not in server.name]
+    servers = [server for server in servers if workload.generates or not server.flags]
+    if workload.warms_up:
+        for server in servers:
+            workload.run(server, Prose(f"{arguments.seed} {workload.key}"))
     figures: dict[str, list[float]] = {server.name: [] for server in servers}
-    for number in range(rounds + 1) if workload.repeats else (1,):
+    deadline = time.monotonic() + arguments.row_seconds
+    for number in range(arguments.rounds if workload.repeats else 1):
         first = number % len(servers)
         for server in (*servers[first:], *servers[:first]):
-            figure = workload.run(server, Prose(f"{seed} {workload.key} {number}"))
-            if number:
-                figures[server.name].append(figure)
+            figures[server.name].append(
+                workload.run(server, Prose(f"{arguments.seed} {workload.key} {number}"))
+            )
+        if time.monotonic() > deadline:
+            break
     return figures
 
 
@@ -85,11 +93,12 @@ def run(arguments: argparse.Namespace) -> None:
         for server in servers:
             running.callback(server.stop)
             server.start()
+            server.client.chat(chat("Hello."), 8)
         print(f"{arguments.model}; {terms.threads} threads, context {terms.context:,}; {describe_machine()}.")
-        print(f"{arguments.rounds} rounds, seed {arguments.seed}.\n\n{report.HEADING}")
+        print(f"Seed {arguments.seed}.\n\n{report.HEADING}")
         for workload in WORKLOADS:
             if not arguments.rows or workload.key in arguments.rows:
-                results[workload.key] = measure(workload, servers, arguments.rounds, arguments.seed)
+                results[workload.key] = measure(workload, servers, arguments)
                 print(report.row(workload, results[workload.key]), flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps({"version": 1, "figures": results}, indent=1))

@@ -10,8 +10,8 @@ Figures = Mapping[str, Sequence[float]]
 
 _AGAINST_FLAGS = 0.95
 HEADING = (
-    "| workload | unit | Moorage | llama-server | Ollama"
-    " | vs llama-server | target | vs its best flags | vs Ollama | short of |\n" + "|---" * 10 + "|"
+    "| workload | unit | rounds | Moorage | llama-server | Ollama"
+    " | vs llama-server | target | vs its best flags | vs Ollama | short of |\n" + "|---" * 11 + "|"
 )
 
 
@@ -23,7 +23,7 @@ def row(workload: Workload, figures: Figures) -> str:
     best = min(plain or flagged[0], *flagged) if flagged else None
     bars = {"target": (plain, workload.target), "best flags": (best, _AGAINST_FLAGS), "Ollama": (ollama, 1)}
     short = [name for name, (ratio, bar) in bars.items() if ratio and bar and round(ratio, 2) < bar]
-    cells = [workload.title, workload.unit]
+    cells = [workload.title, workload.unit, str(len(figures["Moorage"]))]
     cells += [_spread(figures.get(name, ())) for name in ("Moorage", "llama-server", "Ollama")]
     cells += [f"{ratio:.2f}" if ratio else "" for ratio in (plain, workload.target, best, ollama)]
     return f"| {' | '.join([*cells, ', '.join(short)])} |"

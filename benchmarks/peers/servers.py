@@ -75,6 +75,9 @@ class Process:
 
 
 class Server(ABC):
+    flags: Sequence[str] = ()
+    """Those that it has beyond its defaults."""
+
     def __init__(self, name: str, terms: Terms, folder: Path) -> None:
         folder.mkdir(parents=True)
         self.name = name
@@ -130,11 +133,11 @@ class LlamaServer(Server):
     def __init__(self, terms: Terms, folder: Path, program: Path, flags: Sequence[str] = ()) -> None:
         super().__init__(" ".join(["llama-server", *flags]), terms, folder)
         self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", "--offline"]
-        self._flags = flags
+        self.flags = flags
         self._embedding = Process(folder / "embedder.log")
 
     def start(self) -> None:
-        model = ["--model", self.terms.model, "--ctx-size", self.terms.context, "--min-p", 0, *self._flags]
+        model = ["--model", self.terms.model, "--ctx-size", self.terms.context, "--min-p", 0, *self.flags]
         self.process.start([*self._command, *model, "--port", self.client.port], "/health")
 
     def stop(self) -> None:

@@ -42,6 +42,8 @@ class Workload:
     """The least that Moorage should reach, as a multiple of llama-server with its defaults."""
     generates: bool = False
     """Whether llama-server's flags for speculation can matter, and so are tried too."""
+    warms_up: bool = False
+    """Whether its first run loads or builds something, and so is not counted."""
     repeats: bool = True
 
     @property
@@ -110,7 +112,7 @@ def _embeddings(server: Server, prose: Prose) -> float:
 @cache
 def _conversations(server: Server) -> list[list[dict[str, str]]]:
     """Begun in the warm-up, and carried on by every later round."""
-    return [chat("Hello.", Prose(f"conversation {index}").passage(600)) for index in range(2 * SLOTS)]
+    return [chat("Hello.", Prose(f"conversation {index}").passage(500)) for index in range(2 * SLOTS)]
 
 
 def _turns(server: Server, prose: Prose) -> float:
@@ -155,9 +157,7 @@ def _resident(server: Server, prose: Prose) -> float:
 
 def _idle(server: Server, prose: Prose) -> float:
     server.unload()
-    resident = server.process.resident()
-    server.wake()
-    return resident / 2**20
+    return server.process.resident() / 2**20
 
 
 WORKLOADS = (
@@ -169,11 +169,13 @@ WORKLOADS = (
         "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
     ),
     Workload("edit", "a reply that mostly repeats its prompt", "tokens/s", _edit, 1.6, generates=True),
-    Workload("json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True),
-    Workload("turns", "eight long conversations over four slots", "turns/s", _turns, 1.0),
+    Workload(
+        "json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True, warms_up=True
+    ),
+    Workload("turns", "eight long conversations over four slots", "turns/s", _turns, 1.0, warms_up=True),
     Workload("first", "first token, a short prompt", "ms", _first_token),
     Workload("gap", "worst gap while another prompt is read", "ms", _worst_gap),
-    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.25),
+    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.25, warms_up=True),
     Workload("cold", "first token from an unloaded model", "ms", _cold_start),
     Workload("idle", "resident, no model loaded", "MiB", _idle, repeats=False),
 )

@@ -1,13 +1,15 @@
 """Grammars on the real model."""
 
 import json
+from functools import cache
 
 import jsonschema
 import pytest
 
-from moorage.plugins.llama.generation import create_generator
-from moorage.plugins.llama.generation.grammar import grammars_for
+from moorage.plugins.llama.generation.grammar import Grammars
+from moorage.plugins.llama.generation.samplers import Samplers
 from moorage.sdk import BadRequestError, Control, ModelSettings, Text
+from moorage.sdk.batcher import Batcher
 from tests.batcher.paper import Driver
 from tests.engine.loading import load
 
@@ -30,10 +32,15 @@ def model(chat_model):
     loaded.close()
 
 
+@cache
+def samplers_of(model):
+    return Samplers(model.session)
+
+
 def ask(model, grammar, count=60, *, fast_forward=True, **job):
     """Return the call, and the steps that it took."""
     settings = ModelSettings(fast_forward=fast_forward, speculation=False, prefix_cache=False)
-    driver = Driver(create_generator(model.session, settings), model.tokenizer)
+    driver = Driver(Batcher(model.generator.decoder, samplers_of(model).create, settings), model.tokenizer)
     prompt = model.tokenizer.encode([Control("The sky at noon, as JSON:\n")], add_special=False)
     call = driver.start(prompt, count, grammar=grammar, options={"temperature": 0}, **job)
     return call, driver.drain()
@@ -82,8 +89,7 @@ def test_a_grammar_that_cannot_be_compiled_is_refused_before_it_starts(model, gr
 
 
 def test_a_grammar_is_compiled_once_and_each_reply_has_its_own_place_in_it(model):
-    grammars = grammars_for(model.tokenizer)
-    compiled = grammars._compiled.cache_info().misses
+    grammars = Grammars(model.tokenizer)
     first, second = (grammars.constraint('start: "one two three"') for _ in range(2))
     assert first.fast_forward(10) == second.fast_forward(10) != []
-    assert grammars._compiled.cache_info().misses == compiled + 1
+    assert grammars._compiled.cache_info().misses == 1

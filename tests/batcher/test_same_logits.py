@@ -20,7 +20,7 @@ PLAIN = {"prefix_cache": False, "speculation": False, "fast_forward": False}
 
 
 class Scripted:
-    """Says its script, and keeps the logits that it was shown at each length. Every fourth token is forced."""
+    """Says its script, and keeps the logits that it saw at each length. Every fourth token is forced."""
 
     complete = repeatable = False
 
@@ -199,7 +199,7 @@ def test_these_checks_notice_a_window_that_is_cut_back_too_far(tmp_path):
 
 
 class Real(Tiny):
-    """The real model, as it is served. Quantised activations round coarsely, so probabilities are compared."""
+    """The real model, as served. Quantised activations round coarsely, so probabilities are compared."""
 
     tolerance = 0.12
 

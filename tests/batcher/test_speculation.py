@@ -36,6 +36,12 @@ def test_drafts_stop_where_matches_keep_misleading():
     assert time <= 800 * 1.02
 
 
+def test_guesses_fill_the_kernels_tiles():
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, token_cost=0.55, tile=4))
+    driver.run(PASSAGE, 200)
+    assert {step[0] % 4 for step in driver.decoder.steps[1:-1] if step[0] > 1} == {0}
+
+
 def test_a_fuller_batch_guesses_less():
     def guesses_each(streams):
         driver = PaperDriver(PaperDecoder(copycat, sequences=16, outputs=128, context=8192))

@@ -4,8 +4,15 @@ A guess is only ever compared with what the sampler chose by itself, so it canno
 here reads a clock: a seeded request is batched the same way each time, and so is rounded the same way.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from moorage.sdk.batcher.primitives import Traits
+
+_CHECKPOINT_COST = 2.0
+"""In steps: copying a recurrent state out, and then perhaps back in and decoding the right guesses again."""
 
 _LONGEST_MATCH = 24
 _MEMORY = 0.12
@@ -17,29 +24,31 @@ _PRIORS = {3: 0.4, 4: 0.5, 6: 0.6, 10: 0.8, _LONGEST_MATCH: 0.94}
 _BANDS = [max(sum(least <= length for least in _PRIORS) - 1, 0) for length in range(_LONGEST_MATCH + 1)]
 
 
-@dataclass(frozen=True, slots=True)
-class Price:
+class Price(Struct, frozen=True, gc=False):
     """What guessing costs in this step. Times are shares of a step with one token."""
 
-    streams: int
-    token: float
-    """The time that each guess adds."""
-    setup: float = 0.0
-    """The time that guessing at all adds."""
+    traits: Traits
+    batch: int
+    """The tokens that the step has already."""
 
-    def best_length(self, chances: Iterator[float], drafting: float = 0.0) -> int:
-        """How many guesses give the most tokens for the time, if each holds by its chance given the last."""
-        tokens, time = float(self.streams), 1 + self.token * (self.streams - 1)
-        best, best_rate, holds = 0, tokens / time, 1.0
-        time += self.setup
+    def best_length(self, chances: Iterable[float], drafting: float = 0.0) -> int:
+        """How many guesses give the most tokens for the time, if each holds by its chance given the last.
+
+        `drafting` is the time that it takes to make each guess.
+        """
+        cost, tile = self.traits.token_cost, self.traits.tile
+        fixed = 1 - cost + (_CHECKPOINT_COST if self.traits.memory == "recurrent" else 0)
+        tokens, holds = float(self.batch), 1.0
+        best, best_rate = 0, tokens / (1 - cost + cost * self.batch)
         for length, chance in enumerate(chances, 1):
             holds *= chance
-            if holds <= best_rate * (self.token + drafting):
+            if holds <= best_rate * (cost + drafting) / tile:
                 break
             tokens += holds
-            time += self.token + drafting
-            if tokens / time > best_rate:
-                best, best_rate = length, tokens / time
+            tiled = math.ceil((self.batch + length) / tile) * tile
+            rate = tokens / (fixed + cost * tiled + drafting * length)
+            if rate > best_rate:
+                best, best_rate = length, rate
         return best
 
 

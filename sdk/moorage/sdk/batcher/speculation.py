@@ -11,9 +11,6 @@ from moorage.sdk.batcher.primitives import Decoder
 from moorage.sdk.batcher.steps import Turn
 from moorage.sdk.batcher.tokens import common_prefix
 
-_CHECKPOINT_COST = 2.0
-"""In steps: copying a recurrent state out, and then perhaps back in and decoding the right guesses again."""
-
 
 class Speculator:
     """Guesses from the request's own tokens, or from the draft model if there is one and it does better."""
@@ -25,8 +22,6 @@ class Speculator:
         self._traits = traits = decoder.traits
         self._draft = DraftModel(draft, traits.vocabulary) if draft else None
         self._recurrent = traits.memory == "recurrent"
-        setup = _CHECKPOINT_COST if self._recurrent else 0.0
-        self._prices = [Price(streams, traits.token_cost, setup) for streams in range(traits.sequences + 1)]
 
     def seated(self, seat: Seat) -> None:
         if self._draft:
@@ -34,8 +29,9 @@ class Speculator:
 
     def extend(self, turns: Sequence[Turn]) -> None:
         """Add guesses to a step in which every turn samples, sharing out the rows that are left."""
-        traits, price = self._traits, self._prices[len(turns)]
-        spare = min(traits.outputs - len(turns), traits.batch - sum(len(turn.tokens) for turn in turns))
+        traits = self._traits
+        price = Price(traits, sum(len(turn.tokens) for turn in turns))
+        spare = min(traits.outputs - len(turns), traits.batch - price.batch)
         for index, turn in enumerate(turns):
             limit = min(spare // (len(turns) - index), turn.seat.request.room - 1)
             # A recurrent model decodes again what it had to take back; that must not pile up.
@@ -44,6 +40,7 @@ class Speculator:
             if guesses := self._guess(turn.seat, limit, price):
                 turn.guesses = guesses
                 spare -= len(guesses)
+                price = Price(traits, price.batch + len(guesses))
                 if self._recurrent:
                     turn.checkpoint = self._decoder.checkpoint(turn.seat.slot.sequence, sys.maxsize)
 

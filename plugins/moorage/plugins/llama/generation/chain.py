@@ -15,6 +15,7 @@ from moorage.sdk import Floats
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _GROUPS = 512
+_LOWEST = np.finfo(np.float32).min
 _MIROSTAT_ESTIMATE = 100
 """How many tokens Mirostat 1 estimates the distribution's slope from."""
 
@@ -28,7 +29,7 @@ class Chain:
         weakref.finalize(self, llama.llama_sampler_free, self._native)
         for link in _links(recipe, vocabulary):
             llama.llama_sampler_chain_add(self._native, link)
-        self._array = llama.llama_token_data_array()
+        self._array: Any = llama.llama_token_data_array()
         self._reference: Any = ctypes.byref(self._array)
         self._allocate(0)
 
@@ -59,13 +60,12 @@ def contenders(logits: Floats, top_k: int) -> NDArray[np.intp]:
     The vocabulary is dealt into groups. At least k tokens reach the k-th highest of the groups' maxima, so
     nothing below it can be among the best k. That takes two vectorised passes, and no sort of the whole.
     """
-    depth = len(logits) // _GROUPS
+    depth, bar = len(logits) // _GROUPS, _LOWEST
     if depth and 0 < top_k <= _GROUPS:
         maxima = logits[: depth * _GROUPS].reshape(depth, _GROUPS).max(axis=0)
         maxima.partition(-top_k)
-        if (bar := maxima[-top_k]) > -np.inf:
-            return (logits >= bar).nonzero()[0]
-    return (logits > -np.inf).nonzero()[0]
+        bar = max(bar, maxima[-top_k])
+    return (logits >= bar).nonzero()[0]
 
 
 def _links(recipe: Recipe, vocabulary: int) -> Iterator[Any]:

@@ -51,7 +51,9 @@ class LlamaDecoder:
         self._positions = [0] * session.parallel
         """Of each sequence's next token."""
         self._lags: list[Lags] = [()] * session.parallel
-        self._no_rows = np.empty((0, session.n_vocab), np.float32)
+        self._address = 0
+        self._rows: Floats = np.empty((0, session.n_vocab), np.float32)
+        """A view of the engine's buffer of logits, which is at `_address`."""
 
     def decode(self, spans: Sequence[Span]) -> Floats | None:
         rows = self._batch.fill(spans, self._positions)
@@ -62,13 +64,7 @@ class LlamaDecoder:
             raise MoorageError(f"The engine failed to decode (status {status}).", "Run `moorage doctor`.")
         for span in spans:
             self._positions[span.sequence] += len(span.tokens)
-        if not rows:
-            return self._no_rows
-        first: Any = llama.llama_get_logits(self._context)
-        logits = (ctypes.c_float * (rows * self.traits.vocabulary)).from_address(
-            ctypes.addressof(first.contents)
-        )
-        return np.frombuffer(logits, np.float32).reshape(rows, -1)
+        return self._logits(rows)
 
     def decode_media(self, sequence: int, media: Media) -> bool:
         length = self._length(sequence) + media.tokens
@@ -125,6 +121,16 @@ class LlamaDecoder:
         copy = cast(_Copy, state)
         self._positions[sequence], self._lags[sequence] = copy.position, copy.lags
         return self._write(sequence, copy, _WHOLE)
+
+    def _logits(self, rows: int) -> Floats:
+        """The buffer seldom moves, and making a view of it is dear beside the rest of a step."""
+        if rows:
+            first: Any = llama.llama_get_logits(self._context)
+            address = ctypes.addressof(first.contents)
+            if address != self._address or rows > len(self._rows):
+                self._address = address
+                self._rows = np.ctypeslib.as_array(first, (rows, self.traits.vocabulary))
+        return self._rows[:rows]
 
     def _length(self, sequence: int) -> int:
         lags = self._lags[sequence]

@@ -12,6 +12,9 @@ _SPECIAL = b"\xff"
 """Marks for llguidance a token that no text can spell."""
 _LEAD_IN = "\x02"
 """Merges with nothing, and takes the space that some tokenizers put before a text."""
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
+"""For each byte of a mask, what to add to its eight logits."""
 _LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply, and is logged.
 
 
@@ -29,7 +32,7 @@ class Constraint:
         """Rule out every token that the grammar does not allow next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool), -np.inf)
+        logits += _BIASES.take(bits, axis=0).ravel()[: len(logits)]
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -49,7 +52,10 @@ class Constraint:
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, and keeps the latest. Any thread may use it."""
+    """Compiles grammars for one vocabulary, and keeps the latest. Any thread may use it.
+
+    Indexing the vocabulary takes up to a second.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         ends = sorted(tokenizer.vocabulary.ends)
@@ -71,12 +77,6 @@ class Grammars:
         if matcher.is_error():
             raise _unusable(matcher)
         return matcher
-
-
-@lru_cache(maxsize=1)
-def grammars_for(tokenizer: Tokenizer) -> Grammars:
-    """Indexing a vocabulary takes up to a second, so it waits for a grammar, and outlives a resize."""
-    return Grammars(tokenizer)
 
 
 class _Spelling:

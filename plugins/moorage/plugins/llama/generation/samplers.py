@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from moorage.plugins.llama.session import Session
 from moorage.sdk import BadRequestError, Floats, Job, MoorageError
 
 if TYPE_CHECKING:
-    from moorage.plugins.llama.generation.grammar import Constraint
+    from moorage.plugins.llama.generation.grammar import Constraint, Grammars
 
 
 class LlamaSampler:
@@ -74,6 +75,8 @@ class Samplers:
         self._vocabulary = session.n_vocab
         self._context = session.n_ctx
         self._suppressed = dict.fromkeys(_suppressed_tokens(session), -math.inf)
+        self._grammars: Grammars | None = None
+        self._indexing = threading.Lock()
 
     def create(self, job: Job) -> LlamaSampler:
         recipe = self._recipe.under(job.options)
@@ -82,7 +85,7 @@ class Samplers:
             penalties = Penalties(
                 recipe, [item for item in job.prompt if isinstance(item, int)], self._context
             )
-        return LlamaSampler(recipe, self._vocabulary, self._biases(job), penalties, _constraint(job))
+        return LlamaSampler(recipe, self._vocabulary, self._biases(job), penalties, self._constraint(job))
 
     def _biases(self, job: Job) -> dict[int, float]:
         biases = job.options.logit_bias or {}
@@ -95,13 +98,15 @@ class Samplers:
                 )
         return biases | self._suppressed
 
+    def _constraint(self, job: Job) -> "Constraint | None":
+        if job.grammar is None:
+            return None
+        with self._indexing:
+            if self._grammars is None:
+                from moorage.plugins.llama.generation.grammar import Grammars  # Most runners never need it.
 
-def _constraint(job: Job) -> "Constraint | None":
-    if job.grammar is None:
-        return None
-    from moorage.plugins.llama.generation.grammar import grammars_for  # Most runners never need llguidance.
-
-    return grammars_for(job.tokenizer).constraint(job.grammar)
+                self._grammars = Grammars(job.tokenizer)
+        return self._grammars.constraint(job.grammar)
 
 
 def _suppressed_tokens(session: Session) -> list[int]:

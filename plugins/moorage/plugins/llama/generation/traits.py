@@ -4,7 +4,12 @@ from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
 from moorage.sdk.batcher import Memory, Traits
 
-_CPU_TOKEN_COST = 0.3
+_CPU_TOKEN_COST, _CPU_TILE = 0.55, 4
+"""As measured on two x86 cores, which arithmetic limits. More cores wait for memory, and do better."""
+
+_EXPERTS_TOKEN_COST = 0.4
+"""On a GPU. Each further token wakes further experts, whose weights must be read too."""
+
 _GPU_TOKEN_COST = 0.1
 """A GPU reads the weights once for a few tokens at almost no further cost. This leaves a wide margin."""
 
@@ -19,6 +24,7 @@ def describe(session: Session, target: Session | None = None) -> Traits:
         step_cost = max(
             _LEAST_STEP_COST, llama.llama_model_size(session.model) / llama.llama_model_size(target.model)
         )
+    token_cost, tile = _costs(session)
     return Traits(
         sequences=session.parallel,
         context=session.n_ctx,
@@ -28,21 +34,23 @@ def describe(session: Session, target: Session | None = None) -> Traits:
         vocabulary=session.n_vocab,
         memory=_memory(session),
         step_cost=step_cost,
-        token_cost=_GPU_TOKEN_COST if _is_on_gpus(session) and not _has_experts(session) else _CPU_TOKEN_COST,
+        token_cost=token_cost,
+        tile=tile,
     )
+
+
+def _costs(session: Session) -> tuple[float, int]:
+    """Fixed figures that err on the dear side: guessing then gains less than it might, but does not lose."""
+    layout = session.layout
+    if layout.cpu_experts or sum(share.layers for share in layout.gpus) <= llama.llama_model_n_layer(
+        session.model
+    ):
+        return _CPU_TOKEN_COST, _CPU_TILE
+    experts = session.metadata.get(f"{session.metadata.get('general.architecture')}.expert_count", "0")
+    return _GPU_TOKEN_COST if experts == "0" else _EXPERTS_TOKEN_COST, 1
 
 
 def _memory(session: Session) -> Memory:
     if llama.llama_model_is_recurrent(session.model) or llama.llama_model_is_hybrid(session.model):
         return "recurrent"
     return "window" if llama.llama_model_n_swa(session.model) else "full"
-
-
-def _is_on_gpus(session: Session) -> bool:
-    return sum(share.layers for share in session.layout.gpus) > llama.llama_model_n_layer(session.model)
-
-
-def _has_experts(session: Session) -> bool:
-    """Each further token then wakes further experts, so a batch is no longer nearly free."""
-    architecture = session.metadata.get("general.architecture")
-    return session.metadata.get(f"{architecture}.expert_count", "0") != "0"

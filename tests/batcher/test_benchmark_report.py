@@ -1,0 +1,26 @@
+"""The benchmark's arithmetic. Nothing here is timed."""
+
+from benchmarks.peers.report import row
+from benchmarks.peers.workloads import WORKLOADS
+
+BY_KEY = {workload.key: workload for workload in WORKLOADS}
+
+
+def cells(key, figures):
+    return [cell.strip() for cell in row(BY_KEY[key], figures).split("|")[4:-1]]
+
+
+def test_rates_are_compared_round_by_round_and_a_shortfall_is_named():
+    figures = {
+        "Moorage": [30, 60, 45],
+        "llama-server": [20, 40, 10],
+        "llama-server --spec-default": [40, 80, 60],
+        "llama-server --spec-type ngram-simple": [30, 60, 45],
+        "Ollama": [10, 20, 15],
+    }
+    want = ["45 ±33%", "20 ±75%", "15 ±33%", "1.50", "1.60", "0.75", "3.00", "target, best flags"]
+    assert cells("edit", figures) == want
+
+
+def test_for_a_time_less_is_better():
+    assert cells("cold", {"Moorage": [400], "Ollama": [800]}) == ["400", "", "800", "", "", "", "2.00", ""]
