@@ -122,6 +122,7 @@ def test_every_fault_is_listed_with_its_line(refusal):
         ('[models.a]\nsource = "C:\\models"', "single quotes"),
         ("[models.qwen3:8b]", "Put the name in quotes"),
         ("server:\n  listen: a", "the file is TOML"),
+        ("```toml\n[server]\n```", "Markdown fences"),
         ("[server]\n[server]", "once"),
         ("[server]\nhosts = [", "quotes and brackets"),
     ],

@@ -20,6 +20,7 @@ P40 = card("Tesla P40", "6.1", 23.7, 346)
 M6000 = card("Quadro M6000", "5.2", 23.8, 317)
 T4 = card("Tesla T4", "7.5", 14.5, 320)
 SMALL = card("Small", "7.5", 7.7)
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 
 
 @pytest.fixture
@@ -27,6 +28,9 @@ def machine(rig, serve, hollow, large_host):
     """Start a server on some cards."""
     gemma = f"source = {hollow['gemma3-27b']}, projector = {hollow['projector']}, context = 40000"
     models = f"""
+        [plugins]
+        disable = ["registry"]  # a name that is missing must not be looked up on the network
+
         [models]
         llama = {{ source = {hollow["llama-70b"]} }}
         qwen2 = {{ source = {hollow["qwen2-32b"]} }}
@@ -117,6 +121,16 @@ def test_the_output_layer_and_the_projector_find_room_and_vision_can_be_left_out
     assert (with_it - without) / MIB == pytest.approx(810, abs=20)
 
 
+def test_with_vision_left_out_an_image_is_refused_and_text_is_served(serve, chat_model, hollow):
+    files = f"source = {json.dumps(str(chat_model))}\nprojector = {hollow['projector']}"
+    server = serve(f"[models.blind]\n{files}\nvision = false\ncontext = 256\nthreads = 1")
+    body = {"model": "blind", "prompt": "Hello", "stream": False, "options": {"num_predict": 1}}
+    refused = server.http.post("/api/generate", json=body | {"images": [PIXEL]})
+    assert refused.status_code == 400
+    assert "vision" in refused.json()["error"]
+    assert server.http.post("/api/generate", json=body).status_code == 200
+
+
 @pytest.mark.slow
 def test_a_sliding_window_is_counted_layer_by_layer(machine):
     server = machine(RTX_5090)
@@ -171,7 +185,7 @@ def test_the_command_draws_a_bar_for_each_device_and_passes_errors_on(machine):
     assert title == "cuda:0  Small, 8.0 GiB, backend cuda: 26 layers"
     assert list(dict.fromkeys(bar.strip())) == list("█▓▒·░")
     assert all(part in legend for part in ("weights", "KV", "compute", "free"))
-    assert 'kv_cache = "q4_0" puts 33 of 33 layers on GPUs' in shown.stdout
+    assert 'kv_cache = "q8_0" puts 33 of 33 layers on GPUs' in shown.stdout
 
     missing = server.cli("plan", "not a [name]")
     assert (missing.returncode, missing.stdout) == (1, "")

@@ -188,3 +188,8 @@ def test_sixteen_small_cards_take_few_dry_runs():
     plan = model.plan(*(card(str(i), 4.8 + i / 100) for i in range(16)))
     assert (plan.placement.gpu_layers, len(plan.layout.gpus)) == (81, 13)
     assert len(model.dry_runs) < 30
+
+
+def test_a_projector_takes_a_gap_that_no_layer_would_fit():
+    plan = PaperModel(weights=(2 * GIB,) * 8, projector=GIB).plan(card("a", 9))
+    assert (plan.placement.gpu_layers, plan.layout.projector) == (3, "a")

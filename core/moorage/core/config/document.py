@@ -25,6 +25,7 @@ _SLIPS = (  # what a line that does not parse looks like, and what its author pr
     ),
     (r'=\s*\[?\s*"[^"]*\\', "Put a Windows path in single quotes, so that its backslashes stay as they are."),
     (r"^\s*\[models\.[^\"']*[:/ ].*\]", 'Put the name in quotes, as in [models."qwen3:8b"].'),
+    (r"^\s*```", "Remove the Markdown fences that were copied with it."),
     (r"^\s*(;|//)", "Start a comment with #."),
     (r"^\s*[\w.-]+\s*:", "Write key = value: the file is TOML."),
     (r"=\s*(?!true|false)(?i:true|false|yes|no|on|off)\s*(#|$)", "Write true or false, in lower case."),

@@ -18,7 +18,8 @@ from moorage.core.types.extensions import Manifest
 Schema = dict[str, Any]
 
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
-_SPELLINGS = {  # looser than the parsers, so that an editor never rejects a file that Moorage reads
+# Looser than the parsers, so that an editor does not reject a quantity that Moorage reads.
+_SPELLINGS: dict[str, Schema] = {
     "bytes": {"type": ["integer", "string"], "minimum": 0, "pattern": rf"^\s*{_NUMBER}"},
     "count": {"type": ["integer", "string"], "minimum": 1, "pattern": rf"^\s*{_NUMBER}"},
     "seconds": {"type": ["number", "string"]},

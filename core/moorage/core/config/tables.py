@@ -24,7 +24,7 @@ from moorage.core.types.settings import (
 Tables = dict[str, Any]
 
 
-class File(Settings, kw_only=True):
+class File(Settings, frozen=True, kw_only=True):
     """The top of the file."""
 
     server: ServerSettings = ServerSettings()

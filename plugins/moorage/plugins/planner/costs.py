@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from moorage.plugins.planner.budget import Rooms
-from moorage.sdk import DeviceUse, Placement, Share
+from moorage.sdk import MIB, DeviceUse, Placement, Share
 
 Shares = tuple[Share, ...]
 
@@ -68,10 +68,19 @@ class Costs:
             seen[share.device] = max(overhead, seen.get(share.device, overhead))
             start = end
 
-    def slack(self, rooms: Rooms, layers: int) -> int:
-        """What would be left if layers could be cut anywhere. Below zero, they certainly do not fit."""
+    def might_hold(self, rooms: Rooms, layers: int) -> bool:
+        """Whether the top `layers` would fit if they could be cut anywhere."""
         spare = (room - self._overhead(card, self._role(card, rooms, layers)) for card, room in rooms.items())
-        return sum(max(size, 0) for size in spare) - self._span(0, layers)
+        return sum(max(size, 0) for size in spare) >= self._span(0, layers)
+
+    def slack(self, rooms: Rooms, layers: int) -> int:
+        """About how much less the cards could do with, together; below zero, how much more they need."""
+
+        def too_much(loss: int) -> bool:
+            return count(self.pack({card: room - loss for card, room in rooms.items()}, layers)) < layers
+
+        losses = range(-2 * self._span(0, layers), max(rooms.values()) + MIB, MIB)  # of each card
+        return losses[max(bisect.bisect_left(losses, True, key=too_much) - 1, 0)] * len(rooms)
 
     def pack(self, rooms: Rooms, layers: int) -> Shares:
         """Give each card as many of the top `layers` as it seems to hold. They may not all find a place."""

@@ -46,8 +46,12 @@ def show_plan(model: str, placement: Placement, fits: bool, devices: Sequence[De
 
 
 def _headline(model: str, placement: Placement, fits: bool) -> Text:
-    whole = placement.gpu_layers == placement.layers and not placement.cpu_experts
-    verdict = ("fits", "green" if whole else "yellow") if fits else ("does not fit", "red")
+    if not fits:
+        verdict = "does not fit", "red"
+    elif placement.gpu_layers == placement.layers and not placement.cpu_experts:
+        verdict = "fits", "green"
+    else:
+        verdict = "fits, partly on the CPU" if placement.gpu_layers else "fits on the CPU", "yellow"
     facts = f"{placement.gpu_layers} of {placement.layers} layers on GPUs, context {placement.context:,}"
     return Text.assemble((model, "bold"), " ", verdict, f": {facts}", " (an estimate)" * placement.estimated)
 

@@ -44,7 +44,9 @@ def _layers(search: Search, base: Layout, layout: Layout) -> Iterator[str]:
             "Remove it to allow all."
         )
     if search.wanted and not search.budget.offered:
-        yield "No GPU is available to this model, so it is all on the CPU. `moorage doctor` says why."
+        settings = search.demand.settings
+        narrowed = "Check its `devices` and `backend`. " if settings.devices or settings.backend else ""
+        yield f"No GPU is available to this model. {narrowed}`moorage doctor` shows what this machine has."
     elif search.uses_gpus and placed < search.wanted:
         yield f"Only {placed} of {layers} layers fit on GPUs. {_shortfall(search, base)}"
 
@@ -73,7 +75,7 @@ def _projector(search: Search, layout: Layout) -> Iterator[str]:
 def _shortfall(search: Search, base: Layout) -> str:
     """How far the cards are from holding everything, and which part of the model is to blame."""
     budget = search.budget
-    [need] = [use for use in search.survey(base).devices if use.id != CPU]
+    need = max(search.survey(base).devices, key=lambda use: use.layers if use.id != CPU else -1)
     room = sum(map(budget.room, budget.cards))
     sizes = (
         f"It needs {format_bytes(need.total_bytes)} ({format_bytes(need.weights_bytes)} of weights, "

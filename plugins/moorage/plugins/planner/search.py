@@ -28,6 +28,7 @@ class Search:
         """How many layers should go on GPUs."""
         self._weights: dict[int, Curve] = defaultdict(Curve)
         self._splitters: dict[Layout, Splitter] = {}
+        self._projector_bytes: int | None = None
 
     @property
     def uses_gpus(self) -> bool:
@@ -41,62 +42,67 @@ class Search:
     def all_layers(self, base: Layout) -> Trial:
         """Every wanted layer on GPUs. The projector joins them if it can."""
         self.survey(base)
-        splitter = self._splitter(base)
         found = next(self._layouts(base), None)
-        slack = splitter.slack(self.budget.rooms(self.budget.cards), self.wanted)
+        slack = self._splitter(base).costs.slack(self.budget.rooms(self.budget.cards), self.wanted)
         return Trial(found, slack)
 
     def whole(self, base: Layout) -> Trial:
         """Every wanted layer on GPUs, and the projector too."""
         layout, slack = self.all_layers(base)
-        if layout is None or layout.projector is None:
+        if base.projector is None:
             return Trial(layout, slack)
-        slack -= self.projector_bytes(layout)
-        return Trial(None if layout.projector == CPU else layout, slack)
+        return Trial(
+            layout if layout and layout.projector != CPU else None, slack - self.projector_bytes(base)
+        )
 
     def most_layers(self, base: Layout) -> Layout:
         """As many layers as the cards hold, for a model that they do not hold whole."""
         shares = self._splitter(base).most(self.budget.rooms(self.budget.cards), self.wanted - 1)
-        return structs.replace(base, gpus=shares)
+        return self._place_projector(structs.replace(base, gpus=shares), movable=()) if shares else base
 
     def projector_bytes(self, layout: Layout) -> int:
-        """What the projector would take on a card."""
-        card = layout.gpus[-1].device
-        seeing, blind = (self.measure(structs.replace(layout, projector=place)) for place in (card, None))
-        return seeing.bytes_by_device.get(card, 0) - blind.bytes_by_device.get(card, 0)
+        """What the projector would take on a card. Any one context shows that."""
+        if self._projector_bytes is None:
+            card = next(
+                (card for card in self.budget.cards if card.kind != "remote"), self.budget.cards[0]
+            ).id
+            blind = structs.replace(layout, gpus=(Share(card, self.wanted),), projector=None)
+            seeing = structs.replace(blind, projector=card)
+            self._projector_bytes = self.measure(seeing).gpu_bytes - self.measure(blind).gpu_bytes
+        return self._projector_bytes
 
     def _layouts(self, base: Layout) -> Iterator[Layout]:
         """Layouts that hold every wanted layer, best first."""
         splitter, too_small = self._splitter(base), list[Rooms]()
         for team in self.budget.teams():
             rooms = self.budget.rooms(team)
-            if splitter.slack(rooms, self.wanted) < 0 or any(_within(rooms, other) for other in too_small):
+            if any(_within(rooms, other) for other in too_small):
                 continue
             shares = splitter.hold(rooms, self.wanted, slowest(team))
             if shares is None:
                 too_small.append(rooms)
             elif not self._overdraws_host(layout := structs.replace(base, gpus=shares), team):
-                yield self._place_projector(layout, team) if base.projector else layout
+                yield self._place_projector(layout, movable=team)
 
     def _overdraws_host(self, layout: Layout, team: Sequence[Device]) -> bool:
         """Whether RAM is too short for an integrated GPU's part, so that other cards might do better."""
         shares_ram = any(card.kind == "integrated" for card in team)
         return shares_ram and self.budget.host_slack(self.measure(layout)) < 0
 
-    def _place_projector(self, layout: Layout, team: Sequence[Device]) -> Layout:
-        """On a card in use, moving layers aside if need be; else on another card; else on the CPU."""
+    def _place_projector(self, layout: Layout, movable: Sequence[Device]) -> Layout:
+        """On a card in use, moving layers among `movable` if need be; else on another; else on the CPU."""
+        if layout.projector is None:
+            return layout
         splitter, size = self._splitter(layout), self.projector_bytes(layout)
         used = splitter.measure(layout.gpus).bytes_by_device
-        local = [card for card in self.budget.cards if card.kind != "remote"]
-        local.sort(key=lambda card: (card not in team, used.get(card.id, 0) - self.budget.room(card)))
-        for card in local:
-            rooms = self.budget.rooms(team)
-            if card in team and used.get(card.id, 0) + size > rooms[card.id]:
-                rooms[card.id] -= size
-                shares = splitter.hold(rooms, self.wanted, slowest(team))
-            else:
-                shares = layout.gpus if size <= self.budget.room(card) else None
-            if shares and self._fits_cards(moved := structs.replace(layout, gpus=shares, projector=card.id)):
+        local = (card for card in self.budget.cards if card.kind != "remote")
+        spare = {card.id: self.budget.room(card) - used.get(card.id, 0) for card in local}
+        for card in sorted(spare, key=lambda card: (card not in layout.device_ids, -spare[card])):
+            shares = layout.gpus if size <= spare[card] else None
+            if shares is None and any(card == each.id for each in movable):
+                rooms = self.budget.rooms(movable)
+                shares = splitter.hold(rooms | {card: rooms[card] - size}, self.wanted, slowest(movable))
+            if shares and self._fits_cards(moved := structs.replace(layout, gpus=shares, projector=card)):
                 return moved
         return layout
 

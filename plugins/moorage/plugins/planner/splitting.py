@@ -14,27 +14,24 @@ _MAX_ROUNDS = 24  # each round learns something; a handful is usual
 class Splitter:
     def __init__(self, base: Layout, costs: Costs, measure: Measure) -> None:
         self._base = base
-        self._costs = costs
+        self.costs = costs
         self._measure = measure
         self._tried: dict[Shares, Placement] = {}
 
     def measure(self, shares: Shares) -> Placement:
         if shares not in self._tried:
             self._tried[shares] = self._measure(structs.replace(self._base, gpus=shares))
-            self._costs.learn(shares, self._tried[shares])
+            self.costs.learn(shares, self._tried[shares])
         return self._tried[shares]
-
-    def slack(self, rooms: Rooms, layers: int) -> int:
-        return self._costs.slack(rooms, layers)
 
     def hold(self, rooms: Rooms, layers: int, flexible: Collection[str]) -> Shares | None:
         """A split that puts all of the top `layers` on these cards, if there is one."""
         for _ in range(_MAX_ROUNDS):
-            if self.slack(rooms, layers) < 0:
+            if not self.costs.might_hold(rooms, layers):
                 return None
-            packed = self._costs.pack(rooms, layers)
+            packed = self.costs.pack(rooms, layers)
             if count(packed) == layers:
-                guesses = [self._costs.spread(rooms, layers, flexible)]
+                guesses = [self.costs.spread(rooms, layers, flexible)]
             else:  # a near miss, which may be no more than an error of interpolation
                 guesses = [_stretch(shares, rooms, layers) for shares in (packed, _one_more(packed, rooms))]
             guess = next((g for g in guesses if g not in self._tried or self._fits(g, rooms)), None)
@@ -45,7 +42,7 @@ class Splitter:
     def most(self, rooms: Rooms, limit: int) -> Shares:
         """The split with the most layers, up to `limit`, that these cards hold. It may be empty."""
         for _ in range(_MAX_ROUNDS):
-            packed = self._costs.pack(rooms, limit)
+            packed = self.costs.pack(rooms, limit)
             best = self._best_tried(rooms, limit)
             guesses = (packed, _one_more(packed, rooms), _one_more(best, rooms))
             fresh = [g for g in guesses if g not in self._tried and count(best) < count(g) <= limit]
