@@ -1,5 +1,6 @@
 """A stored model's parameters, and the Modelfile that would make it again."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,5 +55,6 @@ def _parameters(options: Options) -> list[tuple[str, object]]:
 
 
 def _quoted(text: str) -> str:
-    is_bare = text and text == text.strip() and text.isprintable() and text[0] not in "\"'“"
-    return text if is_bare else f'"""{text}"""'
+    if re.fullmatch(r"[\w/<\[-]\S*", text):
+        return text
+    return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'

@@ -44,7 +44,7 @@ async def gguf_files(repository: Repository) -> tuple[list[Remote], Remote | Non
 async def checkpoint_files(
     repository: Repository, folder: Path
 ) -> tuple[convert.Checkpoint, list[Remote], str]:
-    """The checkpoint's small files, fetched into `folder`; its weights; and the quantisation to make of them."""
+    """The checkpoint's small files, fetched into `folder`; its weights; and the quantisation to make."""
     needed = sorted(filter(convert.is_needed, repository.files))
     weights = [path for path in needed if path.endswith(".safetensors")]
     if not weights or "config.json" not in needed:

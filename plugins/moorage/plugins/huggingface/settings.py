@@ -6,7 +6,7 @@ from pathlib import Path
 from moorage.sdk import Config, FilePath, Settings
 
 
-class HubSettings(Settings, kw_only=True):
+class HubSettings(Settings, frozen=True, kw_only=True):
     endpoint: str | None = None
     """A mirror of the hub."""
     cache: FilePath | None = None

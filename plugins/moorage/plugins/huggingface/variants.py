@@ -54,7 +54,7 @@ def variants(paths: Collection[str]) -> list[Variant]:
 
 
 def choose(name: Name, choices: list[Variant]) -> Variant:
-    """The variant that the tag names, by quantisation or file; for `latest`, the usual trade of size and quality."""
+    """The variant that the tag names, by quantisation or file; for `latest`, the most usual one."""
     wanted = name.tag.upper().removesuffix(".GGUF")
     if name.tag.lower() == DEFAULT_TAG:
         return min(choices, key=lambda choice: (_rank(choice.files[0], _PREFERRED), len(choice.stem)))

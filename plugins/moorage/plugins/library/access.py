@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -29,17 +30,11 @@ class _Listing(msgspec.Struct):
 @contextlib.asynccontextmanager
 async def open_library(invocation: Invocation, *, local: bool = False) -> AsyncIterator["Direct | Served"]:
     """A server with the same store is left out of it: the store is safe to share, and has no `pull_hosts`."""
+    ours = Shelf.own(invocation.config).identity()
     async with invocation.server() as server:
-        if (
-            server
-            and not local
-            and await _store_of(server) not in (None, Shelf.own(invocation.config).identity())
-        ):
-            try:
-                yield Served(server)
-            except httpx.HTTPError as error:
-                cause = f"The connection to the server at {server.base_url} failed: {error or type(error).__name__}."
-                raise MoorageError(cause, "See its log, and try again.") from error
+        if server and not local and await _store_of(server) not in (None, ours):
+            print(f"Using the models of the server at {server.base_url}", file=sys.stderr)
+            yield Served(server)
         else:
             async with invocation.host() as host:
                 yield Direct(host, invocation.caller, server)

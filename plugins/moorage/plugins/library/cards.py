@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage.sdk import Model, ModelDetails, Options, Problem, format_bytes, modelfile
+from moorage.sdk.gguf import read_header
+from moorage.sdk.terminal import print_table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _AGES = (("year", 365 * 86400), ("month", 30 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60))
@@ -26,7 +28,7 @@ class Card(Struct, frozen=True, kw_only=True):
         return cls(**{field: getattr(model, field) for field in cls.__struct_fields__})
 
 
-class FullCard(Card, kw_only=True):
+class FullCard(Card, frozen=True, kw_only=True):
     projector: str | None
     adapters: tuple[str, ...]
     draft: str | None
@@ -39,18 +41,20 @@ class FullCard(Card, kw_only=True):
     @classmethod
     def of(cls, model: Model) -> "FullCard":
         """Reads the header, for a template that is in the weights."""
-        from moorage.sdk.gguf import read_header
-
-        template = model.settings.template or model.template or ""
-        is_readable = model.details.format == "gguf" and model.details.family
-        derived = {
-            "options": model.settings.options.over(model.options),
-            "template": template
-            or (read_header(model.files[0]).text("tokenizer.chat_template") if is_readable else ""),
-            "modelfile": modelfile.render(model),
-        }
-        copied = {field: getattr(model, field) for field in cls.__struct_fields__ if field not in derived}
-        return cls(**copied, **derived)
+        template = model.settings.template or model.template
+        if template is None and model.details.format == "gguf" and model.details.family:
+            template = read_header(model.files[0]).text("tokenizer.chat_template")
+        return cls(
+            **structs.asdict(Card.of(model)),
+            projector=model.projector,
+            adapters=model.adapters,
+            draft=model.draft,
+            options=model.settings.options.over(model.options),
+            system=model.system,
+            template=template or "",
+            license=model.license,
+            modelfile=modelfile.render(model),
+        )
 
 
 def printable(text: str) -> str:
@@ -58,15 +62,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def listing(cards: Sequence[Card]) -> Iterator[str]:
-    rows = [("NAME", "ID", "SIZE", "FAMILY", "QUANT", "MODIFIED", ""), *map(_row, cards)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+def print_listing(cards: Sequence[Card]) -> None:
+    rows = [[printable(cell) for cell in _row(card)] for card in cards]
+    print_table(("NAME", "ID", "SIZE", "FAMILY", "QUANT", "MODIFIED", ""), rows)
     for card in cards:
         for problem in card.problems:
             if problem.severity == "fault":
-                yield f"\n{card.name}: {problem.message} {problem.remedy}"
+                print(printable(f"\n{card.name}: {problem.message} {problem.remedy}"))
 
 
 def sheet(card: FullCard) -> Iterator[str]:

@@ -2,15 +2,13 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
-from moorage.sdk import BadRequestError, Command, Invocation, MoorageError, Progress
+from moorage.sdk import BadRequestError, Command, Invocation, MoorageError
 from moorage.sdk.store.names import Name
+from moorage.sdk.terminal import print_json, show_progress
 
 if TYPE_CHECKING:
     from moorage.plugins.library.access import Direct, Served
@@ -23,22 +21,22 @@ async def _pull(invocation: Invocation) -> int:
     if _is_path(reference):
         raise BadRequestError(f"{reference} is a path, and needs no pull.", f"Try `moorage run {reference}`.")
     async with _library(invocation) as library:
-        await _follow(library.pull(reference))
+        await show_progress(library.pull(reference))
         card = await library.card(reference)
     print(f"Pulled {card.name}")
     return 0
 
 
 async def _list(invocation: Invocation) -> int:
-    from moorage.plugins.library.cards import listing, printable
+    from moorage.plugins.library.cards import print_listing
 
     async with _library(invocation) as library:
         cards = sorted(await library.cards(), key=lambda card: card.modified, reverse=True)
     cards = [card for card in cards if invocation.args.filter.lower() in card.name.lower()]
     if invocation.args.json:
-        _print_json({"models": cards})
+        print_json({"models": cards})
     elif cards or invocation.args.filter:
-        print(printable("\n".join(listing(cards))))
+        print_listing(cards)
     else:
         print("No models yet. Get one with `moorage pull hf.co/OWNER/REPO`.")
     return 0
@@ -52,7 +50,7 @@ async def _show(invocation: Invocation) -> int:
     async with _library(invocation, local=_is_path(args.model)) as library:
         card = await library.card(args.model)
     if args.json:
-        _print_json(card)
+        print_json(card)
     elif args.part:
         text = render_parameters(card.options) if args.part == "parameters" else getattr(card, args.part)
         print((printable(text) if sys.stdout.isatty() else text).removesuffix("\n"))
@@ -67,7 +65,7 @@ async def _create(invocation: Invocation) -> int:
     name, recipe = Name.require(invocation.args.name), read_modelfile(Path(invocation.args.file))
     recipe.quantization = invocation.args.quantize
     async with _library(invocation) as library:
-        await _follow(library.create(name, recipe))
+        await show_progress(library.create(name, recipe))
     print(f"Created {name}")
     return 0
 
@@ -105,16 +103,6 @@ def _is_path(reference: str) -> bool:
     from moorage.plugins.library.finding import looks_like_path
 
     return looks_like_path(reference)
-
-
-async def _follow(steps: AsyncIterator[Progress]) -> None:
-    from moorage.sdk.terminal import show_progress
-
-    await show_progress(steps)
-
-
-def _print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value).decode()))
 
 
 def _pull_arguments(parser: ArgumentParser) -> None:

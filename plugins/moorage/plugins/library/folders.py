@@ -11,7 +11,7 @@ from moorage.sdk import Model, MoorageError
 from moorage.sdk.gguf import Shard, describe, shards_of, summarize, unusable
 from moorage.sdk.store.names import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, Name, as_part
 
-_DEPTH = 4  # enough for publisher/repository/quantisation/file, and an end to any loop of links
+_DEPTH = 4  # enough for publisher/repository/quantisation/file
 _NOT_THE_MODELS_NAME = re.compile(
     r"mmproj|\.gguf$|(?<![a-z0-9])(ud-)?(i?q[1-8](_\w+)?|b?f(16|32))(?![a-z0-9])|[\W_]"
 )
@@ -20,7 +20,8 @@ _NOT_THE_MODELS_NAME = re.compile(
 class Folders:
     def __init__(self, roots: Sequence[str], home: str) -> None:
         self._home = home
-        files = list(dict.fromkeys(path for root in roots for path in _scan(root, _DEPTH)))
+        visited: set[str] = set()
+        files = [path for root in roots for path in _scan(root, _DEPTH, visited)]
         self._projectors = [path for path in files if "mmproj" in path.name.lower()]
         self._weights = list(
             dict.fromkeys(shards_of(path)[0] for path in files if path not in self._projectors)
@@ -69,7 +70,10 @@ def _core_name(path: Path) -> str:
     return _NOT_THE_MODELS_NAME.sub("", (shard.stem if shard else path.name).lower())
 
 
-def _scan(folder: str, depth: int) -> Iterator[Path]:
+def _scan(folder: str, depth: int, visited: set[str]) -> Iterator[Path]:
+    if (real := os.path.realpath(folder)) in visited:
+        return
+    visited.add(real)
     entries = []
     with contextlib.suppress(OSError), os.scandir(folder) as scan:
         entries = sorted((entry.name, entry.path, entry.is_dir()) for entry in scan)
@@ -77,6 +81,6 @@ def _scan(folder: str, depth: int) -> Iterator[Path]:
         if name.startswith("."):  # among them the ._ files that macOS leaves on other disks
             continue
         if is_folder and depth > 1:
-            yield from _scan(path, depth - 1)
+            yield from _scan(path, depth - 1, visited)
         elif not is_folder and name.lower().endswith(".gguf"):
             yield Path(path)

@@ -15,7 +15,7 @@ _WITH_KEYS = {"PARAMETER": "a name and a value", "MESSAGE": "a role and a messag
 _PROSE = ("TEMPLATE", "SYSTEM", "MESSAGE", "LICENSE")
 _QUOTES = {'"""': '"""', "“““": "”””", "“””": "”””", '"': '"', "“": "”"}
 _INVISIBLE = "\ufeff\u200b"
-_WORD = re.compile(r"([^\s:=\"]+)(?:[:=]|\s+[:=](?=\s))?\s*(.*)")
+_WORD = re.compile(r"([^\s:=\"]+)(?:[:=]|\s+=(?=\s))?\s*(.*)")
 _COMMENT = r"(?:\s+#.*)?\s*"
 
 
@@ -105,5 +105,4 @@ def _before(closing: str, line: str) -> str | None:
 
 def _is_quoted_instruction(line: str, closing: str) -> bool:
     """The next quoted instruction would close a forgotten quote, and be swallowed with all before it."""
-    word, rest = _split(line.strip())
-    return word in WORDS and (_split(rest)[1] if word in _WITH_KEYS else rest).startswith(closing)
+    return bool(re.match(rf"\s*({'|'.join(WORDS)})\s+((stop|user|assistant|system)\s+)?{closing}", line))

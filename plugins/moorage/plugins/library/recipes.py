@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from moorage.sdk import BadRequestError, MoorageError, Options, convert
 from moorage.sdk.gguf import shards_of
 from moorage.sdk.gguf.header import unreadable
 from moorage.sdk.modelfile import OPTION_NAMES, read_options
+from moorage.sdk.quantities import parse_count
 from moorage.sdk.store.contents import Turn
 from moorage.sdk.store.manifest import MAX_TEXT_BYTES
 from moorage.sdk.text import decode_text
@@ -165,10 +166,13 @@ def _turn(role: str, content: str) -> Turn:
 
 
 def _number(text: str) -> int | float | str:
-    """As people spell one, `.7` and `+1` included; anything else is left to be refused by name."""
-    for kind in (int, float):
+    """As people spell one, `.7` and `8k` included; anything else is left to be refused by name."""
+    readers: list[Callable[[str], int | float]] = (
+        [parse_count] if text.lower().endswith("k") else [int, float]
+    )
+    for kind in readers:
         try:
             return kind(text.replace("\u2212", "-"))
-        except ValueError:
+        except (ValueError, MoorageError):
             continue
     return text

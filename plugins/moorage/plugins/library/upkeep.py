@@ -57,13 +57,13 @@ async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
 
 async def remove(host: Host, caller: Caller, reference: str) -> None:
     name = Name.parse(reference)
-    if name and await asyncio.to_thread(Store(host.config).remove, name):
+    if name is not None and await asyncio.to_thread(Store(host.config).remove, name):
         return
     model = await host.resolve(reference, caller)
     if model.settings.source is not None:
         raise ForbiddenError(f"{model.name} is set up in the config.", "Take its table out of that file.")
     raise ForbiddenError(
-        f"{model.name} is served in place from {model.files[0]}, and Moorage never deletes what it did not make.",
+        f"{model.name} is served in place from {model.files[0]}, which is not Moorage's to delete.",
         "Remove it with the program that put it there, or by hand.",
     )
 

@@ -6,7 +6,7 @@ from moorage.sdk import Config, Settings
 from moorage.sdk.store.names import DEFAULT_HOST, Name
 
 
-class RegistrySettings(Settings, kw_only=True):
+class RegistrySettings(Settings, frozen=True, kw_only=True):
     mirror: str | None = None
     """The URL of a registry that stands in for Ollama's own."""
 

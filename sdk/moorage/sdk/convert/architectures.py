@@ -13,7 +13,7 @@ Metadata: TypeAlias = dict[str, Any]
 """GGUF keys and their values. `{arch}` in a key stands for the architecture."""
 
 _Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-_Positive = Annotated[float, Meta(gt=0)]
+_Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _RANK_POOLING = 4
 
@@ -56,8 +56,8 @@ class Hyperparameters(Struct, kw_only=True):
     num_key_value_heads: _Count | None = None
     head_dim: Annotated[int, Meta(ge=2, le=4096)] | None = None
     hidden_act: str = ""
-    rms_norm_eps: float = 1e-6
-    layer_norm_eps: float = 1e-12
+    rms_norm_eps: _Positive = 1e-6
+    layer_norm_eps: _Positive = 1e-12
     rope_theta: _Positive = 10_000
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None

@@ -44,7 +44,7 @@ class _Tensor(NamedTuple):
 def write_gguf(
     checkpoint: Checkpoint, target: Path, precision: str, on_written: Callable[[int, int], None] | None
 ) -> None:
-    """Write the model with its matrices as `precision`. With no `on_written`, leave a hole for the weights."""
+    """Write the model with its matrices as `precision`. With no `on_written`, the weights are a hole."""
     architecture = architecture_of(checkpoint)
     config = checkpoint.decode("config.json", Hyperparameters)
     tensors = _tensors(checkpoint, architecture, config)
@@ -99,7 +99,7 @@ def _tensors(
                 checkpoint, f"it has an unexpected {stored.dtype} tensor, {original}"
             )
         head = config.head_size if name.endswith(architecture.interleaved) else 1
-        if stored.shape[0] % head:
+        if head == 0 or stored.shape[0] % head or (head > 1 and head % 2):
             raise checkpoint.damaged("config.json", f"its heads do not divide {original}")
         suffix = {"gamma": "weight", "beta": "bias"}.get(suffix, suffix)
         tensors[f"{name}.{suffix}"] = _Tensor(stored.shape, _blocks(stored, head))
@@ -169,7 +169,7 @@ def _add_sampling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     """The sampling that the model's makers suggest, for requests that set none."""
     suggested = checkpoint.decode("generation_config.json", dict[str, Any], {})
     for name, key in _SAMPLING.items():
-        if isinstance(value := suggested.get(name), int | float):
+        if isinstance(value := suggested.get(name), int | float) and 0 <= value <= 100:
             writer.add_float32(f"general.sampling.{key}", value)
     if isinstance(top_k := suggested.get("top_k"), int) and 0 <= top_k < 2**31:
         writer.add_int32("general.sampling.top_k", top_k)

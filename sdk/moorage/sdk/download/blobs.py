@@ -46,7 +46,7 @@ class Remote(Struct, frozen=True, kw_only=True):
 async def fetch_blobs(
     client: Client, work: Workspace, remotes: Sequence[Remote], report: Report, *, spare: int = 0
 ) -> None:
-    """Make sure that the store has each blob, having checked that there is room for them and `spare` bytes."""
+    """Bring in each blob that the store lacks, if there is room for them and for `spare` bytes more."""
     needed = await asyncio.to_thread(_reserve, work, remotes)
     work.store.require_room(needed + spare)
     for remote in remotes:

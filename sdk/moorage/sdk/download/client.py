@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import math
+import os
 import random
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import cache
@@ -65,6 +67,7 @@ class Client:
             self._http = httpx.AsyncClient(
                 headers={"User-Agent": f"moorage/{VERSION}", "Accept-Encoding": "identity"},
                 timeout=httpx.Timeout(patience, connect=15),
+                verify=_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
             )
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
             remedy = "Check the address, and the variables HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
@@ -131,7 +134,7 @@ class Client:
             yield response
 
     async def chunks(self, response: httpx.Response) -> AsyncIterator[bytes]:
-        """The body, at the allowed rate. Only the reads are timed, so a slow rate is never taken for a stall."""
+        """The body, at the allowed rate. Only reads are timed, so a slow rate is never taken for a stall."""
         pacer = _pacer(self.settings.rate_limit) if self.settings.rate_limit else None
         async for chunk in response.aiter_bytes(16 * KIB if pacer else None):
             if pacer:
@@ -175,6 +178,12 @@ class _Pacer:
 
 
 _pacer = cache(_Pacer)  # one for the process, so that the limit holds for all its downloads together
+
+
+@cache
+def _trust(*_variables: str | None) -> ssl.SSLContext:
+    """Loading the certificates holds up the event loop, so it is done once for each setting of them."""
+    return httpx.create_ssl_context()
 
 
 def _check_status(response: httpx.Response) -> None:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from moorage.sdk import KIB, BadRequestError, Model, format_bytes
+from moorage.sdk import KIB, BadRequestError, Model, MoorageError, format_bytes
 from moorage.sdk.download.blobs import Remote
 from moorage.sdk.download.client import Client, PassingError
 from moorage.sdk.download.transfer import check_range
@@ -52,14 +52,22 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
 
 async def check_loadable(client: Client, store: Shelf, weights: Remote) -> None:
     """Refuse a model that is not GGUF, or that the engine cannot load, before its weights are fetched."""
-    on_disk = (
-        store.blob(weights.digest) if store.holds(weights.digest, weights.size) else weights.local_copy()
-    )
     header = (
-        await asyncio.to_thread(read_header, on_disk) if on_disk else (await fetch_header(client, weights))[0]
+        await asyncio.to_thread(_header_on_disk, store, weights) or (await fetch_header(client, weights))[0]
     )
     if problem := foreign_layout(header):
         raise BadRequestError(problem.message, problem.remedy)
+
+
+def _header_on_disk(store: Shelf, weights: Remote) -> Header | None:
+    is_ours = store.holds(weights.digest, weights.size)
+    path = store.blob(weights.digest) if is_ours else weights.local_copy()
+    try:
+        return read_header(path) if path else None
+    except MoorageError:
+        if path and is_ours:  # it has rotted on the disk, and this pull is the remedy
+            path.unlink(missing_ok=True)
+        return None
 
 
 async def stand_in_model(

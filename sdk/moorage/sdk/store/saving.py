@@ -15,7 +15,7 @@ ORIGIN = "moorage.origin"
 
 
 def save(work: Workspace, name: Name, model: Model, origin: str = "") -> None:
-    """Store `model` as `name`. No weights are copied: blobs are shared, and other files used where they are."""
+    """Store `model` as `name`. No weights are copied: blobs are shared, and other files used in place."""
     files = {
         "model": model.files,
         "projector": [model.projector],

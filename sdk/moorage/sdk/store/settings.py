@@ -15,7 +15,7 @@ _SERVICE_STORES = (
 )
 
 
-class StoreSettings(Settings, kw_only=True):
+class StoreSettings(Settings, frozen=True, kw_only=True):
     folders: tuple[FilePath, ...] = ()
     """Folders whose GGUF files are served where they are."""
     ollama_stores: tuple[FilePath, ...] | None = None
