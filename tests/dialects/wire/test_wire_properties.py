@@ -5,7 +5,6 @@ import copy
 import json
 
 import msgspec
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,8 +45,7 @@ def places(value):
         yield from places(value[key])
 
 
-@pytest.mark.parametrize("path", BODIES)
-@given(data=st.data(), value=values)
+@given(path=st.sampled_from(list(BODIES)), data=st.data(), value=values)
 def test_any_value_in_any_place_gets_an_answer_or_400(http, shared_host, path, data, value):
     shared_host.reset()
     body = json.loads(json.dumps(BODIES[path]))

@@ -107,7 +107,7 @@ def _settle(value: dict[str, Any], nesting: int) -> None:
         below = []
         for parent in level:
             for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
-                if isinstance(child, dict | list):
+                if isinstance(child, (dict, list)):
                     below.append(child)
                 elif isinstance(child, int) and not -(2**63) <= child < 2**64:
                     parent[key] = float(child)

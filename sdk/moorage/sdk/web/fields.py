@@ -12,17 +12,18 @@ A struct lists every field that its API has, and says of those that Moorage does
 import difflib
 import json
 import re
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, inspect
+from msgspec import Meta, Struct
 
 from moorage.sdk import BadRequestError, Warned
+from moorage.sdk.web.shapes import ObjectShape, Shape, shape_of
 
 _T = TypeVar("_T")
 _MOST_WARNINGS = 16
+_EMPTY: tuple[object, ...] = ("", [], {})
 _INDEX = re.compile(r"\[\d+\]")
 
 Harmless = Annotated[Any, Meta(extra={"harmless": True})]
@@ -75,47 +76,36 @@ class FieldReader:
         A null or empty value stands for an absent one, and a name's case does not matter.
         """
         try:
-            return msgspec.convert(self._tidy(value, _describe(kind), path), kind, str_keys=True)
+            return msgspec.convert(self._tidy(value, shape_of(kind), path), kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise _invalid(error, path) from error
 
-    def _tidy(self, value: object, info: inspect.Type, path: str) -> object:
-        choices = _choices(info)
-        if isinstance(value, dict):
-            structs = [choice for choice in choices if isinstance(choice, inspect.StructType)]
-            return self._tidy_object(value, _member(structs, value, path), path) if structs else value
-        if isinstance(value, list):
-            return self._tidy_array(value, choices, path)
-        if isinstance(value, float) and value.is_integer() and not _takes(choices, inspect.FloatType):
-            return int(value) if _takes(choices, inspect.IntType) else value
+    def _tidy(self, value: object, shape: Shape, path: str) -> object:
+        if isinstance(value, dict) and shape.objects:
+            return self._tidy_object(value, _member(shape.objects, value, path), path)
+        if isinstance(value, list) and shape.items:
+            return [self._tidy(item, shape.items, f"{path}[{at}]") for at, item in enumerate(value)]
+        if isinstance(value, float) and shape.whole_numbers and value.is_integer():
+            return int(value)
         return value
 
-    def _tidy_array(self, value: list[object], choices: list[inspect.Type], path: str) -> list[object]:
-        for choice in choices:
-            if isinstance(choice, inspect.CollectionType):
-                if not _takes(_choices(choice.item_type), inspect.StructType):
-                    break
-                return [self._tidy(item, choice.item_type, f"{path}[{at}]") for at, item in enumerate(value)]
-        return value
-
-    def _tidy_object(
-        self, value: dict[str, object], info: inspect.StructType, path: str
-    ) -> dict[str, object]:
-        fields = _fields(info.cls)
-        tidied: dict[str, object] = {info.tag_field: info.tag} if info.tag_field else {}
+    def _tidy_object(self, value: dict[str, object], shape: ObjectShape, path: str) -> dict[str, object]:
+        fields = shape.fields
+        tidied: dict[str, object] = {shape.tag_field: shape.tag} if shape.tag_field else {}
         for name, item in value.items():
+            if item is None or name == shape.tag_field:
+                continue
             field = fields.get(name) or (None if name.lower() in value else fields.get(name.lower()))
-            if item is None or name == info.tag_field or (_is_empty(item) and not (field and field.required)):
+            if not item and item in _EMPTY and not (field and field.required):
                 continue
             place = f"{path}.{name}" if path else name
             if field is None:
                 self._unknown(name, place, fields)
-            elif self._is_acted_on(field, item, place):
-                tidied[field.encode_name] = self._tidy(item, field.type, place)
+            elif not field.marks or self._is_acted_on(field.marks, item, place):
+                tidied[field.name] = self._tidy(item, field.shape, place)
         return tidied
 
-    def _is_acted_on(self, field: inspect.Field, value: object, place: str) -> bool:
-        marks = (field.type.extra if isinstance(field.type, inspect.Metadata) else None) or {}
+    def _is_acted_on(self, marks: Mapping[str, Any], value: object, place: str) -> bool:
         if "refused" in marks and value is not False:
             raise BadRequestError(f"{quoted(place)} is not supported.", marks["refused"], field=place)
         if "ignored" in marks and value is not False:
@@ -132,45 +122,19 @@ class FieldReader:
         self.warn("unknown_field", f"{general} is not a known field, and has no effect.{hint}")
 
 
-_describe: Callable[[Any], inspect.Type] = cache(inspect.type_info)
-
-
-@cache
-def _fields(kind: type[Struct]) -> dict[str, inspect.Field]:
-    info = _describe(kind)
-    assert isinstance(info, inspect.StructType)
-    return {field.encode_name: field for field in info.fields}
-
-
-def _choices(info: inspect.Type) -> list[inspect.Type]:
-    if isinstance(info, inspect.Metadata):
-        return _choices(info.type)
-    if isinstance(info, inspect.UnionType):
-        return [choice for member in info.types for choice in _choices(member)]
-    return [info]
-
-
-def _takes(choices: list[inspect.Type], kind: type[inspect.Type]) -> bool:
-    return any(isinstance(choice, kind) for choice in choices)
-
-
-def _member(structs: list[inspect.StructType], value: dict[str, object], path: str) -> inspect.StructType:
+def _member(structs: Sequence[ObjectShape], value: dict[str, object], path: str) -> ObjectShape:
     """The struct of a union that `value` claims to be."""
     tag_field = structs[0].tag_field
     if tag_field is None:
         return structs[0]
     tag = value.get(tag_field)
     for struct in structs:
-        if struct.tag == tag or (not tag and getattr(struct.cls, "implied", False)):
+        if struct.tag == tag or (not tag and struct.implied):
             return struct
     place = f"{path}.{tag_field}".lstrip(".")
     found = f"is {quoted(tag)}, which is not supported" if tag else "is missing"
     choices = ", ".join(f'"{struct.tag}"' for struct in structs)
     raise BadRequestError(f"{quoted(place)} {found}.", f"Use one of {choices}.", field=place)
-
-
-def _is_empty(value: object) -> bool:
-    return isinstance(value, str | list | dict) and not value
 
 
 def _general(place: str) -> str:
