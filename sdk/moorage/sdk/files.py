@@ -1,13 +1,9 @@
 """Files that another process may be reading, and that a crash must not leave half written."""
 
-import asyncio
-import hashlib
 import os
 import secrets
 import sys
 from pathlib import Path
-
-from moorage.sdk import MIB
 
 Stamp = tuple[int, int, int, int]
 """Differs whenever a file has been written or replaced."""
@@ -38,23 +34,6 @@ def move_durably(source: Path, target: Path) -> None:
     source.replace(target)
     if sys.platform != "win32":
         _sync(target.parent, os.O_RDONLY)
-
-
-async def hash_file(path: Path) -> str:
-    """A file's digest. It is read in steps, so that cancelling need not wait for 40 GB."""
-    digest = hashlib.sha256()
-
-    def step(offset: int) -> int:
-        with path.open("rb") as file:
-            file.seek(offset)
-            for _ in range(64):
-                digest.update(file.read(MIB))
-            return file.tell()
-
-    offset = 0
-    while (reached := await asyncio.to_thread(step, offset)) > offset:
-        offset = reached
-    return f"sha256:{digest.hexdigest()}"
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -15,8 +15,8 @@ from moorage.plugins.library import upkeep
 from moorage.plugins.library.cards import Card, FullCard
 from moorage.plugins.library.recipes import Recipe
 from moorage.sdk import MIB, Caller, Host, Invocation, MoorageError, Progress
-from moorage.sdk.files import hash_file
 from moorage.sdk.progress import reporting
+from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.names import Name
 from moorage.sdk.store.shelf import Shelf
 

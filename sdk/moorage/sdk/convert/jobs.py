@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from moorage.sdk import Backend, BadRequestError, Host, MoorageError, Probe, Progress
 from moorage.sdk.convert.checkpoint import Checkpoint
-from moorage.sdk.files import hash_file
 from moorage.sdk.progress import Report
+from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.store import DiskError, Workspace
 
 VERSION = 1

@@ -13,8 +13,8 @@ from moorage.sdk import MIB, Progress
 from moorage.sdk.download.client import Client, SourceError
 from moorage.sdk.download.partial import Partial
 from moorage.sdk.download.transfer import transfer
-from moorage.sdk.files import hash_file
 from moorage.sdk.progress import Report
+from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.manifest import blob_name
 from moorage.sdk.store.store import Workspace, file_lock
 

@@ -17,8 +17,8 @@ from moorage.sdk.gguf.header import Header, read_header, unreadable
 from moorage.sdk.gguf.kinds import QUANTIZATIONS
 from moorage.sdk.gguf.layouts import foreign_layout
 
-_VERSION = 1  # raise it whenever a file would be summarised differently
-_RANK_POOLING = 4
+_VERSION = 2  # raise it whenever a file would be summarised differently
+_EMBEDDING_POOLINGS, _RANK_POOLING = (1, 2, 3), 4
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 _TEMPLATE_SIGNS: dict[Capability, tuple[str, ...]] = {
@@ -116,9 +116,11 @@ def _quantization(header: Header) -> str:
 
 def _capabilities(header: Header) -> tuple[Capability, ...]:
     pooling = header.number(f"{header.architecture}.pooling_type")
-    if pooling == _RANK_POOLING or any(t.name in ("cls.weight", "cls.output.weight") for t in header.tensors):
+    is_encoder = header.metadata.get(f"{header.architecture}.attention.causal") is False
+    has_head = any(tensor.name in ("cls.weight", "cls.output.weight") for tensor in header.tensors)
+    if pooling == _RANK_POOLING or (is_encoder and has_head):
         return ("rerank",)
-    if pooling or header.metadata.get(f"{header.architecture}.attention.causal") is False:
+    if pooling in _EMBEDDING_POOLINGS or is_encoder:
         return ("embedding",)
     template = header.text("tokenizer.chat_template") + header.text("tokenizer.chat_template.tool_use")
     infill: list[Capability] = ["insert"] if any(key in header.metadata for key in _INFILL_KEYS) else []
