@@ -203,7 +203,6 @@ def test_a_crash_ends_the_stream_with_one_error_and_the_next_request_works(serve
 def test_a_runner_killed_while_idle_is_replaced(server):
     generate(server, "toy")
     os.kill(talk.loaded(server)["toy"]["pid"], signal.SIGKILL)
-    wait_until(lambda: "toy" not in talk.loaded(server))
     assert talk.text_of(talk.chat(server, "toy", "again")) == "again"
 
 

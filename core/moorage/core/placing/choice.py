@@ -87,9 +87,10 @@ async def _best(probes: Probes, allowed: list[Candidate], wish: Wish, budgets: S
 
 def _preference(choice: Choice) -> tuple[object, ...]:
     gpus = [device for device in choice.devices if device.id != CPU]
+    remote = {device.id for device in gpus if device.kind == "remote"}
     return (
         choice.merit,
-        not any(device.kind == "remote" for device in gpus),
+        -sum(share.layers for share in choice.plan.layout.gpus if share.device in remote),
         choice.plan.layout.context,
         -len(gpus),
         all(device.kind == "discrete" for device in gpus),

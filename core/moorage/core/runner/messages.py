@@ -20,7 +20,7 @@ class Order(Struct, frozen=True, kw_only=True):
     layout: Layout
 
 
-class Generate(Struct, frozen=True, kw_only=True, tag=True):
+class Generate(Struct, frozen=True, tag=True):
     request: GenerateRequest
     scope: str
     max_context: int

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from msgspec import structs
+
 from moorage.core.errors import MoorageError
 from moorage.core.logs import log
 from moorage.core.types.events import Usage, Warned
@@ -24,11 +26,14 @@ class Visit:
 
     caller: Caller
     kind: str
-    on_warning: Callable[[Warned], None]
+    on_warning: Callable[[Warned], None] | None
     scope: asyncio.Timeout
     """Expired to end the request from outside."""
     model: str = ""
     running: bool = False
+    started: bool = False
+    """Whether its reply has begun, after which it cannot be tried again."""
+    warnings: list[Warned] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     began: float = field(default_factory=time.monotonic)
     first_token_seconds: float | None = None
@@ -57,7 +62,7 @@ class Activity:
 
     @asynccontextmanager
     async def visit(
-        self, caller: Caller, kind: str, on_warning: Callable[[Warned], None]
+        self, caller: Caller, kind: str, on_warning: Callable[[Warned], None] | None
     ) -> AsyncIterator[Visit]:
         visit = Visit(caller, kind, on_warning, asyncio.timeout(None))
         outcome = "failed"
@@ -81,7 +86,11 @@ class Activity:
 
     def warn(self, visit: Visit, warning: Warned) -> None:
         """Tell the caller every time, and the log once for each cause."""
-        visit.on_warning(warning)
+        if warning in visit.warnings:
+            return
+        visit.warnings.append(warning)
+        if visit.on_warning:
+            visit.on_warning(warning)
         caller = visit.caller
         # A cut is one cause whatever its numbers; a field's fault is one cause for each field.
         detail = "" if warning.code.endswith("_truncated") else warning.message
@@ -101,11 +110,17 @@ class Activity:
         if len(self._warnings) > _RECENT_WARNINGS:
             del self._warnings[next(iter(self._warnings))]
 
-    def count_tokens(self, tokens: int) -> None:
-        second = int(time.monotonic())
-        if not self._tokens or self._tokens[-1][0] != second:
-            self._tokens.append([second, 0])
-        self._tokens[-1][1] += tokens
+    def count_piece(self, visit: Visit) -> None:
+        """Until the engine gives its count, a reply is counted by its pieces, each a token or more."""
+        visit.first_token_seconds = visit.first_token_seconds or visit.seconds
+        visit.usage = structs.replace(visit.usage, completion_tokens=visit.usage.completion_tokens + 1)
+        self._count_tokens(1)
+
+    def settle(self, visit: Visit, usage: Usage) -> Usage:
+        """Take the engine's count, and return it with the times that only the server knows."""
+        self._count_tokens(usage.completion_tokens - visit.usage.completion_tokens)
+        visit.usage = structs.replace(usage, load_seconds=visit.load_seconds, total_seconds=visit.seconds)
+        return visit.usage
 
     def tokens_per_second(self) -> float:
         now = int(time.monotonic())
@@ -127,6 +142,12 @@ class Activity:
             )
             for visit in sorted(self.visits, key=lambda visit: visit.began)
         )
+
+    def _count_tokens(self, tokens: int) -> None:
+        second = int(time.monotonic())
+        if not self._tokens or self._tokens[-1][0] != second:
+            self._tokens.append([second, 0])
+        self._tokens[-1][1] += tokens
 
     def _end(self, visit: Visit, outcome: str) -> None:
         self.visits.discard(visit)

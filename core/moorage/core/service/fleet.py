@@ -86,6 +86,14 @@ class Fleet:
         self._advance()
         return asyncio.shield(self._departures[name])
 
+    def replace(self, berth: Berth, cause: str) -> float | None:
+        """Have a runner make way for a new one. Returns its keep-alive, which the new one should inherit."""
+        name = berth.model.name
+        if self.berths.get(name) is not berth:
+            return None
+        self.retire(name, cause, serve_waiting=False)
+        return self.scheduler.residents[name].keep_alive
+
     async def grow(self, berth: Berth, needed: int, cause: str) -> bool:
         """Say whether the context now holds `needed`. Like a load, a resize outlives its caller."""
 

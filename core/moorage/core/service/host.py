@@ -36,7 +36,7 @@ from moorage.core.types.options import Options
 from moorage.core.types.placement import Plan
 from moorage.core.types.requests import Caller, EmbedRequest, GenerateRequest, Request, RerankRequest
 from moorage.core.types.settings import CacheType, Config
-from moorage.core.types.status import LoadedStatus, Observation, Status
+from moorage.core.types.status import LoadedStatus, ModelLoaded, Observation, Status
 
 _A = TypeVar("_A")
 _R = TypeVar("_R")
@@ -61,6 +61,7 @@ class Service:
         self._fleet = Fleet(config.server, self.machine, self._loader, self._observe)
         self._inference = Inference(config.limits, self._fleet, self.activity, self.resolve)
         self._fetches = Fetches()
+        self._failed_preloads: dict[str, Problem] = {}
         self._first_look: asyncio.Future[Inventory] | None = None
         self._planning = asyncio.Semaphore(_CONCURRENT_PLANS)
 
@@ -187,6 +188,7 @@ class Service:
             *self.registry.problems,
             *self.startup.problems,
             *(problem for topic in self.problems.values() for problem in topic),
+            *self._failed_preloads.values(),
             *self._fleet.backoff.problems(),
             *(problem for berth in berths for problem in berth.problems(self.config.server.stall_timeout)),
         ]
@@ -212,13 +214,14 @@ class Service:
 
     async def preload(self) -> None:
         """Load what the config wants loaded. A model that fails is a problem, and costs no other."""
-        problems = self.problems["preload"] = []
+        self._failed_preloads.clear()
         for name in self._preloads():
             try:
                 await self._inference.load(Request(model=name), _SERVER, "preload")
             except MoorageError as error:
                 log.error("preload_failed", model=name, error=str(error))
-                problems.append(Problem(code="preload_failed", message=error.cause, remedy=error.remedy))
+                problem = Problem(code="preload_failed", message=error.cause, remedy=error.remedy)
+                self._failed_preloads[canonical(name)] = problem
 
     async def reconfigure(self, startup: Startup) -> None:
         """Put new settings in force, unloading only the models that they change."""
@@ -231,10 +234,8 @@ class Service:
             model = None
             with suppress(MoorageError):
                 model = await self.resolve(name, _SERVER)
-            if self._fleet.berths.get(name) is not berth:
-                continue
             if model is None or not berth.serves(model):
-                self._fleet.retire(name, "config", serve_waiting=False)
+                self._fleet.replace(berth, "config")
             elif model.settings.keep_alive != berth.model.settings.keep_alive:
                 berth.model = model
                 self._fleet.keep(model, config.server.default_keep_alive)
@@ -289,5 +290,7 @@ class Service:
         )
 
     def _observe(self, event: Observation) -> None:
+        if isinstance(event, ModelLoaded):
+            self._failed_preloads.pop(canonical(event.model), None)
         for _ in self.registry.each("moorage_observe", event=event):
             pass

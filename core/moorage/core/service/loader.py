@@ -127,7 +127,7 @@ class Loader:
         )
         child, environment = await probes.runner_for(order)
         child.begin("moorage.core.runner.main", "host_model", order, environment)
-        runner = RemoteRunner(child, model.name)
+        runner = RemoteRunner(child, order)
         try:
             measured = await runner.loaded()
             warnings = [*setbacks]

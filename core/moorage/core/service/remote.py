@@ -15,6 +15,7 @@ from moorage.core.runner.messages import (
     Cancel,
     Generate,
     Measured,
+    Order,
     Outcome,
     Outgrown,
     Report,
@@ -39,13 +40,15 @@ class _Pending:
 class RemoteRunner:
     """Takes over a child that has been told to host a model."""
 
-    def __init__(self, child: Child, name: str) -> None:
+    def __init__(self, child: Child, order: Order) -> None:
         self.pid = child.pid
         self.silent_seconds = -child.config.backends.probe_timeout  # it cannot beat until it has started
         self.ended: asyncio.Future[MoorageError] = asyncio.get_running_loop().create_future()
         """Why it serves no more."""
         self._child = child
-        self._name = name
+        self._subject = f'The runner of model "{order.model.name}"'
+        remote = ", ".join(f"{d.id} ({d.name})" for d in order.devices if d.kind == "remote")
+        self._suspects = f" It was using {remote}, which may be lost." if remote else ""
         self._numbers = count(LOAD + 1)
         self._pending = {LOAD: _Pending(None)}
         self._open = asyncio.Event()
@@ -123,7 +126,7 @@ class RemoteRunner:
             cause = error.cause if isinstance(error, MoorageError) else f"It sent nonsense: {error}."
             self.end(
                 ChildCrashedError(
-                    f'The runner of model "{self._name}" crashed. {cause}',
+                    f"{self._subject} crashed. {cause}{self._suspects}",
                     "The next request loads the model again; the server's log has the runner's last lines.",
                     log=self._child.log_tail,
                 )
@@ -147,7 +150,7 @@ class RemoteRunner:
             self.silent_seconds += interval
         self.end(
             ChildTimeoutError(
-                f'The runner of model "{self._name}" made no progress for {timeout:g} s, and was ended.',
+                f"{self._subject} made no progress for {timeout:g} s, and was ended.{self._suspects}",
                 "The next request loads the model again. If it was only slow, raise `stall_timeout`.",
                 log=self._child.log_tail,
             )
