@@ -46,6 +46,11 @@ def test_like_cards_are_filled_evenly_and_a_slow_one_takes_only_the_rest():
     }
 
 
+def test_a_worker_that_could_hold_it_all_takes_only_what_the_local_card_cannot():
+    plan = PaperModel().plan(card("far", 64, "remote"), card("other", 64, "remote"), card("near", 10))
+    assert list(split(plan).items()) == [("far", 4), ("near", 16)]
+
+
 def test_the_reserve_is_left_on_each_card():
     assert PaperModel().plan(card("a", 12)).placement.gpu_layers == 19
     assert PaperModel().plan(card("a", 12), reserve=0).placement.gpu_layers == 20

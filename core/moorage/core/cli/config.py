@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from moorage.core.config.loading import default_path
 from moorage.core.errors import MoorageError, NotFoundError, Problem
+from moorage.core.registry import describe
 from moorage.core.types.extensions import Command, Invocation
 from moorage.core.types.hardware import has_fault
 from moorage.core.types.placement import Placement, Plan
@@ -45,7 +46,9 @@ async def _check(invocation: Invocation) -> int:
         async with line.host() as host:
             missing = [problem for name in config.models for problem in await _look_for(name, host, line)]
             if not has_fault(missing) and any(model.preload for model in config.models.values()):
-                plans = await host.plan_preloads(await _held_by_server(line))
+                held, doubts = await _held_by_server(line)
+                plans = await host.plan_preloads(held)
+                problems += doubts
         problems += [*missing, *_misfits(plans)]
     report = _Report(
         ok=not has_fault(problems),
@@ -85,14 +88,22 @@ async def _look_for(name: str, host: "Service", invocation: Invocation) -> list[
     return list(model.problems)
 
 
-async def _held_by_server(invocation: Invocation) -> Counter[str]:
+async def _held_by_server(invocation: Invocation) -> tuple[Counter[str], list[Problem]]:
     """What a running server's models hold. The file is judged as if it were to replace that server's."""
+    import httpx
+
     held: Counter[str] = Counter()
-    async with invocation.server() as client:
-        if client is not None and (reply := await client.get("/moorage/status")).is_success:
-            for model in msgspec.json.decode(reply.content, type=Status).models:
-                held.update(model.placement.bytes_by_device)
-    return held
+    try:
+        async with invocation.server() as client:
+            if client is not None:
+                reply = (await client.get("/moorage/status")).raise_for_status()
+                for model in msgspec.json.decode(reply.content, type=Status).models:
+                    held.update(model.placement.bytes_by_device)
+    except (httpx.HTTPError, msgspec.DecodeError, MoorageError, OSError) as error:
+        message = f"No running server could be asked what it holds: {describe(error).splitlines()[0]}"
+        remedy = "If one is running, its models' memory was counted as taken."
+        return held, [Problem(code="server_unreadable", message=message, remedy=remedy, severity="notice")]
+    return held, []
 
 
 def _misfits(plans: dict[str, Plan]) -> Iterator[Problem]:

@@ -38,14 +38,11 @@ class Budget:
         return {card.id: self.room(card) for card in order}
 
     def teams(self) -> Iterator[tuple[Device, ...]]:
-        """Sets of cards, best first: local ones, the fewest, the fastest, then the tightest.
-
-        The tightest leaves the largest spaces for other models.
-        """
+        """Sets of cards, best first. Workers come only after every local card, and in addition to them."""
         local = [card for card in self.cards if card.kind != "remote"]
-        for pool in (local, self.cards) if len(local) < len(self.cards) else (local,):
-            for size in range(1, len(pool) + 1):
-                yield from sorted(self._teams_of(size, pool), key=self._drawbacks)
+        yield from self._ranked(local)
+        for workers in self._ranked([card for card in self.cards if card.kind == "remote"]):
+            yield (*local, *workers)
 
     def host_need(self, placement: Placement) -> int:
         """The host RAM that a placement takes, with what integrated GPUs draw from it."""
@@ -55,6 +52,11 @@ class Budget:
 
     def host_slack(self, placement: Placement) -> int:
         return self.host.free_bytes - self.host_need(placement)
+
+    def _ranked(self, pool: Sequence[Device]) -> Iterator[tuple[Device, ...]]:
+        """The fewest cards, the fastest, then the tightest, which leave the largest spaces for others."""
+        for size in range(1, len(pool) + 1):
+            yield from sorted(self._teams_of(size, pool), key=self._drawbacks)
 
     def _teams_of(self, size: int, pool: Sequence[Device]) -> Iterable[tuple[Device, ...]]:
         """Every combination would be too many to try. Neighbours in size, down to each speed, will do."""
