@@ -85,6 +85,15 @@ def test_an_image_that_must_be_read_at_once_never_overflows_the_batch(load, tiny
         load(tiny_model, projector=projector, batch=8).prepare_image(picture())
 
 
+def test_a_large_image_is_scaled_to_the_batch_where_the_projector_can(load, tmp_path, tiny_model):
+    projector = tiny.write_projector(tmp_path / "projector.gguf", kind="gemma4uv")
+    large = picture(size=(900, 900))
+    small, roomy = (load(tiny_model, projector=projector, batch=batch, context=1024) for batch in (128, 1024))
+    assert small.prepare_image(large).tokens < 160 < 400 < roomy.prepare_image(large).tokens
+    assert np.isfinite(logits_after(small, large, 0)).all()
+    assert np.isfinite(logits_after(load(tiny_model, projector=projector, batch=32), large, 0)).all()
+
+
 def test_a_model_without_a_projector_cannot_see(load, tiny_model):
     assert load(tiny_model).prepare_image(picture()) is None
 

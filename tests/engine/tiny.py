@@ -76,7 +76,10 @@ def write_adapter(path, *, width=WIDTH):
 
 
 def write_projector(path, *, kind="gemma3", text_width=WIDTH):
-    """`gemma3` makes 16 tokens of any image, read at once; `qwen2vl_merger` one for each 28 by 28 pixels."""
+    """`gemma3` makes 16 tokens of any image. `gemma4uv` and `qwen2vl_merger` make more of a larger one.
+
+    The model reads the tokens of either Gemma all at once.
+    """
     width, side, patch = 32, 224, 14
     writer = GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
@@ -98,6 +101,14 @@ def write_projector(path, *, kind="gemma3", text_width=WIDTH):
     if kind == "gemma3":
         shapes["v.position_embd.weight"] = ((side // patch) ** 2, width)
         shapes |= {"mm.input_projection.weight": (width, text_width), "mm.soft_emb_norm.weight": (width,)}
+    elif kind == "gemma4uv":
+        pixels = 3 * (3 * patch) ** 2
+        shapes = {
+            "v.position_embd.weight": (2, 128, width),
+            "mm.input_projection.weight": (text_width, width),
+        }
+        layers |= {"v.patch_embd": (width, pixels), "v.patch_norm.1": (pixels,)}
+        layers |= dict.fromkeys(("v.patch_norm.2", "v.patch_norm.3"), (width,))
     else:
         shapes["v.patch_embd.weight.1"] = (width, 3, patch, patch)
         layers |= {"mm.0": (4 * width, 4 * width), "mm.2": (text_width, 4 * width)}

@@ -63,7 +63,10 @@ def _vocabulary_of(path: str, _digest: str) -> DryVocabulary:
     """Reading the header first also keeps a damaged file from the engine."""
     header = read_header(path)
     tokens = header.metadata.get("tokenizer.ggml.tokens")
-    return DryVocabulary(header.architecture, tokens.length if isinstance(tokens, LongArray) else 0)
+    size = tokens.length if isinstance(tokens, LongArray) else 0
+    stated = header.number(f"{header.architecture}.vocab_size")
+    # Where the model states another size, that key has a meaning of its own and must be left alone.
+    return DryVocabulary(header.architecture, size if stated in (0, size) else 0)
 
 
 def _has_kv_cache(weights: Weights) -> bool:

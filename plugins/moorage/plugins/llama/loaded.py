@@ -17,6 +17,7 @@ from moorage.sdk import Binding, Image, Layout, LoadedModel, Media, Model, Moora
 
 if TYPE_CHECKING:
     from moorage.plugins.llama.vision import Projector
+    from moorage.sdk.batcher import Batcher, Shelf
 
 _VOCABULARY_PADDING = 128
 """Models of one family pad the same vocabulary to different sizes."""
@@ -30,6 +31,7 @@ class LlamaModel(LoadedModel):
         self._model, self._binding = model, binding
         self._draft: Weights | None = None
         self._projector: Projector | None = None
+        self._batcher: Batcher | None = None
         with ExitStack() as held:
             self._weights = held.enter_context(closing(Weights(*arrangement.main)))
             for adapter in model.adapters:
@@ -54,13 +56,15 @@ class LlamaModel(LoadedModel):
         return read_placement(tally, self._model, self.session)
 
     def resize(self, context: int) -> None:
-        # The old context goes first: the new one was planned to fit beside the weights, not beside both.
         before = self._layout
-        self._stop()
+        shelf = self._batcher.vacate() if self._batcher else None
+        # The old context goes first: the new one was planned to fit beside the weights, not beside both. The
+        # abilities stay until they are replaced, as other threads may be preparing requests with them.
+        self.session.close()
         try:
-            self._start(structs.replace(before, context=context))
+            self._start(structs.replace(before, context=context), shelf)
         except MoorageError:
-            self._restart(before)
+            self._restart(before, shelf)
             raise
 
     def prepare_image(self, image: Image) -> Media | None:
@@ -68,17 +72,17 @@ class LlamaModel(LoadedModel):
 
     def close(self) -> None:
         """Free everything, for a process that outlives the model."""
-        self._stop()
+        self.session.close()
         self._held.close()
 
-    def _start(self, layout: Layout) -> None:
+    def _start(self, layout: Layout, shelf: "Shelf | None" = None) -> None:
         session = open_session(self._model, self._weights, self._draft, layout)
         session.projector = self._projector
         self.session, self._layout = session, layout
         if session.pooling is None:
             from moorage.plugins.llama.generation import create_generator
 
-            self.generator = create_generator(session, self._model.settings)
+            self.generator = self._batcher = create_generator(session, self._model.settings, shelf)
         elif session.pooling == llama.LLAMA_POOLING_TYPE_RANK:
             from moorage.plugins.llama.reranking import LlamaReranker
 
@@ -88,13 +92,9 @@ class LlamaModel(LoadedModel):
 
             self.embedder = LlamaEmbedder(session)
 
-    def _stop(self) -> None:
-        # The abilities stay until they are replaced: other threads may be preparing requests with them.
-        self.session.close()
-
-    def _restart(self, layout: Layout) -> None:
+    def _restart(self, layout: Layout, shelf: "Shelf | None") -> None:
         try:
-            self._start(layout)
+            self._start(layout, shelf)
         except MoorageError as error:
             # Another process took the memory in between. With no context, the runner can only end.
             raise SystemExit(f"The context was lost in a resize. {error}") from error

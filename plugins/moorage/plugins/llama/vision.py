@@ -37,7 +37,7 @@ else:
 mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
 
 _POOL_FULL = 1
-_UNCAPPED = -1
+_OWN_LIMIT = -1
 _REMEDY = "Use the projector that came with this model, or set `vision = false`."
 
 
@@ -183,14 +183,22 @@ def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_param
     params.device = sight.device
     params.flash_attn_type = flash
     params.print_timings = False
-    params.image_max_tokens = _token_cap(sight.file, batch)
+    params.image_min_tokens, params.image_max_tokens = _token_limits(sight.file, batch)
     return params
 
 
 @cache
-def _token_cap(path: str, batch: int) -> int:
-    """Have images scaled down to fit one batch, if the model must read each in one."""
-    params = mtmd.mtmd_context_params_default()
-    params.use_gpu = params.warmup = False
-    usage = abi.projector_usage(mtmd._libmtmd, os.fsencode(path), params)
-    return batch if usage and usage.non_causal and usage.image_max_tokens > batch else _UNCAPPED
+def _token_limits(path: str, batch: int) -> tuple[int, int]:
+    """The fewest and the most tokens of an image: it must fit one batch, if the model reads it at once."""
+
+    def usage_with(most: int) -> abi.ProjectorUsage | None:
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu = params.warmup = False
+        params.image_max_tokens = most
+        return abi.projector_usage(mtmd._libmtmd, os.fsencode(path), params)
+
+    own = usage_with(_OWN_LIMIT)
+    if own is None or not own.non_causal or own.image_max_tokens <= batch:
+        return _OWN_LIMIT, _OWN_LIMIT
+    capped = usage_with(batch)  # It fails if the batch is below the projector's own minimum.
+    return _OWN_LIMIT if capped and capped.total_bytes else 1, batch

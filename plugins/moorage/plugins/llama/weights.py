@@ -32,7 +32,7 @@ class DryVocabulary(NamedTuple):
 
     architecture: str
     size: int
-    """0 has the model's own vocabulary built after all: it is tiny, or there is none."""
+    """0 has the model's own vocabulary built after all."""
 
     def overrides(self) -> "ctypes.Array[llama.llama_model_kv_override]":
         override, value = llama.llama_model_kv_override, llama.llama_model_kv_override_value
