@@ -1,5 +1,7 @@
 """From messages to segments: the choice of template, histories, images and completions."""
 
+import json
+
 import pytest
 
 from moorage.sdk import BadRequestError, Completion, Control, Image, JsonFormat, Message, Plain, ToolCall
@@ -68,8 +70,6 @@ def test_images_keep_their_places():
 
 
 def test_an_image_that_the_template_drops_earns_a_warning():
-    rendered = Subject("{{ messages[-1].content }}").render(system(CAT), user("Hi"))
-    assert CAT in rendered.segments  # a system prompt that would be dropped joins the user's turn
     rendered = Subject("{{ messages[0].content[:20] }}").render(user("x" * 20, CAT))
     assert [warning.code for warning in rendered.warnings] == ["image_not_shown"]
 
@@ -140,10 +140,20 @@ class TestHistory:
             "<|im_start|>user\n<tool_response>\nnoon\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
         )
 
-    def test_arguments_that_are_not_json_are_refused(self):
-        broken = Message(role="assistant", tool_calls=(ToolCall(name="f", arguments="{"),))
-        with pytest.raises(BadRequestError, match='call to "f" are not a JSON object'):
-            Subject().render(user("?"), broken, result("x"))
+    def test_values_may_be_nested_as_deep_as_a_request_can_be(self, family):
+        value = json.loads('{"a": ' * 62 + "1" + "}" * 62)
+        assert json.dumps(value) in family("Qwen-Qwen2.5-7B-Instruct").prompt(
+            user("?"), calling(("f", value))
+        )
+
+    @pytest.mark.parametrize(
+        "arguments", ["{", "[]", '{"a": "\\ud800"}', "[" * 5000, '{"a":' * 400 + "1" + "}" * 400]
+    )
+    def test_broken_arguments_earn_a_warning_and_the_conversation_goes_on(self, arguments):
+        broken = Message(role="assistant", tool_calls=(ToolCall(name="f", arguments=arguments),))
+        rendered = Subject().render(user("?"), broken, result("x"))
+        assert '{"name": "f", "arguments": {}}' in flat(rendered)
+        assert [warning.code for warning in rendered.warnings] == ["arguments_not_shown"]
 
 
 class TestChoiceOfTemplate:

@@ -7,8 +7,20 @@ import jinja2
 import pytest
 
 from moorage.plugins.chat.controls import Controls
-from moorage.sdk import BadRequestError, Plain
-from tests.chat.support import TIME, WEATHER, assistant, calling, controls_of, flat, result, system, user
+from moorage.sdk import BadRequestError, Plain, Tool
+from tests.chat.support import (
+    TIME,
+    WEATHER,
+    Subject,
+    assistant,
+    calling,
+    controls_of,
+    flat,
+    result,
+    system,
+    user,
+)
+from tests.engine.vocabularies import as_the_engine_does, tokenizer_of
 
 NOT_FOR_CHAT = {
     "MiniMaxAI-MiniMax-Music3-tts": "takes tags and lyrics for music",
@@ -21,6 +33,9 @@ NOT_FOR_CHAT = {
 NOT_AS_JINJA2 = {
     "IFM-K2-Horizon": "refuses a turn with no thinking, so it is given an empty one",
     "CohereForAI-c4ai-command-r-plus-tool_use": "reads a schema's `.items`, which in Jinja2 is a method",
+    "meetkai-functionary-medium-v3.1": "shows JSON with its quotes, which Jinja2 escapes as for HTML",
+    "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "types an array `list[Any]`, not `list[Union[]]`",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "types an array `list[Any]`, not `list[Union[]]`",
 }
 
 
@@ -48,7 +63,7 @@ def test_every_template_writes_what_jinja2_does(templates, family, chatty):
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     reference.filters["tojson"] = lambda value, ensure_ascii=False, **rest: json.dumps(
-        value, ensure_ascii=ensure_ascii, **rest
+        value, ensure_ascii=ensure_ascii, default=list, **rest
     )
     reference.globals |= {"strftime_now": datetime.now().strftime, "bos_token": "<s>", "eos_token": "</s>"}
     messages = (user("Is a[0] < 1?"), assistant('It\'s "so".'), user("Été?\n"))
@@ -67,7 +82,7 @@ def test_every_template_writes_what_jinja2_does(templates, family, chatty):
             tools = [{"type": "function", "function": function}]
             assert prompt == template.render(messages=plain, tools=tools, add_generation_prompt=True), name
             compared += 1
-    assert compared > 45
+    assert compared > 40
 
 
 def test_every_template_shows_all_of_an_agents_conversation(family, chatty):
@@ -92,7 +107,7 @@ def test_every_template_shows_all_of_an_agents_conversation(family, chatty):
 def test_no_template_turns_a_clients_text_into_control_tokens(family, chatty):
     def conversation(subject, text):
         schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}}
-        tool = type(WEATHER)(name="lookup", description=text, parameters=schema)
+        tool = Tool(name="lookup", description=text, parameters=schema)
         history = calling(("lookup", {text: text}), thinking=text)
         return subject.render(system(text), user(text), history, result(text), user(text), tools=(tool,))
 
@@ -104,3 +119,18 @@ def test_no_template_turns_a_clients_text_into_control_tokens(family, chatty):
         plain = [part.text for part in hostile.segments if isinstance(part, Plain)]
         assert any(Controls(subject.tokenizer.vocabulary.controls).within(text) for text in plain), name
         assert spellings in flat(hostile), name
+
+
+@pytest.mark.parametrize(
+    ("template", "vocabulary"),
+    [("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe"), ("microsoft-Phi-3.5-mini-instruct", "phi-3")],
+)
+def test_segments_give_the_tokens_that_the_whole_prompt_would(templates, engine_source, template, vocabulary):
+    path = engine_source / f"models/ggml-vocab-{vocabulary}.gguf"
+    tokenizer = tokenizer_of(path)
+    subject = Subject(templates[template], controls=tokenizer.vocabulary.controls)
+    history = calling(("get_weather", {"city": "<b>Oslo</b>"}))
+    rendered = subject.render(
+        system("Be [brief]."), user(" Is a[0] <= 1?\n"), history, result("[1]"), tools=(WEATHER,)
+    )
+    assert tokenizer.encode(rendered.segments, add_special=False) == as_the_engine_does(path, flat(rendered))

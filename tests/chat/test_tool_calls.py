@@ -184,7 +184,8 @@ def test_llama_may_answer_in_json(family, reply):
 
 def test_gpt_oss_thinks_announces_and_calls(family):
     reply = (
-        "<|channel|>analysis<|message|>Need it.<|end|><|start|>assistant<|channel|>commentary<|message|>Checking."
+        "<|channel|>analysis<|message|>Need it.<|end|>"
+        "<|start|>assistant<|channel|>commentary<|message|>Checking."
         "<|end|><|start|>assistant<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>"
         '{"city":"Oslo"}'
     )

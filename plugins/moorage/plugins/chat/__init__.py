@@ -1,8 +1,15 @@
 """Chat templates, tool calls, thinking and structured output."""
 
 from collections.abc import Mapping
+from importlib import import_module
 
 from moorage.sdk import ChatFormat, Model, Tokenizer, hookimpl
+
+
+@hookimpl
+def moorage_prepare_child() -> None:
+    import_module("moorage.plugins.chat.format")
+    import_module("moorage.plugins.chat.templates.jinja")
 
 
 @hookimpl(trylast=True)

@@ -119,6 +119,9 @@ class Renderer:
                 "This model's own syntax for tool calls is not known, so it is asked to use a generic one."
             )
             warnings.append(Warned("generic_tool_calls", message))
+        if any(history.arguments_of(call) is None for past in chat.messages for call in past.tool_calls):
+            message = "An earlier tool call's arguments are not a JSON object, so the model is shown none."
+            warnings.append(Warned("arguments_not_shown", message))
         return warnings
 
 

@@ -1,7 +1,7 @@
 """Turns a client's messages into turns that the model's template will take."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from itertools import count, groupby, pairwise
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from moorage.plugins.chat.habits import Habits, ToolHabits
 from moorage.plugins.chat.replies.notations import dump
 from moorage.plugins.chat.shield import Shield
 from moorage.plugins.chat.templates.base import Call, Json, Turn
-from moorage.sdk import BadRequestError, Message, ToolCall
+from moorage.sdk import Message, ToolCall
 
 _TOOLS_PROMPT = """You can call these tools:
 <tools>
@@ -20,6 +20,8 @@ To call one, reply in this form:
 {example}
 If no tool is needed, just answer."""
 _EXAMPLE = Call("tool_name", {"parameter_name": "value"}, "0")
+
+_MAX_NESTING = 64
 
 _BRIDGE = "OK."
 """The assistant's turn between a result and the user's next message, for templates that insist on one."""
@@ -49,18 +51,28 @@ def to_turns(messages: Sequence[Message], shield: Shield, habits: Habits) -> lis
 
 
 def _call(call: ToolCall, number: int, shield: Shield, habits: Habits) -> Call:
+    name = shield.text(call.name)
+    call_id = habits.tools.syntax.id_format.format(name=name, number=number)
+    return Call(name, shield.value(arguments_of(call) or {}), call_id)
+
+
+def arguments_of(call: ToolCall) -> Json | None:
+    """None for broken ones, as from a call that another server cut short. Refusing would end the chat."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}", strict=False)
-        covered = shield.value(arguments)
+        dump(arguments).encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
     except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise BadRequestError(
-            f'The arguments of the earlier call to "{call.name}" are not a JSON object.',
-            "Send the call back as the model made it.",
-        )
-    name = shield.text(call.name)
-    return Call(name, covered, habits.tools.syntax.id_format.format(name=name, number=number))
+        return None
+    return arguments if isinstance(arguments, dict) and _is_shallow(arguments) else None
+
+
+def _is_shallow(value: Json) -> bool:
+    """Arguments come as text, so the server's limit on nesting has not seen them."""
+    level: list[object] = [value]
+    for _ in range(_MAX_NESTING):
+        groups = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for group in groups if isinstance(group, list | ValuesView) for item in group]
+    return not level
 
 
 def _results(messages: list[Message], waiting: list[tuple[ToolCall, Call]], shield: Shield) -> list[Turn]:
