@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,9 +35,8 @@ def contents(folder):
 
 @pytest.fixture
 def installed(rig, home):
-    """A working backend named cuda, and the bytes of everything installed."""
+    """A working backend named cuda, and the bytes of its files."""
     (home / "backends").mkdir(parents=True)
-    (home / "backends/.lock").touch()
     rig.add_backend("old", ["8.6"]).rename(home / "backends/cuda")
     return contents(home / "backends/cuda")
 
@@ -70,8 +70,8 @@ def test_a_backend_is_added_only_after_computing_and_can_be_removed(rig, home, b
     [
         ({"damage": "empty"}, "backend_incomplete"),
         ({"engine_version": "0.3.1"}, "backend_stale"),
-        ({"damage": "dependency"}, "dependency_missing"),
-        ({"architectures": ["6.1"]}, "architecture_unsupported"),
+        pytest.param({"damage": "dependency"}, "dependency_missing", marks=pytest.mark.slow),
+        pytest.param({"architectures": ["6.1"]}, "architecture_unsupported", marks=pytest.mark.slow),
         ({}, "wrong_result"),
     ],
 )
@@ -84,6 +84,7 @@ def test_a_bad_backend_never_replaces_a_good_one(rig, home, backend, installed, 
     assert [path.name for path in (home / "backends").iterdir() if path.is_dir()] == ["cuda"]
 
 
+@pytest.mark.slow
 def test_a_replacement_may_not_strand_a_card(rig, home, backend, installed):
     rig.plug(Card(architecture="8.6"), Card(architecture="6.1"))
     refused = backend("add", rig.add_backend("new", ["6.1"]), "--name", "cuda")
@@ -91,6 +92,7 @@ def test_a_replacement_may_not_strand_a_card(rig, home, backend, installed):
     assert contents(home / "backends/cuda") == installed
 
 
+@pytest.mark.slow
 def test_an_install_that_is_killed_leaves_the_old_backend_and_can_be_repeated(rig, home, backend, installed):
     source = rig.add_backend("new")
     rig.fail("kernel", "hang", backend="new")
@@ -122,7 +124,7 @@ def test_a_backend_that_moorage_did_not_install_is_never_deleted(rig, backend):
         (["add", "/no/such/folder"], "does not exist"),
         (["build", "rpc", "--name", "../up"], "cannot be the name"),
         (["build", "cuda", "--arch", "ampere"], "Write it like 8.6"),
-        (["build", "rpc", "--output", os.path.dirname(__file__)], "holds something else"),  # noqa: PTH120
+        (["build", "rpc", "--output", Path(__file__).parent], "holds something else"),
         (["build", "rocm", "--arch", "gfx1100"], "give both --arch and --output"),
     ],
 )

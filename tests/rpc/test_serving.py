@@ -150,7 +150,6 @@ def test_a_killed_worker_ends_the_reply_is_left_out_and_is_taken_back(
     server = serve(config(rpc_config, chat_model, [worker]))
     *text, last = interrupted_reply(server, worker.close)
     assert not any(part["done"] for part in text)
-    print("ERR", last)
     assert last["error"]
 
     fallback = generate(server)
@@ -175,7 +174,6 @@ def test_a_frozen_worker_ends_the_reply_and_never_hangs_the_server(
         assert server.http.get("/api/ps").status_code == 200
 
     last = interrupted_reply(server, freeze)[-1]
-    print("ERR", last)
     assert last["error"]
     assert generate(server).headers["X-Moorage-Placement"] == "0/31"
     assert problems(server)["rpc:0"] == ["worker_silent"]

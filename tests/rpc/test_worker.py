@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from moorage.plugins.rpc.worker.relay import Request
+from moorage.sdk import GIB
 from moorage.sdk.testing import run_cli, wait_until
+from moorage.sdk.testing.rig import Card
 from tests.rpc.workers import HELLO
 
 
@@ -45,13 +47,29 @@ def test_a_cpu_is_offered_with_the_memory_that_is_really_free(start_worker, tmp_
         stray.sendall(b"POST /api/chat HTTP/1.1\r\n\r\n")
         assert stray.recv(12, socket.MSG_WAITALL) == b"HTTP/1.0 404"
         [device] = worker.status()["devices"]
-    assert (device["id"], device["total_bytes"], device["free_bytes"]) == ("cpu", 8 * 2**30, 2**30)
+    assert (device["id"], device["total_bytes"], device["free_bytes"]) == ("cpu", 8 * GIB, GIB)
 
 
 def test_a_worker_with_no_rpc_backend_says_how_to_get_one(tmp_path):
     refused = run_cli("worker", "--listen", "127.0.0.1:0", home=tmp_path)
     assert refused.returncode == 1
     assert "moorage backend build rpc" in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_worker_offers_the_gpus_that_pass_and_says_why_not_the_others(start_worker, rig):
+    rig.plug(Card(free=GIB), Card(), Card(free=2 * GIB))
+    rig.add_backend()
+    rig.fail("kernel", "wrong", card=1)
+    worker = start_worker(env=rig.environment, backends=rig.backends)
+    assert {d["id"]: d["free_bytes"] for d in worker.status()["devices"]} == {
+        "cuda:0": GIB,
+        "cuda:2": 2 * GIB,
+    }
+    assert "wrong_result" in worker.log.read_text()
+
+    rig.fail("init", 999)
+    assert [(d["usable"], d["free_bytes"]) for d in worker.status()["devices"]] == [(False, 0)] * 2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ DEFAULT_PORT = 50052
 _ADDRESS = re.compile(r"(?:tcp://)?(?P<host>[a-z0-9_][a-z0-9_.-]{0,252})?(?::(?P<port>[0-9]{1,5}))?/?")
 
 
-class WorkerSettings(Settings, kw_only=True):
+class WorkerSettings(Settings, frozen=True, kw_only=True):
     """How `moorage worker` behaves on this machine."""
 
     listen: str = f"127.0.0.1:{DEFAULT_PORT}"
@@ -22,7 +22,7 @@ class WorkerSettings(Settings, kw_only=True):
     cache: Bytes = 64 * GIB
 
 
-class RpcSettings(Settings, kw_only=True):
+class RpcSettings(Settings, frozen=True, kw_only=True):
     workers: tuple[str, ...] = ()
     timeout: Seconds = 10
     """How long a worker may take to say how it is."""

@@ -13,7 +13,7 @@ from moorage.sdk.backends.engine import (
     linked_kinds,
     module_name,
 )
-from moorage.sdk.backends.folders import RECORD_NAME, BuildRecord, read_folder, rebuild_remedy
+from moorage.sdk.backends.folders import RECORD_NAME, UNKNOWN_KIND, BuildRecord, read_folder, rebuild_remedy
 from moorage.sdk.backends.remote import (
     ENDPOINTS_VARIABLE,
     hide_workers,
@@ -23,7 +23,6 @@ from moorage.sdk.backends.remote import (
     workers_are_hidden,
 )
 from moorage.sdk.backends.search import (
-    UNKNOWN_KIND,
     all_backends,
     claim,
     combine,

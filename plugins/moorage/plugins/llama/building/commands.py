@@ -9,7 +9,12 @@ import msgspec
 from moorage.plugins.llama.building import installing
 from moorage.plugins.llama.building.compiling import Build, default_jobs
 from moorage.plugins.llama.building.display import fetch_source, show_build
-from moorage.plugins.llama.building.recipes import make_recipe, needs_architectures, parse_architectures
+from moorage.plugins.llama.building.recipes import (
+    Recipe,
+    make_recipe,
+    needs_architectures,
+    parse_architectures,
+)
 from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
     ENGINE_PACKAGE,
@@ -47,13 +52,8 @@ async def build(invocation: Invocation) -> int:
     async with invocation.host() as host:
         if needs_architectures(args.kind):
             architectures = await _choose_architectures(host, args, architectures)
-        recipe = make_recipe(args.kind, architectures, args.toolkit)
-        source = given_source(args.source) if args.source else await fetch_source()
-        made = Build(recipe, source, engine_cache())
-        await show_build(made.run(args.jobs or default_jobs()))
+        made = await _compile(make_recipe(args.kind, architectures, args.toolkit), args)
         if args.output:
-            args.output.mkdir(parents=True, exist_ok=True)
-            made.export(args.output)
             print(f"Wrote {args.output}. It is not validated: install it with `moorage backend add DIR`.")
         else:
             _print_installed(host, name, await installing.install(host, name, made.export))
@@ -78,6 +78,20 @@ async def remove(invocation: Invocation) -> int:
     folder = await installing.uninstall(invocation.config, invocation.args.name)
     print(f"Deleted {folder}.")
     return 0
+
+
+async def _compile(recipe: Recipe, args: Namespace) -> Build:
+    try:
+        made = Build(
+            recipe, given_source(args.source) if args.source else await fetch_source(), engine_cache()
+        )
+        await show_build(made.run(args.jobs or default_jobs()))
+        if args.output:
+            made.export(args.output)
+    except OSError as error:
+        remedy = "Check the free space and the permissions there. The same command resumes the build."
+        raise MoorageError(f"The build could not write its files: {error}.", remedy) from error
+    return made
 
 
 def _check_destination(args: Namespace) -> None:

@@ -81,6 +81,8 @@ class Build:
         module = next((self.folder / "bin").rglob(name), None)
         if module is None:
             raise MoorageError(f"The build made no {name}.", f"See {self.log}.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink(missing_ok=True)  # writing over a module would crash whoever has it loaded
         shutil.copyfile(module, folder / name)
         record = BuildRecord(
             kind=self._recipe.kind,

@@ -20,13 +20,15 @@ async def fetch_source() -> Path:
     steps: asyncio.Queue[Progress | None] = asyncio.Queue()
 
     def report(step: Progress) -> None:
+        if fetching.cancelled():
+            raise asyncio.CancelledError  # or Ctrl-C would wait for the whole download
         loop.call_soon_threadsafe(steps.put_nowait, step)
 
     async def watch() -> AsyncIterator[Progress]:
         while step := await steps.get():
             yield step
 
-    fetching = asyncio.create_task(asyncio.to_thread(engine_source, report=report))
+    fetching: asyncio.Task[Path] = asyncio.create_task(asyncio.to_thread(engine_source, report=report))
     fetching.add_done_callback(lambda _: steps.put_nowait(None))
     await show_progress(watch())
     return await fetching

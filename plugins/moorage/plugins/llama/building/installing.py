@@ -120,7 +120,7 @@ async def _validate(host: Host, backend: Backend, target: Path) -> Inventory:
     before = await host.inventory()
     trial = await host.validate(claim(backend, devices_for(backend.kind, before)))
     proved = {device.id for device in trial.devices if device.usable and device.id != CPU}
-    problems = [p for holder in (*trial.backends, *trial.devices) for p in holder.problems]
+    problems = replace(trial, problems=()).all_problems()  # what providers met is not this backend's fault
     if backend.kind == "rpc":
         # It drives no device of this machine, and workers are validated as they come: it need only open.
         if faults := [problem for problem in problems if problem.severity == "fault"]:

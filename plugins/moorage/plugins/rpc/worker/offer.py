@@ -23,13 +23,13 @@ def choose_offer(config: Config, inventory: Inventory, named: Sequence[str], thr
     """Offer the devices named; or else the GPUs, as many as one backend can drive; or else the CPU."""
     rpc = _rpc_backend(config)
     wanted = _named(inventory, named) if named else _best(inventory)
-    if not wanted:
-        raise _refusal("No device of this machine passed validation.", inventory.all_problems())
 
     def driven_by(backend: Backend) -> list[Device]:
         return [device for device in wanted if backend.name in device.backends]
 
-    candidates = [backend for backend in inventory.backends if backend.engine == ENGINE]
+    candidates = [b for b in inventory.backends if b.engine == ENGINE and driven_by(b)]
+    if not candidates:
+        raise _refusal("No device of this machine passed validation.", inventory.all_problems())
     driver = max(candidates, key=lambda backend: sum(device.total_bytes for device in driven_by(backend)))
     devices = driven_by(driver)
     if named and len(devices) < len(wanted):

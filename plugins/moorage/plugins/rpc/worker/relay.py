@@ -29,6 +29,7 @@ _TENSOR_BYTES = 296  # sizeof(rpc_tensor)
 _SET_TENSOR_PREFIX = _TENSOR_BYTES + 1 + 8  # then a flag and an offset, then the data
 _HASH_REQUEST = struct.Struct(f"<{_TENSOR_BYTES + 8}xQ")  # then an offset, then the hash
 _PARTING_SECONDS = 10
+_STALL_SECONDS = 600
 
 
 async def relay(client: Stream, child: Stream, tray: Tray) -> bool:
@@ -78,10 +79,15 @@ async def _pass_request(command: bytes, client: StreamReader, child: StreamWrite
         tray.asked_for(*_HASH_REQUEST.unpack(start))
     elif command[0] == Request.SET_TENSOR:
         tray.sending(length - _SET_TENSOR_PREFIX)
-    child.write(command + header + start)
-    await child.drain()
+    await _send(child, command + header + start)
     for done in range(len(start), length, MIB):
-        child.write(await client.readexactly(min(length - done, MIB)))
+        await _send(child, await client.readexactly(min(length - done, MIB)))
+
+
+async def _send(child: StreamWriter, data: bytes) -> None:
+    child.write(data)
+    # While this waits the client is not read, so its leaving would go unseen and a frozen child be kept.
+    async with asyncio.timeout(_STALL_SECONDS):
         await child.drain()
 
 

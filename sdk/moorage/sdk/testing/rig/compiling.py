@@ -54,8 +54,8 @@ def _cached(name: str, make: Callable[[Path], None]) -> Path:
 
 
 def _compile_stand_ins(folder: Path) -> None:
-    common = ["-O1", "-Wall", "-D_GNU_SOURCE", "-fvisibility=hidden", _NATIVE / "machine.c"]
-    module = [*common, _NATIVE / "module.c", *_ggml_options()]
+    common = ["-O1", "-Wall", "-D_GNU_SOURCE", "-fvisibility=hidden", str(_NATIVE / "machine.c")]
+    module = [*common, str(_NATIVE / "module.c"), *_ggml_options()]
     _compile("CC", folder / DRIVER, *common, _NATIVE / "driver.c")
     _compile("CC", folder / NVML, *common, _NATIVE / "nvml.c")
     _compile("CC", folder / MODULE, *module)
