@@ -81,9 +81,10 @@ def _shared_prompt(server: Server, prose: Prose) -> float:
 
 
 def _edit(server: Server, prose: Prose) -> float:
+    """Timed from the first token: reading the prompt has a row of its own."""
     request = f"Repeat this text exactly, correcting any spelling mistakes:\n\n{prose.passage(130)}"
     answer = server.client.chat(chat(request), 150, temperature=0)
-    return answer.tokens / (time.perf_counter() - answer.sent)
+    return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
 
 
 def _objects(server: Server, prose: Prose) -> float:

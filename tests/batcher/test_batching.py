@@ -48,10 +48,10 @@ def test_a_reply_gets_a_token_in_every_step_while_a_long_prompt_is_read():
         driver.step()
         assert len(flowing.text) == tokens
     assert not reading.events
-    assert max(sum(step.values()) for step in driver.decoder.steps) == 65
+    assert max(sum(step.values()) for step in driver.decoder.steps) == 64
 
 
-@pytest.mark.parametrize(("seconds", "largest"), [(0.001, 512), (0.5, 65)])
+@pytest.mark.parametrize(("seconds", "largest"), [(0.001, 512), (0.5, 64)])
 def test_the_chunk_beside_a_reply_is_as_large_as_the_engine_is_quick(seconds, largest):
     decoder = PaperDecoder(context=4096, batch=512)
     driver = PaperDriver(decoder, clock=count(0, seconds).__next__)
@@ -120,6 +120,12 @@ def test_logprobs_are_the_models_own_and_cover_every_token():
 def test_a_prompt_with_no_last_token_is_refused(prompt):
     with pytest.raises(BadRequestError, match="End it with some text"):
         PaperDriver().start(prompt)
+
+
+@pytest.mark.parametrize("token", [-1, 258])
+def test_a_token_that_the_model_lacks_is_refused_before_it_can_fail_a_batch(token):
+    with pytest.raises(BadRequestError, match=f"no token {token}"):
+        PaperDriver().start([1, token, 1])
 
 
 def test_cancelling_frees_the_slot_and_emits_nothing_more():

@@ -41,13 +41,14 @@ class Scripted:
 
 
 class Trial(Driver):
-    def __init__(self, subject, decoder=None, draft=None, **settings):
+    def __init__(self, subject, decoder=None, draft=None, shelf=None, **settings):
         decoder = decoder or LlamaDecoder(subject.loaded.session)
         for sequence in range(decoder.traits.sequences):
             decoder.clear(sequence)
         self.subject, self.samplers, self.script = subject, [], None
         super().__init__(
-            Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft), subject.loaded.tokenizer
+            Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft, shelf=shelf),
+            subject.loaded.tokenizer,
         )
 
     def _sampler(self, job):
@@ -74,6 +75,13 @@ class Trial(Driver):
                 self.subject.distance(row, plain.samplers[0].seen[at]) for at, row in sampler.seen.items()
             ]
         return max(errors)
+
+
+def eager(session):
+    """A decoder on which guessing is priced as nearly free."""
+    decoder = LlamaDecoder(session)
+    decoder.traits = structs.replace(decoder.traits, step_cost=0.01, token_cost=0.01, tile=1)
+    return decoder
 
 
 class Tiny:
@@ -142,6 +150,29 @@ def test_conversations_that_come_back_from_ram(tiny):
     assert trial.error() < tiny.tolerance
 
 
+def test_prefixes_that_outlive_a_resize(tiny):
+    resized = Tiny(tiny.path, tiny.kind)
+    before = Trial(resized)
+    first = before.said(tiny.text(0, 300), tiny.text(1, 5))
+    shelf = before.batcher.vacate()
+    resized.loaded.resize(2 * CONTEXT)
+    trial = Trial(resized, shelf=shelf)
+    assert (
+        trial.said([*first.prompt, *first.finished.tokens, *tiny.text(2, 500)], tiny.text(3, 5)).cached == 304
+    )
+    assert trial.error() < tiny.tolerance
+    resized.loaded.close()
+
+
+def test_a_loaded_model_keeps_its_prefixes_through_a_resize(tmp_path):
+    loaded = load(write_tiny(tmp_path / "model.gguf", "full"))
+    prompt = list(range(3, 200))
+    Driver(loaded.generator, loaded.tokenizer).run(prompt, 1)
+    loaded.resize(1024)
+    assert Driver(loaded.generator, loaded.tokenizer).run([*prompt, 7], 1).cached == len(prompt)
+    loaded.close()
+
+
 def test_jobs_that_are_suspended_and_resumed(tiny):
     trial = Trial(tiny)
     calls = [trial.say(tiny.text(seed, 200), tiny.text(seed + 9, 220)) for seed in range(3)]
@@ -152,7 +183,7 @@ def test_jobs_that_are_suspended_and_resumed(tiny):
 
 
 def test_guesses_that_are_kept_and_taken_back(tiny):
-    trial = Trial(tiny)
+    trial = Trial(tiny, eager(tiny.loaded.session))
     for seed in range(2):
         passage = tiny.text(seed, 180)
         trial.say(passage, [*passage[:70], 5, *passage[75:130], 6, *passage[131:]])
@@ -163,24 +194,22 @@ def test_guesses_that_are_kept_and_taken_back(tiny):
 
 
 def test_forced_tokens_among_guesses(tiny):
-    trial, passage = Trial(tiny), tiny.text(0, 100)
+    trial, passage = Trial(tiny, eager(tiny.loaded.session)), tiny.text(0, 100)
     trial.said(passage, [*passage[:60], 5, *passage[61:]], grammar="scripted")
+    assert trial.batcher.speculator.confirmed
     assert len(trial.samplers[0].seen) == 75
     assert trial.error() < tiny.tolerance
 
 
 def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
     prompt, reply = tiny.text(0, 100), []
-    decoder = LlamaDecoder(tiny.loaded.session)
+    decoder = eager(tiny.loaded.session)
     decoder.clear(0)
     decoder.decode([Span(0, prompt[:60], 0)])
     while len(reply) < 60:
         reply.append(int(decoder.decode([Span(0, reply[-1:] or prompt[60:], 1)])[0].argmax()))
     other = tiny.load()
-    draft = LlamaDecoder(other.session)
-    draft.traits = structs.replace(draft.traits, step_cost=0.01)
-    decoder.traits = structs.replace(decoder.traits, token_cost=0.01)
-    trial = Trial(tiny, decoder, draft)
+    trial = Trial(tiny, decoder, eager(other.session))
     trial.said(prompt, reply + tiny.text(1, 10))
     other.close()
     assert 45 < trial.batcher.speculator.confirmed < trial.batcher.speculator.guessed

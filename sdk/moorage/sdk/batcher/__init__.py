@@ -7,5 +7,6 @@ admission, the prefix cache and speculation. Nothing here does I/O or calls nati
 from moorage.sdk.batcher.batcher import Batcher
 from moorage.sdk.batcher.invariants import check_invariants
 from moorage.sdk.batcher.primitives import Decoder, Memory, Sampler, Span, State, Traits
+from moorage.sdk.batcher.shelf import Shelf
 
-__all__ = ["Batcher", "Decoder", "Memory", "Sampler", "Span", "State", "Traits", "check_invariants"]
+__all__ = ["Batcher", "Decoder", "Memory", "Sampler", "Shelf", "Span", "State", "Traits", "check_invariants"]

@@ -9,6 +9,7 @@ from moorage.sdk.batcher.admission import Admission, Seat
 from moorage.sdk.batcher.cache import PrefixCache
 from moorage.sdk.batcher.primitives import Decoder, Sampler
 from moorage.sdk.batcher.request import Clock, Request
+from moorage.sdk.batcher.shelf import Shelf
 from moorage.sdk.batcher.speculation import Speculator
 from moorage.sdk.batcher.steps import Composer, Turn
 
@@ -31,7 +32,7 @@ class Batcher:
     """A `Generator` that advances all of its jobs in each decode.
 
     `make_sampler` runs in `prepare`, off the decode thread. Of `settings` it reads `prefix_cache`,
-    `prefix_cache_ram`, `speculation` and `fast_forward`.
+    `prefix_cache_ram`, `speculation` and `fast_forward`. `shelf` is what another batcher's `vacate` gave.
     """
 
     def __init__(
@@ -41,10 +42,12 @@ class Batcher:
         settings: ModelSettings,
         *,
         draft: Decoder | None = None,
+        shelf: Shelf | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
         self.decoder = decoder
-        self.cache = PrefixCache(decoder, enabled=settings.prefix_cache, ram=int(settings.prefix_cache_ram))
+        shelf = shelf or Shelf(int(settings.prefix_cache_ram) if settings.prefix_cache else 0)
+        self.cache = PrefixCache(decoder, shelf, enabled=settings.prefix_cache)
         self.speculator = Speculator(decoder, draft)
         self.admission = Admission(self.cache, decoder.traits, self.speculator.seated)
         self._composer = Composer(decoder.traits)
@@ -53,8 +56,7 @@ class Batcher:
         self._clock = clock
 
     def prepare(self, job: Job) -> Generation:
-        context = self.decoder.traits.context
-        request = Request(job, self._make_sampler(job), context, self._settings, self._clock)
+        request = Request(job, self._make_sampler(job), self.decoder.traits, self._settings, self._clock)
         return _Generation(request, self.admission)
 
     def step(self) -> bool:
@@ -69,6 +71,12 @@ class Batcher:
             self._fail_running(error)
         admission.reap()
         return bool(admission.seats or admission.waiting)
+
+    def vacate(self) -> Shelf:
+        """Move the cached prefixes to RAM, for the batcher of a resized context. No job may be running."""
+        while self.cache.evict():
+            pass
+        return self.cache.shelf
 
     def _advance(self) -> None:
         seats = self.admission.seats

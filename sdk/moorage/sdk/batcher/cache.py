@@ -42,10 +42,10 @@ class Match:
 class PrefixCache:
     """Hands out slots that already hold as much of a prompt as any sequence of its scope does."""
 
-    def __init__(self, decoder: Decoder, *, enabled: bool, ram: int) -> None:
+    def __init__(self, decoder: Decoder, shelf: Shelf, *, enabled: bool) -> None:
         self.enabled = enabled
         self.slots = [Slot(sequence) for sequence in range(decoder.traits.sequences)]
-        self.shelf = Shelf(ram if enabled else 0)
+        self.shelf = shelf
         self._decoder = decoder
         self._releases = count(1)
 

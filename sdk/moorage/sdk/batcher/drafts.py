@@ -11,14 +11,14 @@ from msgspec import Struct
 
 from moorage.sdk.batcher.primitives import Traits
 
-_CHECKPOINT_COST = 2.0
-"""In steps: copying a recurrent state out, and then perhaps back in and decoding the right guesses again."""
+_CHECKPOINT_COST = 1.0
+"""In steps: copying a recurrent state out, and perhaps back in."""
 
 _LONGEST_MATCH = 24
 _MEMORY = 0.12
 """The weight of the latest outcome in a running rate."""
 
-_PRIORS = {3: 0.4, 4: 0.5, 6: 0.6, 10: 0.8, _LONGEST_MATCH: 0.94}
+_PRIORS = {3: 0.4, 4: 0.55, 6: 0.7, 10: 0.85, _LONGEST_MATCH: 0.95}
 """The chance that a match of at least this length goes on, until the reply itself has shown otherwise."""
 
 _BANDS = [max(sum(least <= length for least in _PRIORS) - 1, 0) for length in range(_LONGEST_MATCH + 1)]
@@ -37,7 +37,7 @@ class Price(Struct, frozen=True, gc=False):
         `drafting` is the time that it takes to make each guess.
         """
         cost, tile = self.traits.token_cost, self.traits.tile
-        fixed = 1 - cost + (_CHECKPOINT_COST if self.traits.memory == "recurrent" else 0)
+        recurrent = self.traits.memory == "recurrent"
         tokens, holds = float(self.batch), 1.0
         best, best_rate = 0, tokens / (1 - cost + cost * self.batch)
         for length, chance in enumerate(chances, 1):
@@ -45,10 +45,11 @@ class Price(Struct, frozen=True, gc=False):
             if holds <= best_rate * (cost + drafting) / tile:
                 break
             tokens += holds
-            tiled = math.ceil((self.batch + length) / tile) * tile
-            rate = tokens / (fixed + cost * tiled + drafting * length)
-            if rate > best_rate:
-                best, best_rate = length, rate
+            time = 1 - cost + cost * math.ceil((self.batch + length) / tile) * tile + drafting * length
+            if recurrent:  # One wrong guess undoes the whole step, and the right ones are decoded again.
+                time += _CHECKPOINT_COST + cost * (tokens - self.batch + 1 - holds * (length + 1))
+            if tokens / time > best_rate:
+                best, best_rate = length, tokens / time
         return best
 
 

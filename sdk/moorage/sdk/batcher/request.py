@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from moorage.sdk import BadRequestError, Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
+from moorage.sdk import Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
 from moorage.sdk.batcher import logprobs
 from moorage.sdk.batcher.drafts import Guesses
-from moorage.sdk.batcher.primitives import Sampler
+from moorage.sdk.batcher.primitives import Sampler, Traits
 from moorage.sdk.batcher.reply import Reason, Reply
 from moorage.sdk.batcher.slots import Slot
 from moorage.sdk.batcher.tokens import flatten
@@ -17,12 +17,10 @@ class Request:
     """A job's tokens, sampler and reply. None of it is in the pool, so it survives being suspended."""
 
     def __init__(
-        self, job: Job, sampler: Sampler, context: int, settings: ModelSettings, clock: Clock
+        self, job: Job, sampler: Sampler, traits: Traits, settings: ModelSettings, clock: Clock
     ) -> None:
-        self.tokens, self.images = flatten(job.prompt)
+        self.tokens, self.images = flatten(job.prompt, traits.vocabulary)
         """The prompt, then the reply so far."""
-        if not self.tokens or self.tokens[-1] < 0:
-            raise BadRequestError("The prompt is empty, or ends with an image.", "End it with some text.")
         self.scope = job.scope
         self.prompt_length = len(self.tokens)
         self.repeatable = sampler.repeatable
@@ -33,7 +31,7 @@ class Request:
         self._job = job
         self._sampler = sampler
         self._clock = clock
-        room, wanted = context - self.prompt_length, job.options.num_predict
+        room, wanted = traits.context - self.prompt_length, job.options.num_predict
         self._reply = Reply(job, room if wanted is None or wanted < 0 else min(wanted, room))
         # A forced token has no row of logits, and so no log-probability to report.
         self._fast_forward = settings.fast_forward and job.grammar is not None and job.logprobs is None

@@ -7,7 +7,7 @@ from moorage.sdk.batcher.admission import Seat
 from moorage.sdk.batcher.primitives import Span, State, Traits
 
 _LEAST_CHUNK = 64
-"""Below this, kernels read a prompt far less efficiently."""
+"""Attention kernels work on tiles of this many tokens, and read a prompt far more slowly in less."""
 
 _TARGET_GAP = 0.1
 """Seconds between a reply's tokens while a prompt is being read beside it."""
@@ -52,7 +52,10 @@ class Composer:
                 turns.append(turn)
                 budget -= len(turn.tokens)
         if reading:
-            turns += self._read(reading, min(budget, self._chunk) if turns else budget)
+            if turns:  # The replies' tokens count towards the chunk, so that the step fills whole tiles.
+                flowing = sum(len(turn.tokens) for turn in turns)
+                budget = min(budget, max(self._chunk - flowing, self._chunk // 2))
+            turns += self._read(reading, budget)
         return turns[: self._traits.outputs]
 
     def observe(self, tokens: int, seconds: float) -> None:

@@ -4,12 +4,15 @@ from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.generation.samplers import Samplers
 from moorage.plugins.llama.session import Session
 from moorage.sdk import ModelSettings
-from moorage.sdk.batcher import Batcher
+from moorage.sdk.batcher import Batcher, Shelf
 
 __all__ = ["create_generator"]
 
 
-def create_generator(session: Session, settings: ModelSettings) -> Batcher:
-    """The generator owns every sequence of the session, and of its draft."""
+def create_generator(session: Session, settings: ModelSettings, shelf: Shelf | None = None) -> Batcher:
+    """The generator owns every sequence of the session, and of its draft.
+
+    `shelf` holds the prefixes that a generator on the same weights vacated.
+    """
     draft = LlamaDecoder(session.draft, target=session) if session.draft else None
-    return Batcher(LlamaDecoder(session), Samplers(session).create, settings, draft=draft)
+    return Batcher(LlamaDecoder(session), Samplers(session).create, settings, draft=draft, shelf=shelf)

@@ -140,7 +140,10 @@ class LlamaDecoder:
         size = llama.llama_state_seq_get_size_ext(self._context, sequence, part)
         if not 0 < size <= limit:
             return None
-        data = np.empty(size, np.uint8)
+        try:
+            data = np.empty(size, np.uint8)
+        except MemoryError:
+            return None
         if llama.llama_state_seq_get_data_ext(self._context, _pointer(data), size, sequence, part) != size:
             return None
         # A copy leaves out whatever has slid out of the window.
