@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 from gguf import TokenType
 
@@ -6,6 +8,7 @@ from moorage.sdk.testing.hollow import write_hollow
 from tests.engine import tiny
 from tests.engine.vocabularies import as_the_engine_does, tokenizer_of
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
 QUICK = ("bert-bge", "llama-spm", "phi-3", "gpt-2")
 LARGE = (
     "command-r",
@@ -28,7 +31,7 @@ def encode(tokenizer, *segments, add_special=False):
 def test_each_kind_of_vocabulary_gives_the_tokens_that_its_reference_gave(engine_source, name):
     path = engine_source / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_of(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]
@@ -93,6 +96,11 @@ def test_a_tokenizer_that_pads_only_the_first_run_is_followed(tmp_path):
     assert tokens == as_the_engine_does(path, text)
     assert [tokenizer_of(path).piece(token) for token in tokens[:3]] == [b" a", b"<|user|>", b"a"]
     assert tokenizer_of(path).decode(tokens) == text
+
+
+def test_uncased_wordpiece_keeps_every_letter_of_korean(embedding_model):
+    tokenizer = tokenizer_of(embedding_model)
+    assert unicodedata.normalize("NFC", tokenizer.decode(encode(tokenizer, Plain("한국어")))) == "한국어"
 
 
 def test_the_opening_token_is_added_once(tiny_model):

@@ -4,6 +4,8 @@ Special tokens are found here, where it is known whose text spells them. The eng
 """
 
 import ctypes
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -14,6 +16,7 @@ from moorage.plugins.llama.vocabulary import read_specials
 from moorage.sdk import BadRequestError, Control, MoorageError, Plain, Vocabulary
 
 _WHITESPACE = " \t\n\v\f\r"
+_HANGUL = re.compile("[\uac00-\ud7a3]+")
 _STRIPS = llama.LLAMA_TOKEN_ATTR_LSTRIP | llama.LLAMA_TOKEN_ATTR_RSTRIP
 
 
@@ -103,6 +106,8 @@ class LlamaTokenizer:
         return [safe for t in tokens for safe in (self._spelled_out(t) if t in self._forbidden else (t,))]
 
     def _tokenize_text(self, text: str, *, opens_input: bool) -> list[int]:
+        if self._decomposes:  # The engine would keep only the first letter of each Korean syllable.
+            text = _HANGUL.sub(lambda syllables: unicodedata.normalize("NFD", syllables[0]), text)
         anchor = None if opens_input else self._anchor
         if anchor is None or any(isinstance(part, int) for part in self._controls.split(text)):
             return self._tokenize(text)
@@ -118,6 +123,11 @@ class LlamaTokenizer:
         if anchor is None or self._tokenize(anchor + "a", parse_special=True)[1:] == self._tokenize("a"):
             return None
         return anchor
+
+    @cached_property
+    def _decomposes(self) -> bool:
+        """Uncased WordPiece takes characters apart, to drop their accents."""
+        return self._kind == llama.LLAMA_VOCAB_TYPE_WPM and self._tokenize("é") == self._tokenize("e")
 
     @cached_property
     def _pads_first_run(self) -> bool:

@@ -180,7 +180,7 @@ def _check_room(sight: Sight) -> None:
 def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
     params: mtmd.mtmd_context_params = mtmd.mtmd_context_params_default()
     params.use_gpu = sight.device is not None  # Or it would take the first GPU, whatever the plan said.
-    params.device = sight.device
+    params.device = ctypes.c_void_p(sight.device)
     params.flash_attn_type = flash
     params.print_timings = False
     params.image_min_tokens, params.image_max_tokens = _token_limits(sight.file, batch)
