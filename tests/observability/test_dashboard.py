@@ -44,7 +44,7 @@ source = "{write_hollow(home / "large.gguf", "qwen2-32b")}"
 
 @pytest.fixture(scope="module")
 def browser(tools):
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     quiet = [
         "--disable-background-networking",
         "--disable-component-update",
@@ -78,7 +78,7 @@ def test_a_name_that_holds_html_stays_text(page):
     expect(page.get_by_role("status").first).to_have_text("healthy")
     expect(page.locator("#models")).to_contain_text(HOSTILE)
     expect(page.locator("#models")).to_contain_text("31/31 layers on GPUs")
-    card = page.locator("#devices li", has_text=HOSTILE)
+    card = page.locator("#devices li", has_text=HOSTILE).filter(has_text="cuda:")
     for part in ("weights", "kv", "compute"):
         expect(card.locator(f".bar .{part}")).to_have_count(1)
     assert page.locator("main img").count() == 0

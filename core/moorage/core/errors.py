@@ -97,6 +97,12 @@ class OutOfMemoryError(UnavailableError):
     code = "out_of_memory"
 
 
+class NoBackendError(UnavailableError):
+    """No backend that passed validation can serve the model."""
+
+    code = "no_backend"
+
+
 class ChildCrashedError(MoorageError):
     """Its detail is `log`, the child's last lines."""
 

@@ -66,9 +66,12 @@ class Registry:
 
     def missing(self, hook: str, purpose: str) -> MoorageError:
         """The error for a hook that nobody answered."""
+        return MoorageError(f"No plugin can {purpose}.", self.absentees() or f"Install one that has {hook}.")
+
+    def absentees(self) -> str:
+        """A sentence for any error that a disabled or failed plugin may be behind; empty if there is none."""
         absent = ", ".join(f"{p.name} ({p.state})" for p in self.plugins if p.state != "loaded")
-        remedy = f"These plugins are not running: {absent}." if absent else f"Install one that has {hook}."
-        return MoorageError(f"No plugin can {purpose}.", remedy)
+        return absent and f"These plugins are not running: {absent}."
 
     def _caller(self, hook: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._manager.hook, hook)

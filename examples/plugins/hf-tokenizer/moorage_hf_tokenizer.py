@@ -8,6 +8,7 @@ It serves byte-level BPE vocabularies, as most recent models have.
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from moorage import sdk
 
@@ -39,8 +40,8 @@ class Tokenizer:
 
         import tokenizers
 
-        self._inner = tokenizers.Tokenizer.from_file(path)
-        self._inner.encode_special_tokens = True  # so that their spelling in text stays text
+        self._inner = tokenizers.Tokenizer.from_file(path).compile()
+        self._encode_text = partial(self._inner.encode, add_special_tokens=False, encode_special_tokens=True)
         named = json.loads(Path(path).with_name("tokenizer_config.json").read_text(encoding="utf-8"))
         added = self._inner.get_added_tokens_decoder()
         controls = {token.content: number for number, token in added.items() if token.special}
@@ -59,7 +60,7 @@ class Tokenizer:
     def encode(self, segments: Sequence[sdk.Plain | sdk.Control], *, add_special: bool) -> list[int]:
         tokens: list[int] = []
         for run in self._runs(segments):
-            tokens += [run] if isinstance(run, int) else self._inner.encode(run, add_special_tokens=False).ids
+            tokens += [run] if isinstance(run, int) else self._encode_text(run).ids
         opened = tokens[: len(self._opening)] == self._opening
         return self._opening + tokens if add_special and not opened else tokens
 

@@ -124,14 +124,14 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         import tokenizers
 
-        self._inner = tokenizers.Tokenizer.from_file(str(path))
-        self._inner.no_padding()
-        self._inner.no_truncation()  # Moorage cuts an input only where it may, and says so
-        self._inner.encode_special_tokens = True
+        source = tokenizers.Tokenizer.from_file(str(path))
+        source.padding = source.truncation = None  # Moorage cuts an input only where it may, and says so
+        self._inner = source.compile()
         self.vocabulary = sdk.Vocabulary(size=self._inner.get_vocab_size())
 
     def encode(self, segments: Sequence[sdk.Plain | sdk.Control], *, add_special: bool) -> list[int]:
-        return self._inner.encode("".join(s.text for s in segments), add_special_tokens=add_special).ids
+        text = "".join(segment.text for segment in segments)
+        return self._inner.encode(text, add_special_tokens=add_special, encode_special_tokens=True).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(list(tokens))

@@ -15,6 +15,7 @@ from moorage.core.registry import Registry
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy's threads spin on the engine's cores
     link = Link()
     hello = msgpack.decode(link.receive(), type=Hello)
     probe = ProbeContext(Registry(hello.disabled_plugins), link)

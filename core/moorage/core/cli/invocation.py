@@ -3,19 +3,21 @@
 import os
 from argparse import Namespace
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from moorage.core import VERSION
 from moorage.core.config.address import format_address, parse_listen
 from moorage.core.config.loading import Startup
-from moorage.core.errors import MoorageError
+from moorage.core.errors import ConfigError, MoorageError
 from moorage.core.registry import HOOKS
 from moorage.core.types.extensions import PluginInfo
 from moorage.core.types.requests import Caller
-from moorage.core.types.settings import Config
+from moorage.core.types.settings import Config, ServerSettings
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx
 
     from moorage.core.service import Service
@@ -55,7 +57,7 @@ class CommandLine:
     async def server(self) -> "AsyncIterator[httpx.AsyncClient | None]":
         import httpx
 
-        client = self._client()
+        client = _client(self.config.server)
         try:
             async with client:
                 yield client if await _answers(client) else None
@@ -65,34 +67,45 @@ class CommandLine:
                 "See whether it is still running, and read its log.",
             ) from error
 
-    def _client(self) -> "httpx.AsyncClient":
-        import ssl
 
-        import httpx
+def _client(settings: ServerSettings) -> "httpx.AsyncClient":
+    import httpx
 
-        from moorage.core.server.keys import configured_keys
+    host, port = parse_listen(settings.listen)
+    address = format_address(_OWN_ADDRESSES.get(host, host), port)
+    secure = settings.tls_certificate is not None or os.environ.get("MOORAGE_HOST", "").startswith("https:")
+    key = os.environ.get("MOORAGE_API_KEY") or _configured_key(settings)
+    return httpx.AsyncClient(
+        base_url=f"{'https' if secure else 'http'}://{address}",
+        headers={"User-Agent": _CLIENT} | ({"Authorization": f"Bearer {key}"} if key else {}),
+        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+        verify=secure and _trust(settings.tls_certificate),
+        trust_env=False,
+    )
 
-        settings = self.config.server
-        host, port = parse_listen(settings.listen)
-        address = format_address(_OWN_ADDRESSES.get(host, host), port)
-        secure = settings.tls_certificate is not None or os.environ.get("MOORAGE_HOST", "").startswith(
-            "https:"
-        )
-        trust = ssl.create_default_context() if secure else False
-        if trust and settings.tls_certificate:  # our own server: known by its certificate, whatever its name
-            trust = ssl.create_default_context(cafile=settings.tls_certificate)
-            trust.check_hostname = False
-            trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        key = os.environ.get("MOORAGE_API_KEY") or next(
+
+def _configured_key(settings: ServerSettings) -> str | None:
+    """The key file may be for the server's user alone. Then the server, if there is one, asks for a key."""
+    from moorage.core.server.keys import configured_keys
+
+    with suppress(ConfigError):
+        return next(
             (key.key for key in sorted(configured_keys(settings), key=lambda key: not key.admin)), None
         )
-        return httpx.AsyncClient(
-            base_url=f"{'https' if secure else 'http'}://{address}",
-            headers={"User-Agent": _CLIENT} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            verify=trust,
-            trust_env=False,
-        )
+    return None
+
+
+def _trust(certificate: str | None) -> "ssl.SSLContext":
+    """Our own server is known by its certificate, whatever its name; another, as the system knows it."""
+    import ssl
+
+    if certificate:
+        with suppress(OSError):
+            trust = ssl.create_default_context(cafile=certificate)
+            trust.check_hostname = False
+            trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            return trust
+    return ssl.create_default_context()
 
 
 async def _answers(client: "httpx.AsyncClient") -> bool:
@@ -101,6 +114,8 @@ async def _answers(client: "httpx.AsyncClient") -> bool:
 
     try:
         reply = await client.head("/", timeout=_CONNECT_SECONDS)
-    except httpx.TransportError:
+    except httpx.TransportError as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise
         return False
     return "server" in reply.headers and reply.headers["server"].startswith("moorage/")

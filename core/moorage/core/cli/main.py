@@ -84,14 +84,12 @@ def _common_options() -> ArgumentParser:
 
 
 def _parser(commands: Sequence[Command], registry: Registry) -> ArgumentParser:
-    absent = ", ".join(
-        f"{plugin.name} ({plugin.state})" for plugin in registry.plugins if plugin.state != "loaded"
-    )
+    absent = registry.absentees()
     parser = ArgumentParser(
         prog="moorage",
         description="Serve local language models, and know where they really run.",
         parents=[_common_options()],
-        usage=f"moorage COMMAND ...\nThese plugins are not running: {absent}." if absent else None,
+        usage=f"moorage COMMAND ...\n{absent}" if absent else None,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"moorage {VERSION}")

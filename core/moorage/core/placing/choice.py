@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, structs
 
-from moorage.core.errors import MoorageError, UnavailableError
+from moorage.core.errors import MoorageError, NoBackendError
 from moorage.core.placing.candidates import Candidate, candidates, hindrances, wants_cpu
 from moorage.core.placing.checks import draw
 from moorage.core.placing.probes import Probes, Wish
@@ -129,12 +129,12 @@ def _nobody(probes: Probes, wish: Wish, allowed: list[Candidate]) -> MoorageErro
         return next(iter(probes.suspects.values()))
     if allowed:
         tried = ", ".join(candidate.backend.name for candidate in allowed)
-        return UnavailableError(
+        return NoBackendError(
             f'No backend ({tried}) can load model "{model.name}", whose format is {model.details.format}.',
             "Install a plugin with an engine for that format.",
         )
     faults = [f"{p.message} {p.remedy}" for p in probes.inventory.all_problems() if p.severity == "fault"]
-    return UnavailableError(
+    return NoBackendError(
         f'No backend passed validation, so model "{model.name}" cannot load.',
-        " ".join(faults) or "Run `moorage doctor`, and `moorage plugin list` to see that none is disabled.",
+        " ".join(faults) or "Run `moorage doctor` to see why.",
     )

@@ -84,7 +84,7 @@ class Catalog:
         if model is None:
             raise NotFoundError(
                 f'Model "{name}" is in the config, but "{source}" is not on this machine.',
-                f"Correct its `source`, or run `moorage pull {source}`.",
+                f"Correct its `source`, or pull it. {self._registry.absentees()}".strip(),
             )
         if settings.source is None:
             return model

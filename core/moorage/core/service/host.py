@@ -57,7 +57,7 @@ class Service:
         self.problems: dict[str, list[Problem]] = {}
         """What went wrong with the server itself, by topic, until that is mended."""
         self._catalog = Catalog(config, self.registry)
-        self._loader = Loader(self.machine, self.children)
+        self._loader = Loader(self.machine, self.children, self.registry)
         self._fleet = Fleet(config.server, self.machine, self._loader, self._observe)
         self._inference = Inference(config.limits, self._fleet, self.activity, self.resolve)
         self._fetches = Fetches()

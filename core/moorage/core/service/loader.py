@@ -8,13 +8,14 @@ from typing import Protocol
 from msgspec import structs
 
 from moorage.core.children.pool import Children
-from moorage.core.errors import MoorageError, OutOfMemoryError, UnavailableError
+from moorage.core.errors import MoorageError, NoBackendError, OutOfMemoryError, UnavailableError
 from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log
 from moorage.core.placing.checks import departure, draw
 from moorage.core.placing.choice import Choice, Sizes, choose, with_reserve
 from moorage.core.placing.probe import stamped
 from moorage.core.placing.probes import BACKEND_FAILURES, PlanCache, Probes, Wish
+from moorage.core.registry import Registry
 from moorage.core.runner.messages import DryRun, Measured, Order
 from moorage.core.service.berth import Berth
 from moorage.core.service.remote import RemoteRunner
@@ -40,7 +41,8 @@ class Neighbours(Protocol):
 
 
 class Loader:
-    def __init__(self, machine: Machine, children: Children) -> None:
+    def __init__(self, machine: Machine, children: Children, registry: Registry) -> None:
+        self._registry = registry
         self._machine = machine
         self._children = children
         self._plans = PlanCache()
@@ -113,6 +115,10 @@ class Loader:
         free = {d.id: max(d.free_bytes - taken.get(d.id, 0), 0) for d in probes.inventory.devices}
         try:
             return await choose(probes, wish, free, evictable)
+        except NoBackendError as error:
+            raise NoBackendError(
+                error.cause, f"{error.remedy} {self._registry.absentees()}".strip()
+            ) from error
         finally:
             for backend, error in probes.suspects.items():
                 log.warning("planning_failed", backend=backend, error=str(error), **error.details)
@@ -123,7 +129,10 @@ class Loader:
     ) -> Berth:
         plan = choice.plan
         order = Order(
-            model=wish.model, backend=choice.candidate.backend, devices=choice.devices, layout=plan.layout
+            model=_with_bounded_cache(wish.model, choice),
+            backend=choice.candidate.backend,
+            devices=choice.devices,
+            layout=plan.layout,
         )
         child, environment = await probes.runner_for(order)
         child.begin("moorage.core.runner.main", "host_model", order, environment)
@@ -141,6 +150,16 @@ class Loader:
             await runner.close(UnavailableError("The load was given up."))
             raise
         return Berth(model, choice, runner, placement, tuple(warnings))
+
+
+def _with_bounded_cache(model: Model, choice: Choice) -> Model:
+    """No plan counts the prefix cache's RAM, which fills slowly; so it gets half of what the plan leaves."""
+    free = next(device.free_bytes for device in choice.devices if device.id == CPU)
+    left = max(free - draw(choice.plan.placement.bytes_by_device, choice.devices)[CPU], 0)
+    settings = structs.replace(
+        model.settings, prefix_cache_ram=min(model.settings.prefix_cache_ram, left // 2)
+    )
+    return structs.replace(model, settings=settings)
 
 
 def _annotated(measured: Placement, plan: Plan, reasons: tuple[str, ...]) -> Placement:
