@@ -150,6 +150,7 @@ def test_a_radeon_card_is_chosen_over_a_larger_integrated_gpu_that_is_listed_fir
     assert (ledger[0].bytes, model["size_vram"]) == (0, pytest.approx(ledger[1].bytes, rel=0.01))
 
 
+@pytest.mark.slow
 def test_doctor_tells_of_a_fault_that_only_the_running_server_has(rig, tmp_path):
     rig.plug(RTX_3090, nvml=False)
     rig.add_backend()

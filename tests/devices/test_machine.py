@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from moorage.core.children.pool import Children
 from moorage.core.inventory.machine import Machine
@@ -153,6 +154,15 @@ async def test_a_card_keeps_its_id_while_the_one_before_it_is_lost(stage):
     stage.two_cards()
     assert (await machine.refresh()).all_problems() == []
     assert stage.proofs() == ["one on A"]
+
+
+async def test_a_device_that_goes_with_a_change_of_settings_is_not_lost(stage):
+    stage.set(discovery={"devices": [card("A", 0)]})
+    machine = stage.machine()
+    assert len((await machine.refresh()).devices) == 1
+    stage.set(discovery={})
+    machine.config = replace(machine.config, plugins={"scripted": {}})
+    assert (await machine.refresh()).devices == ()
 
 
 @pytest.mark.parametrize(

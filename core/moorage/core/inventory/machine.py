@@ -38,6 +38,7 @@ class Machine:
         self.config = config
         self.current = Inventory()
         """What the last refresh found."""
+        self._current_config = config
         self._children = children
         self._registry = registry
         self._verdicts = Verdicts(children)
@@ -70,7 +71,7 @@ class Machine:
         """Try a backend that is not installed. The result holds it and the devices tried; nothing is kept."""
         ids = dict(self._ids)
         survey = await take_survey(self._children, self.config, ids, Patience())
-        survey.backends = [backend]
+        survey.backends, survey.finders = [backend], {}
         seconds = self.config.backends.probe_timeout
         examination = Examination(survey, (), ids, Verdicts(self._children), seconds)
         await examination.run()
@@ -92,11 +93,11 @@ class Machine:
         inventory = compile_inventory(survey, devices, examination.outcomes, self._history.recall)
         self._history.record(inventory.devices)
         _log_changes(self.current, inventory)
-        self.current = inventory
+        self.current, self._current_config = inventory, config
 
     def _devices_to_expect(self, config: Config) -> list[Device]:
         """Those seen so far; but one that goes when the plugins' settings change was removed, not lost."""
-        if self._last and self._last.config.plugins == config.plugins:
+        if self._current_config.plugins == config.plugins:
             return [device for device in self.current.devices if device.wanted]
         return []
 
