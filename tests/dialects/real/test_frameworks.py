@@ -58,6 +58,7 @@ def test_langchain_over_openais_api(url, responses):
     assert len(embedder.embed_query(QUESTION)) == 384
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["OpenAIChatModel", "OpenAIResponsesModel"])
 async def test_pydantic_ai(url, kind):
     from pydantic_ai import Agent
@@ -85,6 +86,7 @@ def run(*command, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_llm_command_line(url, tmp_path):
     model = {"model_id": "local", "model_name": "smol", "api_base": f"{url}/v1"}
     (tmp_path / "extra-openai-models.yaml").write_text(json.dumps([model]))

@@ -190,6 +190,7 @@ def test_a_tool_loop_in_messages(anthropic_api):
     assert [block.type for block in final.content] == ["text"]
 
 
+@pytest.mark.slow
 def test_the_requests_of_coding_agents_are_served(http):
     codex = http.post("/v1/responses", json=agents.codex("smol") | {"max_output_tokens": 2})
     assert server_events(codex.text)[-1]["type"] in ("response.completed", "response.incomplete")

@@ -112,6 +112,7 @@ class ScriptedHost:
         self.script = says("Hello", " there")
         self.model = MODEL
         self.loaded = ()
+        self.caller = sdk.Caller(request_id="test")
         self.requests, self.replies, self.unloaded = [], [], []
         self.asked = threading.Event()
 
@@ -172,7 +173,7 @@ def _application(host):
     def endpoint(routes):
         async def dispatch(request):
             route = next(route for route in routes if route.when is None or route.when(request.headers))
-            request.state.caller = sdk.Caller(request_id="test")
+            request.state.caller = host.caller
             try:
                 return await route.handler(request)
             except sdk.MoorageError as error:

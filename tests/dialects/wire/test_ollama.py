@@ -216,3 +216,9 @@ def test_show_lets_an_editor_find_the_context_and_fill_in_the_middle(ollama_api,
     assert shown.parameters.split() == ["num_ctx", "2048"]
     assert shown.template.startswith(template or "")
     assert ".Suffix" in shown.template
+
+
+def test_only_an_admin_is_shown_a_models_paths(ollama_api, http, host):
+    assert "FROM small.bin" in ollama_api.show(MODEL.name).modelfile
+    host.caller = sdk.Caller(request_id="test", admin=False)
+    assert "small.bin" not in http.post("/api/show", json={"model": MODEL.name}).raise_for_status().text

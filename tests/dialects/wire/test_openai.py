@@ -213,6 +213,7 @@ def test_a_custom_tool_takes_and_gives_plain_text(openai_api, http, host):
         ),
         ({"temperature": -1}, "temperature"),
         ({"logit_bias": {"word": 1}}, "logit_bias"),
+        ({"logit_bias": {"9" * 30: 1}}, "logit_bias"),
         ({"n": 0}, "n"),
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"functions": [{"name": "f"}]}, "functions"),

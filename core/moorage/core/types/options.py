@@ -10,6 +10,7 @@ _INT32 = 2**31 - 1
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-100, le=100)]
 _Weight = Annotated[float, Meta(ge=0, le=100)]
+_Token = Annotated[int, Meta(ge=0, le=_INT32)]
 _Limit = Annotated[int, Meta(ge=-2, le=_INT32)]
 
 
@@ -30,7 +31,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     mirostat_eta: _Weight | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     """-1 draws a new seed."""
-    logit_bias: dict[int, _Penalty] | None = None
+    logit_bias: dict[_Token, _Penalty] | None = None
     stop: tuple[str, ...] | None = None
     num_predict: _Limit | None = None
     """The most tokens to generate. Negative: until the model stops, or the context ends."""

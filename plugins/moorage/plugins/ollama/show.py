@@ -25,6 +25,8 @@ async def show(exchange: Exchange) -> Response:
     model = structs.replace(model, system=body.system or model.system)
     options = _options(model, exchange.host.config.server.default_context)
     description = await asyncio.to_thread(_describe, model, options)
+    if exchange.caller.admin:  # a Modelfile names paths on the server
+        description["modelfile"] = modelfile.render(model)
     return json_response(description | listed(warnings), reply_headers(None, warnings))
 
 
@@ -38,7 +40,6 @@ def _describe(model: Model, options: Options) -> dict[str, Any]:
     header = read_header(model.files[0]) if model.details.format == "gguf" else None
     description = {
         "license": model.license,
-        "modelfile": modelfile.render(model),
         "parameters": modelfile.render_parameters(options),
         "template": _template(model, header),
         "system": model.system,
