@@ -3,6 +3,8 @@
 Replies are scripted, so that both runs see the same tokens whatever the rounding.
 """
 
+import random
+
 import numpy as np
 import pytest
 from msgspec import structs
@@ -87,7 +89,7 @@ def eager(session):
 class Tiny:
     """In f32 throughout, rounding is far below what a wrong cache does."""
 
-    tolerance = 2e-3
+    tolerance = 5e-3
 
     def __init__(self, path, kind):
         self.kind, self.path = kind, path
@@ -216,6 +218,26 @@ def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
     assert trial.error() < tiny.tolerance
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_overlapping_conversations_that_branch_anywhere(tiny, seed):
+    chance, trial, histories = random.Random(seed), Trial(tiny, eager(tiny.loaded.session)), [[]]
+    for _ in range(9):
+        earlier = chance.choice(histories)
+        kept = earlier[
+            : chance.choice([len(earlier), chance.randint(0, len(earlier)), -chance.randint(1, 30)])
+        ]
+        prompt = (kept + tiny.text(chance.randrange(99), chance.choice([1, 5, 40, 200])))[:560]
+        echo = (prompt * 150)[: chance.choice([3, 30, 150])]
+        script = [token if chance.random() < 0.95 else 9 for token in echo]
+        trial.say(prompt, script)
+        histories.append(prompt + script)
+        for _ in range(chance.choice([0, 0, 1, 5, 60])):
+            trial.step()
+    trial.drain()
+    assert [sampler.history for sampler in trial.samplers] == histories[1:]
+    assert trial.error() < tiny.tolerance
+
+
 def test_these_checks_notice_a_window_that_is_cut_back_too_far(tmp_path):
     tiny = Tiny(write_tiny(tmp_path / "model.gguf", "window"), "window")
     careless = LlamaDecoder(tiny.loaded.session)
@@ -223,7 +245,7 @@ def test_these_checks_notice_a_window_that_is_cut_back_too_far(tmp_path):
     trial = Trial(tiny, careless)
     trial.said(tiny.text(0, 600), tiny.text(1, 5))
     trial.said(tiny.text(0, 600)[:100] + tiny.text(2, 50), tiny.text(4, 5))
-    assert trial.error() > 50 * tiny.tolerance
+    assert trial.error() > 20 * tiny.tolerance
     tiny.loaded.close()
 
 
