@@ -8,7 +8,7 @@ from msgspec import structs
 
 from moorage.plugins.planner.boundary import Trial
 from moorage.plugins.planner.budget import Budget, Rooms, slowest
-from moorage.plugins.planner.costs import Costs, Curve
+from moorage.plugins.planner.costs import Costs, Curve, Shares
 from moorage.plugins.planner.splitting import Splitter
 from moorage.sdk import CPU, Demand, Device, Layout, Measure, Placement, Share
 
@@ -28,6 +28,7 @@ class Search:
         """How many layers should go on GPUs."""
         self._weights: dict[int, Curve] = defaultdict(Curve)
         self._splitters: dict[Layout, Splitter] = {}
+        self._last_fit: Shares = ()
         self._projector_bytes: int | None = None
 
     @property
@@ -35,25 +36,25 @@ class Search:
         return bool(self.budget.cards and self.wanted)
 
     def survey(self, base: Layout) -> Placement:
-        """Every wanted layer on the best card, however small: the model's size, and often its plan."""
-        [card] = next(self.budget.teams())
-        return self._splitter(base).measure((Share(card.id, self.wanted),))
+        """Every wanted layer on the best card, however small, to show the model's size."""
+        return self._splitter(base).measure(self._on_best_card())
 
     def all_layers(self, base: Layout) -> Trial:
         """Every wanted layer on GPUs. The projector joins them if it can."""
-        self.survey(base)
-        found = next(self._layouts(base), None)
-        slack = self._splitter(base).costs.slack(self.budget.rooms(self.budget.cards), self.wanted)
-        return Trial(found, slack)
+        splitter = self._splitter(base)
+        # Any split of all the layers shows their size, and the one that fitted last may well fit again.
+        splitter.measure(self._last_fit or self._on_best_card())
+        if found := next(self._layouts(base), None):
+            self._last_fit = found.gpus
+        return Trial(found, splitter.costs.slack(self.budget.rooms(self.budget.cards), self.wanted))
 
     def whole(self, base: Layout) -> Trial:
         """Every wanted layer on GPUs, and the projector too."""
         layout, slack = self.all_layers(base)
         if base.projector is None:
             return Trial(layout, slack)
-        return Trial(
-            layout if layout and layout.projector != CPU else None, slack - self.projector_bytes(base)
-        )
+        seeing = layout if layout and layout.projector != CPU else None
+        return Trial(seeing, slack - self.projector_bytes(base))
 
     def most_layers(self, base: Layout) -> Layout:
         """As many layers as the cards hold, for a model that they do not hold whole."""
@@ -63,13 +64,14 @@ class Search:
     def projector_bytes(self, layout: Layout) -> int:
         """What the projector would take on a card. Any one context shows that."""
         if self._projector_bytes is None:
-            card = next(
-                (card for card in self.budget.cards if card.kind != "remote"), self.budget.cards[0]
-            ).id
-            blind = structs.replace(layout, gpus=(Share(card, self.wanted),), projector=None)
-            seeing = structs.replace(blind, projector=card)
+            blind = structs.replace(layout, gpus=self._on_best_card(), projector=None)
+            seeing = structs.replace(blind, projector=blind.gpus[0].device)
             self._projector_bytes = self.measure(seeing).gpu_bytes - self.measure(blind).gpu_bytes
         return self._projector_bytes
+
+    def _on_best_card(self) -> Shares:
+        [card] = next(self.budget.teams())
+        return (Share(card.id, self.wanted),)
 
     def _layouts(self, base: Layout) -> Iterator[Layout]:
         """Layouts that hold every wanted layer, best first."""
