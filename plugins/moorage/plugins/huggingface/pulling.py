@@ -24,12 +24,11 @@ from moorage.sdk.store.store import Store, Workspace
 
 async def pull(host: Host, name: Name, report: Report) -> None:
     report(Progress(status="pulling manifest"))
-    async with Repository.open(host.config, name) as repository:
-        with Store(host.config).workspace() as work:
-            if variants(repository.files):
-                await _pull_gguf(repository, work, report)
-            else:
-                await _import(host, repository, work, report)
+    async with Repository.open(host.config, name) as repository, Store(host.config).workspace() as work:
+        if variants(repository.files):
+            await _pull_gguf(repository, work, report)
+        else:
+            await _import(host, repository, work, report)
 
 
 async def gguf_files(repository: Repository) -> tuple[list[Remote], Remote | None]:

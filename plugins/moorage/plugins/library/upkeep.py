@@ -21,7 +21,7 @@ async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report:
     quantization = recipe.quantization and convert.check_quantization(recipe.quantization)
     for warning in (*recipe.warnings, *_shadowed(host, name)):
         report(Progress(status=f"warning: {warning}"))
-    with Store(host.config).workspace() as work:
+    async with Store(host.config).workspace() as work:
         uploads = await asyncio.to_thread(_keep_blobs, work, recipe)
         if recipe.base is not None:
             model = await _base(host, caller, recipe.base, report)
@@ -42,17 +42,13 @@ async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
     """A copy shares the original's weights, wherever they are."""
     model, store = await host.resolve(source, caller), Store(host.config)
     _check_sound(model)
-
-    def write() -> None:
-        name = Name.parse(model.name)
-        entry = store.locate(name) if name and model.settings.source is None else None
+    name = Name.parse(model.name) if model.settings.source is None else None
+    entry = store.locate(name) if name else None
+    async with store.workspace() as work:
         if entry:
-            store.commit(target, read_manifest(entry[1]))
-            return
-        with store.workspace() as work:
-            save(work, target, model)
-
-    await asyncio.to_thread(write)
+            await asyncio.to_thread(store.commit, target, read_manifest(entry[1]))
+        else:
+            await asyncio.to_thread(save, work, target, model)
 
 
 async def remove(host: Host, caller: Caller, reference: str) -> None:

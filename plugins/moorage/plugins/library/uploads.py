@@ -25,7 +25,7 @@ async def upload_blob(host: Host, request: Request) -> Response:
             ) in request.stream():  # an answer that comes early reaches most clients as a broken pipe
                 pass
             return Response(status_code=200)
-        with store.workspace() as work:
+        async with store.workspace() as work:
             announced = request.headers.get("Content-Length", "")
             store.require_room(int(announced) if announced.isdecimal() else 0)
             path = work.scratch()

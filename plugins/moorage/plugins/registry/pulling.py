@@ -18,7 +18,7 @@ async def pull(config: Config, origin: str, name: Name, report: Report) -> None:
     async with Registry.open(config, origin, name) as registry:
         manifest, data = await registry.manifest()
         await check_loadable(registry.client, store, registry.remote(manifest.of_kind("model")[0]))
-        with store.workspace() as work:
+        async with store.workspace() as work:
             await fetch_blobs(
                 registry.client, work, list(map(registry.remote, manifest.everything())), report
             )

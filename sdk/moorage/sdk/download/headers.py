@@ -1,6 +1,7 @@
 """The start of a remote file, fetched by range, so that a model can be judged before it is downloaded."""
 
 import asyncio
+import contextlib
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from moorage.sdk.download.blobs import Remote
 from moorage.sdk.download.client import Client, PassingError
 from moorage.sdk.download.transfer import check_range
 from moorage.sdk.gguf import Header, IncompleteError, describe, foreign_layout, parse_header, read_header
+from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.manifest import blob_name
 from moorage.sdk.store.shelf import Shelf
 from moorage.sdk.store.store import DiskError
@@ -52,21 +54,22 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
 
 async def check_loadable(client: Client, store: Shelf, weights: Remote) -> None:
     """Refuse a model that is not GGUF, or that the engine cannot load, before its weights are fetched."""
-    header = (
-        await asyncio.to_thread(_header_on_disk, store, weights) or (await fetch_header(client, weights))[0]
-    )
+    header = await _header_on_disk(store, weights) or (await fetch_header(client, weights))[0]
     if problem := foreign_layout(header):
         raise BadRequestError(problem.message, problem.remedy)
 
 
-def _header_on_disk(store: Shelf, weights: Remote) -> Header | None:
+async def _header_on_disk(store: Shelf, weights: Remote) -> Header | None:
     is_ours = store.holds(weights.digest, weights.size)
-    path = store.blob(weights.digest) if is_ours else weights.local_copy()
+    if (path := store.blob(weights.digest) if is_ours else weights.local_copy()) is None:
+        return None
     try:
-        return read_header(path) if path else None
+        return await asyncio.to_thread(read_header, path)
     except MoorageError:
-        if path and is_ours:  # it has rotted on the disk, and this pull is the remedy
-            path.unlink(missing_ok=True)
+        # A blob that has rotted makes way for this pull. One that never was GGUF is another model's.
+        with contextlib.suppress(OSError):
+            if is_ours and await hash_file(path) != weights.digest:
+                await asyncio.to_thread(path.unlink)
         return None
 
 

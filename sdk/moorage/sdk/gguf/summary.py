@@ -17,12 +17,11 @@ from moorage.sdk.gguf.header import Header, read_header, unreadable
 from moorage.sdk.gguf.kinds import QUANTIZATIONS
 from moorage.sdk.gguf.layouts import foreign_layout
 
-_VERSION = 2  # raise it whenever a file would be summarised differently
+_VERSION = 3  # raise it whenever a file would be summarised differently
 _EMBEDDING_POOLINGS, _RANK_POOLING = (1, 2, 3), 4
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 _TEMPLATE_SIGNS: dict[Capability, tuple[str, ...]] = {
-    "tools": ("tools", "tool_call", ".Tools"),
     "thinking": ("<think>", "enable_thinking", "reasoning_content", ".Think", "<|channel|>", "[THINK]"),
     "insert": (".Suffix",),
 }
@@ -124,7 +123,8 @@ def _capabilities(header: Header) -> tuple[Capability, ...]:
         return ("embedding",)
     template = header.text("tokenizer.chat_template") + header.text("tokenizer.chat_template.tool_use")
     infill: list[Capability] = ["insert"] if any(key in header.metadata for key in _INFILL_KEYS) else []
-    return ("completion", *template_capabilities(template), *infill)
+    # A template that knows no tools is lent a generic way to call them.
+    return ("completion", "tools", *template_capabilities(template), *infill)
 
 
 def _fingerprint(path: Path, header: Header) -> str:

@@ -4,12 +4,13 @@ A blob gets its name only when it is whole, and a manifest is written only when 
 readers take no lock. One short lock orders the writers of manifests against whoever deletes blobs.
 """
 
+import asyncio
 import contextlib
 import errno
 import secrets
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -33,17 +34,16 @@ class Store(Shelf):
         super().__init__(Shelf.own(config).root, config.home)
         self.partial, self._work = self.root / "partial", self.root / "work"
 
-    @contextlib.contextmanager
-    def workspace(self) -> Iterator["Workspace"]:
+    @contextlib.asynccontextmanager
+    async def workspace(self) -> AsyncIterator["Workspace"]:
         """A place to build a model in. Within it, a failure of the disk is raised as `DiskError`."""
-        with self._explained(), contextlib.ExitStack() as stack:
+        with self._explained():
             folder = self._work / secrets.token_hex(8)
-            with self.locked():
-                self._clear_dead_work()
-                (folder / "kept").mkdir(parents=True)
-                stack.callback(shutil.rmtree, folder, ignore_errors=True)
-                stack.enter_context(file_lock(folder / "lock"))
-            yield Workspace(self, folder)
+            alive = await asyncio.to_thread(self._open_work, folder)
+            try:
+                yield Workspace(self, folder)
+            finally:
+                await asyncio.shield(asyncio.to_thread(self._close_work, alive))
 
     def locked(self) -> BaseFileLock:
         for folder in (self.manifests, self.blobs, self.partial, self._work):
@@ -86,6 +86,20 @@ class Store(Shelf):
         """Delete these blobs, but for any that a model or a workspace uses."""
         with self._explained(), self.locked():
             self._collect({blob_name(digest) for digest in digests})
+
+    def _open_work(self, folder: Path) -> BaseFileLock:
+        with self.locked():
+            self._clear_dead_work()
+            (folder / "kept").mkdir(parents=True)
+            alive = file_lock(folder / "lock")
+            alive.acquire()
+        return alive
+
+    def _close_work(self, alive: BaseFileLock) -> None:
+        """What cannot be removed now is removed by whoever next finds the lock free."""
+        with contextlib.suppress(OSError), self.locked():
+            alive.release()
+            self._clear_dead_work()
 
     def _collect(self, unwanted: set[str]) -> None:
         self._clear_dead_work()
