@@ -84,7 +84,8 @@ def describe_machine() -> str:
     return f"{names[0] if names else platform.machine()}, {psutil.cpu_count()} CPUs"
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> bool:
+    """Return whether every row was measured."""
     models = programs.find_model(arguments.model), programs.find_model(arguments.embedder)
     terms = Terms(*models, arguments.threads, arguments.context)
     results = {}
@@ -96,16 +97,21 @@ def run(arguments: argparse.Namespace) -> None:
             server.client.chat(chat("Hello."), 8)
         print(f"{arguments.model}; {terms.threads} threads, context {terms.context:,}; {describe_machine()}.")
         print(f"Seed {arguments.seed}.\n\n{report.HEADING}")
-        for workload in WORKLOADS:
-            if not arguments.rows or workload.key in arguments.rows:
+        chosen = [workload for workload in WORKLOADS if not arguments.rows or workload.key in arguments.rows]
+        for workload in chosen:
+            try:
                 results[workload.key] = measure(workload, servers, arguments)
+            except BenchmarkError as error:  # One row's failure must not cost the rest of a long run.
+                print(f"{workload.title}: not measured. {error}", file=sys.stderr)
+            else:
                 print(report.row(workload, results[workload.key]), flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps({"version": 1, "figures": results}, indent=1))
+    return len(results) == len(chosen)
 
 
 if __name__ == "__main__":
     try:
-        run(parse_arguments())
+        sys.exit(0 if run(parse_arguments()) else 1)
     except (BenchmarkError, MoorageError, OSError) as error:
         sys.exit(str(error))

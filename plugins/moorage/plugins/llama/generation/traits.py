@@ -5,7 +5,7 @@ from moorage.plugins.llama.session import Session
 from moorage.sdk.batcher import Memory, Traits
 
 _CPU_TOKEN_COST, _CPU_TILE = 0.55, 4
-"""As measured on two x86 cores, which arithmetic limits. More cores wait for memory, and do better."""
+"""One x86 core, which arithmetic limits, measures a little more. Several wait for memory, and do better."""
 
 _EXPERTS_TOKEN_COST = 0.4
 """On a GPU. Each further token wakes further experts, whose weights must be read too."""
@@ -40,7 +40,7 @@ def describe(session: Session, target: Session | None = None) -> Traits:
 
 
 def _costs(session: Session) -> tuple[float, int]:
-    """Fixed figures that err on the dear side: guessing then gains less than it might, but does not lose."""
+    """Fixed figures, not timings: a seeded reply is then batched, and so rounded, the same each time."""
     layout = session.layout
     if layout.cpu_experts or sum(share.layers for share in layout.gpus) <= llama.llama_model_n_layer(
         session.model
