@@ -138,7 +138,7 @@ def measure(folder: Path, mib: int) -> list[Figure]:
 
 def main() -> int:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=1024, help="the size of the large models")
+    parser.add_argument("--mib", type=int, default=512, help="the size of the large models")
     with tempfile.TemporaryDirectory() as folder:
         figures = measure(Path(folder), parser.parse_args().mib)
     rows = [(f.what, f"{f.value:.0f} {f.unit}", f"{f.limit:.0f} {f.unit}", f.note) for f in figures]

@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -13,6 +14,7 @@ REVISION = "a" * 40
 LAYER = "application/vnd.ollama.image."
 
 
+@lru_cache(maxsize=8)  # the benchmark serves large files, many times each
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
@@ -176,9 +178,11 @@ class Hub(Server):
         return as_json({"error": "Entry not found"}, 404, {"X-Error-Code": "EntryNotFound"})
 
     def _entry(self, path, data, admitted=True):
-        git_id = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+        is_large = path.endswith((".gguf", ".safetensors"))
+        in_git = f"a pointer to {sha256(data)}".encode() if is_large else data
+        git_id = hashlib.sha1(b"blob %d\0%b" % (len(in_git), in_git)).hexdigest()
         entry = {"type": "file", "path": path, "size": len(data), "oid": git_id}
-        if path.endswith((".gguf", ".safetensors")):
+        if is_large:
             entry["lfs"] = {
                 "oid": sha256(data) if admitted else "*" * 64,
                 "size": len(data),

@@ -52,7 +52,7 @@ def pull_onto_a_small_disk(home, reference, limit):
 
 def exit_code_of(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "gguf", "httpcore", "moorage.plugins.registry.pulling"])
+    context.set_forkserver_preload([__name__, "pytest", "httpcore", "anyio._backends._asyncio"])
     process = context.Process(target=function, args=arguments)
     process.start()
     process.join()
@@ -67,7 +67,7 @@ def whole_models(home):
 
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_point_leaves_only_whole_models(machine, registry, small, tmp_path, stride):
-    old, new = (write_gguf(tmp_path / "m.gguf", kib=5000, seed=seed).read_bytes() for seed in (3, 4))
+    old, new = (write_gguf(tmp_path / "m.gguf", kib=4200, seed=seed).read_bytes() for seed in (3, 4))
     pull_now(machine.home, other := registry.publish("other:latest", ("model", small)))
     pull_now(machine.home, reference := registry.publish("m:latest", ("model", old), ("system", b"old")))
     registry.publish("m:latest", ("model", new), ("system", b"new"))

@@ -39,7 +39,7 @@ class NotImplementedHereError(MoorageError):
     code, status = "not_implemented", 501
 
 
-class _Named(Wire, frozen=True, kw_only=True):
+class _Named(Wire, kw_only=True):
     model: str = ""
     name: str = ""
     """The older spelling of `model`."""
@@ -51,14 +51,14 @@ class _Named(Wire, frozen=True, kw_only=True):
         return self.model or self.name
 
 
-class _Pull(_Named, frozen=True, kw_only=True):
+class _Pull(_Named, kw_only=True):
     stream: bool = True
     insecure: bool = False
     username: Annotated[Any, ignored("Only public models can be pulled from a registry.")] = None
     password: Harmless = None
 
 
-class _Create(_Named, frozen=True, kw_only=True, rename={"base": "from"}):
+class _Create(_Named, kw_only=True, rename={"base": "from"}):
     stream: bool = True
     base: str | None = None
     files: dict[str, str] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class _Create(_Named, frozen=True, kw_only=True, rename={"base": "from"}):
     path: Annotated[Any, refused("Upload files to /api/blobs, and name them in `files`.")] = None
 
 
-class _Copy(Wire, frozen=True, kw_only=True):
+class _Copy(Wire, kw_only=True):
     source: str
     destination: str
 
