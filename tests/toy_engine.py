@@ -1,7 +1,8 @@
 """A whole engine as a plugin: one token for each byte, and replies that follow orders in the prompt.
 
 Its models are JSON files named `*.toy`: `{"bytes": weights, "bytes_per_token": kv, "load": fault}`.
-A prompt's last message may be `count N` (N numbers), `endless`, `crash` or `hang`; any other is echoed.
+A prompt's last message may be `count N` (N numbers), `endless`, `flood`, `crash`, `hang` or `unrenderable`;
+any other is echoed.
 """
 
 import hashlib
@@ -32,6 +33,8 @@ class ByteTokenizer:
 class LineFormat:
     def render(self, source, reply_format):
         text = "\n".join(m.text for m in source.messages) if isinstance(source, sdk.Chat) else source.text
+        if text == "unrenderable":
+            time.sleep(3600)
         return sdk.Rendered(segments=(sdk.Plain(text),))
 
 

@@ -40,6 +40,7 @@ def test_sigterm_lets_work_finish_then_ends_the_rest_with_an_error(serve, toy):
         talk.wait_for_requests(server, 2)
         server.process.terminate()
         server.wait_for("draining")
+        assert "draining" in talk.problem_codes(server)
         assert "shutting down" in talk.chat(server, "a", "too late")[-1]["cause"]
         gate.touch()
         assert talk.text_of(patient) == "in time"
@@ -95,8 +96,9 @@ def test_a_stalled_runner_shows_in_health_and_is_replaced(serve, toy):
         wait_until(lambda: "runner_stalled" in talk.problem_codes(server))
         assert "made no progress for 3 s" in list(events)[-1]["cause"]
     assert "made no progress" in talk.chat(server, "a", "hang")[-1]["cause"]
+    assert "crashed" in talk.chat(server, "a", "unrenderable")[-1]["cause"]
     assert talk.text_of(talk.chat(server, "a", "again")) == "again"
-    assert [line["cause"] for line in server.log("model_unloaded")] == ["stalled", "stalled"]
+    assert [line["cause"] for line in server.log("model_unloaded")] == ["stalled", "stalled", "crashed"]
 
 
 def test_a_busy_model_finishes_its_work_before_it_makes_room(serve, toy):
@@ -121,3 +123,53 @@ def test_a_port_in_use_gets_one_clear_message(tmp_path):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert line.startswith(f"moorage: {address} is already in use.")
+
+
+def test_a_waiting_resize_holds_up_no_other_model_and_ends_with_its_caller(serve, toy):
+    server = serve(talk.LEAN + talk.TOY_ONLY + toy.model("a") + toy.model("b"), toy.env)
+    with talk.streaming(server, "a", "endless") as events:
+        talk.until(events, "text")
+        with talk.streaming(server, "a", "x" * 9000):
+            talk.wait_for_requests(server, 2)
+            assert talk.text_of(talk.chat(server, "b", "meanwhile")) == "meanwhile"
+        assert talk.text_of(talk.chat(server, "a", "afterwards")) == "afterwards"
+    assert server.log("context_resized") == []
+
+
+def test_a_load_follows_a_changed_config_and_can_be_stopped(serve, toy):
+    def config(context):
+        return (
+            talk.LEAN + talk.TOY_ONLY + toy.model("a", f"context = {context}", gate=str(toy.folder / "gate"))
+        )
+
+    server = serve(config(100), toy.env)
+    with talk.streaming(server, "a", "first") as events:
+        server.wait_for("model_loading")
+        assert server.cli("stop", "a").returncode == 0
+        assert "was stopped" in list(events)[-1]["cause"]
+    with talk.streaming(server, "a", "second") as events:
+        server.wait_for("model_loading", 2)
+        server.config_path.write_text(config(200))
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("model_loading", 3)
+        (toy.folder / "gate").touch()
+        assert talk.text_of(events) == "second"
+    assert [line["context"] for line in server.log("model_loaded")] == [200]
+
+
+def test_one_impossible_context_fails_nobody_else(serve, toy):
+    gate = toy.folder / "gate"
+    models = toy.model("first", gate=str(gate)) + toy.model(
+        "a", bytes_per_token=2**10, trained_context=2**31 - 1
+    )
+    server = serve(talk.LEAN + talk.TOY_ONLY + models, toy.env)
+    greedy = {"model": "a", "prompt": "hi", "options": {"num_ctx": 2**31 - 1}}
+    with ThreadPoolExecutor() as threads, talk.streaming(server, "first", "holds the others back"):
+        server.wait_for("model_loading")
+        refused = threads.submit(server.http.post, "/api/generate", json=greedy)
+        talk.wait_for_requests(server, 2)
+        with talk.streaming(server, "a", "modest") as events:
+            talk.wait_for_requests(server, 3)
+            gate.touch()
+            assert talk.text_of(events) == "modest"
+        assert refused.result().status_code == 503

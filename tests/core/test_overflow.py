@@ -33,6 +33,7 @@ def request(script, overflow="truncate"):
         ("system user1 assistant1 user2 assistant2 user3", 44, "system user3"),
         ("user1 call1 tool1 assistant1 user2", 45, "user2"),
         ("system user1 call1 tool1 call2 tool2 tool3", 60, "system user1 call2 tool2 tool3"),
+        ("user1 assistant1 user2", 31, "user2"),
         ("user1 system assistant1 user2", 30, "system user2"),
     ],
 )
@@ -42,8 +43,8 @@ def test_the_system_prompt_stays_and_a_call_goes_with_its_result(script, context
     assert f"oldest {len(script.split()) - len(kept.split())} of" in warning.message
 
 
-def test_a_prompt_that_fits_is_left_whole_however_tight():
-    prompt, warning = fit(request("user1 assistant1 user2"), build, 31, 31)
+def test_a_prompt_that_fits_is_left_whole_however_tight_if_nothing_can_go():
+    prompt, warning = fit(request("system system user1"), build, 31, 31)
     assert (prompt.length, warning) == (30, None)
 
 

@@ -91,3 +91,21 @@ def moorage_plan_memory(demand):
     result = run_cli("run", "giant", "hi", home=tmp_path, config=config, env=toy.env)
     assert result.returncode == 1
     assert 'plugin "optimist"' in result.stderr and objection in result.stderr
+
+
+def test_a_bad_route_command_or_resolver_costs_only_its_plugin(serve, toy):
+    source = """
+@hookimpl
+def moorage_register_routes(): return [Route(path="no-slash", handler=None)]
+
+@hookimpl
+def moorage_register_commands():
+    return [Command(name="mine", help="", run=None, configure=lambda parser: parser.add_argument("--config"))]
+
+@hookimpl
+def moorage_resolve_model(): raise KeyError("oops")
+"""
+    install_plugin(toy.folder, "unlucky", HEADER + source)
+    server = serve(talk.LEAN + talk.TOY_ONLY + toy.model("toy"), toy.env)
+    assert talk.text_of(talk.chat(server, "toy", "still here")) == "still here"
+    assert server.http.get("/health").text.count("plugin_failed") == 3

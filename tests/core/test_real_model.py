@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from moorage.sdk.testing import LiveServer
+from moorage.sdk.testing.rig import Card
 from tests.core import talk
 
 ESSAY = [{"role": "user", "content": "Write a long essay about the sea."}]
@@ -63,3 +64,16 @@ def test_a_long_prompt_grows_the_context_and_keeps_the_weights(server):
     after = talk.loaded(server)["growing"]
     assert reply.prompt_eval_count > 256
     assert (after["pid"], after["placement"]["context"]) == (pid, 512)
+
+
+def test_one_clients_num_gpu_does_not_keep_the_next_off_a_simulated_gpu(serve, rig, chat_model):
+    rig.plug(Card())
+    rig.add_backend()
+    model = f'[models.smol]\nsource = "{chat_model}"\ncontext = 256\nthreads = 1\n'
+    server = serve(talk.LEAN + model + rig.config, rig.environment)
+    replies = [
+        server.http.post("/api/generate", json={"model": "smol", "options": options})
+        for options in ({"num_gpu": 0}, {}, {"num_gpu": 0})
+    ]
+    assert [reply.headers["X-Moorage-Placement"] for reply in replies] == ["0/31", "31/31", "31/31"]
+    assert "num_gpu had kept layers off" in replies[1].headers["X-Moorage-Warning"]

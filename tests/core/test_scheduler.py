@@ -1,6 +1,6 @@
 import math
 
-from moorage.core.scheduler import Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
+from moorage.core.scheduler import Abandon, Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
 
 
 def submit(scheduler, model, max_queue=100, **fields):
@@ -67,6 +67,34 @@ def test_waiting_is_bounded_but_not_by_the_load_of_ones_own_model():
     scheduler.advance(0)
     assert scheduler.advance(10) == [Expire(behind)]
     assert scheduler.next_deadline() == math.inf
+
+
+def test_the_time_of_a_load_is_given_back_to_those_who_waited_for_it():
+    scheduler = Scheduler()
+    first, _ = (submit(scheduler, "a", deadline=4) for _ in range(2))
+    scheduler.advance(0)
+    scheduler.loaded(slots=1, keep_alive=math.inf, pinned=False, now=6)
+    assert scheduler.advance(6) == [Grant(first)]
+    assert scheduler.next_deadline() == 10
+
+
+def test_a_busy_model_is_spared_when_nobody_waits_for_its_room_any_more():
+    scheduler = with_loaded("a", slots=2)
+    submit(scheduler, "a")
+    impatient = submit(scheduler, "b", deadline=5)
+    scheduler.advance(1)
+    scheduler.retire("a", "evicted")
+    late = submit(scheduler, "a")
+    assert scheduler.advance(4) == []
+    assert scheduler.advance(5) == [Expire(impatient), Abandon("b"), Grant(late)]
+
+
+def test_a_flood_of_embeddings_shuts_no_other_key_out():
+    scheduler = with_loaded("a")
+    for _ in range(20):
+        scheduler.submit(Ticket("a", owner="flood", takes_slot=False), 3)
+        scheduler.advance(0)
+    assert scheduler.submit(Ticket("a", owner="other", takes_slot=False), 3).owner == "flood"
 
 
 def test_owners_take_turns():

@@ -5,7 +5,7 @@ import math
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from moorage.core.scheduler import Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
+from moorage.core.scheduler import Abandon, Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
 
 CAPACITY = 10
 SIZES = {"pinned": 2, "small": 3, "medium": 5, "large": 8, "huge": 9}
@@ -30,6 +30,9 @@ class Server(RuleBasedStateMachine):
                     self.running.append(ticket)
                 case Expire(ticket):
                     self.waiting.remove(ticket)
+                case Abandon(model):
+                    assert model == self.loading and all(ticket.model != model for ticket in self.waiting)
+                    self.loading = None
                 case Load(model):
                     assert self.loading is None and model not in self.in_memory
                     self.loading = model

@@ -84,7 +84,8 @@ def moorage_resolve_model(config: Config, reference: str, allow_paths: bool) -> 
 
     Runs in the server, on a worker thread, for each request: keep it quick, and use no network. Unless
     `allow_paths`, the reference came from an HTTP client and must never be taken for a path.
-    The first answer wins. An exception fails this request only. Added in 0.1.
+    The first answer wins. A `MoorageError` fails this request; any other exception is reported as
+    `plugin_failed`, and the next plugin is asked. Added in 0.1.
     """
 
 

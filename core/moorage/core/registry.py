@@ -50,11 +50,14 @@ class Registry:
             try:
                 answer = self.one(plugin, hook, **arguments)
             except Exception as error:
-                if self.report(plugin, f"failed in {hook}: {describe(error)}"):
-                    log.exception("hook_failed", hook=hook, plugin=plugin)
+                self.raised(plugin, hook, error)
             else:
                 if answer is not None:
                     yield plugin, answer
+
+    def raised(self, plugin: str, hook: str, error: Exception) -> None:
+        if self.report(plugin, f"failed in {hook}: {describe(error)}"):
+            log.error("hook_failed", hook=hook, plugin=plugin, exc_info=error)
 
     def report(self, plugin: str, fault: str) -> bool:
         """Record a plugin's fault, and say whether it is news."""

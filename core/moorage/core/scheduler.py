@@ -5,7 +5,7 @@ Every method only changes the books. `advance` then says what must be done about
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -21,7 +21,7 @@ class Ticket:
     """Slots are shared fairly between owners."""
     takes_slot: bool = True
     deadline: float = math.inf
-    """When it gives up waiting. The load of its own model does not count against it."""
+    """When it gives up waiting. The load of its own model does not count, once there is room for it."""
     number: int = 0
 
 
@@ -69,7 +69,15 @@ class Unload(Struct, frozen=True):
     cause: str
 
 
-Decision = Grant | Expire | Load | Unload
+class Abandon(Struct, frozen=True):
+    """Nobody wants the load any more, and it was still waiting for a busy model, which now stays."""
+
+    model: str
+
+
+Decision = Grant | Expire | Load | Unload | Abandon
+EVICTED = "evicted"
+_SLOTLESS_A_SLOT = 8
 
 
 class Scheduler:
@@ -77,6 +85,7 @@ class Scheduler:
         self.residents: dict[str, Resident] = {}
         self.waiting: list[Ticket] = []
         self.loading: str | None = None
+        self._load_began = 0.0
         self._numbers = count()
         self._last_served: dict[str, int] = {}
 
@@ -84,12 +93,10 @@ class Scheduler:
         """Queue a ticket. If that is one too many, return the newest of whoever has most in the queue."""
         ticket.number = next(self._numbers)
         self.waiting.append(ticket)
-        slotless = [t for r in self.residents.values() for t in r.leases if not t.takes_slot]
         resident = self.residents.get(ticket.model)
-        runs_now = ticket.takes_slot and resident is not None and self._admits(resident, ticket)
-        if runs_now or len(self.waiting) + len(slotless) <= max_queue:
+        if len(self.waiting) <= max_queue or (resident and self._admits(resident, ticket)):
             return None
-        held = Counter(queued.owner for queued in (*self.waiting, *slotless))
+        held = Counter(queued.owner for queued in self.waiting)
         refused = max(self.waiting, key=lambda queued: (held[queued.owner], queued.number))
         self.waiting.remove(refused)
         return refused
@@ -105,19 +112,24 @@ class Scheduler:
     def loaded(self, *, slots: int, keep_alive: float, pinned: bool, now: float) -> None:
         assert self.loading is not None
         self.residents[self.loading] = Resident(self.loading, slots, keep_alive, pinned, now)
+        for ticket in self.waiting:
+            ticket.deadline += now - self._load_began if ticket.model == self.loading else 0
         self.loading = None
 
-    def load_failed(self) -> list[Ticket]:
-        """Release and return the tickets that waited for the load."""
-        failed = [ticket for ticket in self.waiting if ticket.model == self.loading]
-        self.waiting = [ticket for ticket in self.waiting if ticket.model != self.loading]
+    def load_failed(self, dooms: Callable[[Ticket], bool] = lambda _: True) -> list[Ticket]:
+        """Release and return the tickets that the failure `dooms`. Any others get a load of their own."""
+        failed = [ticket for ticket in self.waiting if ticket.model == self.loading and dooms(ticket)]
+        self.waiting = [ticket for ticket in self.waiting if ticket not in failed]
         self.loading = None
+        for victim in self._busy_victims():
+            victim.leaving, victim.admits_below = None, math.inf
         return failed
 
     def retire(self, model: str, cause: str, *, serve_waiting: bool = True) -> None:
         """Have a model leave after its running requests, and those already waiting. Later ones reload it."""
         resident = self.residents[model]
-        resident.leaving = resident.leaving or cause
+        if resident.leaving is None or (resident.leaving == EVICTED and not resident.unloading):
+            resident.leaving = cause  # an eviction may be called off; no other cause may
         resident.admits_below = min(resident.admits_below, next(self._numbers) if serve_waiting else 0)
 
     def unloaded(self, model: str) -> None:
@@ -131,23 +143,18 @@ class Scheduler:
         return [resident.name for resident in candidates]
 
     def advance(self, now: float) -> list[Decision]:
-        decisions: list[Decision] = []
-        for resident in self.residents.values():
-            decisions += self._grant(resident)
-            if (
-                not resident.leases
-                and not resident.unloading
-                and (resident.leaving or resident.expires <= now)
-            ):
-                self.retire(resident.name, "idle", serve_waiting=False)
-                resident.unloading = True
-                decisions.append(Unload(resident.name, resident.leaving or ""))
-        if self.loading is None:
-            self.loading = next((t.model for t in self.waiting if t.model not in self.residents), None)
-            decisions += [Load(self.loading)] if self.loading is not None else []
+        decisions: list[Decision] = [d for r in self.residents.values() for d in self._tend(r, now)]
         for ticket in [t for t in self._impatient() if t.deadline <= now]:
             self.waiting.remove(ticket)
             decisions.append(Expire(ticket))
+        if self.loading and self._busy_victims() and all(t.model != self.loading for t in self.waiting):
+            decisions.append(Abandon(self.loading))
+            self.load_failed()
+            return decisions + self.advance(now)
+        if self.loading is None:
+            self.loading = next((t.model for t in self.waiting if t.model not in self.residents), None)
+            self._load_began = now
+            decisions += [Load(self.loading)] if self.loading else []
         return decisions
 
     def next_deadline(self) -> float:
@@ -155,13 +162,25 @@ class Scheduler:
         idle = (r.expires for r in self.residents.values() if not r.leases and not r.unloading)
         return min((*idle, *(ticket.deadline for ticket in self._impatient())), default=math.inf)
 
+    def _busy_victims(self) -> list[Resident]:
+        return [r for r in self.residents.values() if r.leaving == EVICTED and not r.unloading]
+
     def _impatient(self) -> Iterable[Ticket]:
-        return (ticket for ticket in self.waiting if ticket.model != self.loading)
+        excused = None if self._busy_victims() else self.loading
+        return (ticket for ticket in self.waiting if ticket.model != excused)
+
+    def _tend(self, resident: Resident, now: float) -> list[Decision]:
+        decisions: list[Decision] = [*self._grant(resident)]
+        if not resident.leases and not resident.unloading and (resident.leaving or resident.expires <= now):
+            resident.leaving, resident.admits_below, resident.unloading = resident.leaving or "idle", 0, True
+            decisions.append(Unload(resident.name, resident.leaving))
+        return decisions
 
     def _admits(self, resident: Resident, ticket: Ticket) -> bool:
         if ticket.model != resident.name or ticket.number >= resident.admits_below:
             return False
-        return not ticket.takes_slot or sum(lease.takes_slot for lease in resident.leases) < resident.slots
+        alike = sum(lease.takes_slot == ticket.takes_slot for lease in resident.leases)
+        return alike < resident.slots * (1 if ticket.takes_slot else _SLOTLESS_A_SLOT)
 
     def _grant(self, resident: Resident) -> list[Grant]:
         grants = []

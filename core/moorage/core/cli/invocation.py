@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from moorage.core.service import Service
 
 _CLIENT = f"moorage/{VERSION}"
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS = 15
 _OWN_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -63,8 +63,8 @@ class CommandLine:
                 yield client if await _answers(client) else None
         except httpx.TransportError as error:
             raise MoorageError(
-                f"The connection to the server at {client.base_url} failed: {error or type(error).__name__}.",
-                "See whether it is still running, and read its log.",
+                f"The connection to {client.base_url} failed: {str(error) or 'it gave no answer'}.",
+                "See whether the server is still running, and read its log.",
             ) from error
 
 
@@ -109,13 +109,13 @@ def _trust(certificate: str | None) -> "ssl.SSLContext":
 
 
 async def _answers(client: "httpx.AsyncClient") -> bool:
-    """Whether a Moorage is there. Another server may have the port."""
+    """Whether a Moorage is there. One that is slow or untrusted is an error, not an absence."""
     import httpx
 
     try:
         reply = await client.head("/", timeout=_CONNECT_SECONDS)
     except httpx.TransportError as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        if isinstance(error, httpx.TimeoutException) or "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise
         return False
     return "server" in reply.headers and reply.headers["server"].startswith("moorage/")

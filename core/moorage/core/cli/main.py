@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any
 
 from moorage.core import VERSION
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
+    if sys.stdin is None:  # closed: the next file to be opened would take its place
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     set_log_level("critical")  # a command speaks for itself; `serve` turns the log on
     early = _common_options()
     startup: Startup | ConfigError
@@ -62,12 +65,21 @@ def _commands(registry: Registry) -> list[Command]:
     own = ("core", [*serve.COMMANDS, *doctor.COMMANDS, *config.COMMANDS])
     claimed: dict[str, tuple[str, Command]] = {}
     for plugin, commands in (own, *registry.each("moorage_register_commands")):
-        for command in commands:
-            rival = next((owner for name, (owner, _) in claimed.items() if _clash(name, command.name)), None)
-            if rival:
-                registry.report(plugin, f'claims the command "{command.name}", which "{rival}" already has.')
-            else:
-                claimed[command.name] = plugin, command
+        try:
+            for command in commands:
+                _add_arguments(
+                    ArgumentParser(parents=[_common_options()]), command
+                )  # a trial, which may raise
+                if rival := next(
+                    (by for name, (by, _) in claimed.items() if _clash(name, command.name)), None
+                ):
+                    registry.report(
+                        plugin, f'claims the command "{command.name}", which "{rival}" already has.'
+                    )
+                else:
+                    claimed[command.name] = plugin, command
+        except Exception as error:
+            registry.raised(plugin, "moorage_register_commands", error)
     return sorted(
         (command for _, command in claimed.values()), key=lambda c: (" " in c.name, c.name != "serve")
     )
@@ -106,12 +118,16 @@ def _parser(commands: Sequence[Command], registry: Registry) -> ArgumentParser:
         leaf = levels[group].add_parser(
             word, help=command.help, description=command.help, parents=[_common_options()], allow_abbrev=False
         )
-        leaf.set_defaults(command=command)
-        if command.reports:
-            leaf.add_argument("--json", action="store_true", help="print JSON")
-        if command.configure:
-            command.configure(leaf)
+        _add_arguments(leaf, command)
     return parser
+
+
+def _add_arguments(parser: ArgumentParser, command: Command) -> None:
+    parser.set_defaults(command=command)
+    if command.reports:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    if command.configure:
+        command.configure(parser)
 
 
 def _event_loop() -> Callable[[Coroutine[Any, Any, int]], int]:

@@ -35,7 +35,7 @@ def host_model(probe: ProbeContext, order: Order) -> None:
         outbox.send(LOAD, failure(error))
         os._exit(1)
     outbox.send(LOAD, Measured(decoder.placement))
-    dispatcher = _Dispatcher(preparer, decoder, outbox)
+    dispatcher = _Dispatcher(preparer, decoder, outbox, pulse)
     threading.Thread(target=dispatcher.listen, args=(probe,), name="dispatch", daemon=True).start()
     try:
         decoder.run()
@@ -48,8 +48,8 @@ def host_model(probe: ProbeContext, order: Order) -> None:
 class _Dispatcher:
     """Hands tasks to the preparing threads, and what those leave to the decode thread."""
 
-    def __init__(self, preparer: Preparer, decoder: Decoder, outbox: Outbox) -> None:
-        self._preparer, self._decoder, self._outbox = preparer, decoder, outbox
+    def __init__(self, preparer: Preparer, decoder: Decoder, outbox: Outbox, pulse: Pulse) -> None:
+        self._preparer, self._decoder, self._outbox, self._pulse = preparer, decoder, outbox, pulse
         self._wanted: set[int] = set()
         """Tasks that are being prepared, and have not been cancelled."""
 
@@ -77,7 +77,8 @@ class _Dispatcher:
         if number not in self._wanted:
             return
         try:
-            prepared = self._preparer.prepare(number, task)
+            with self._pulse.preparing(number):
+                prepared = self._preparer.prepare(number, task)
         except Exception as error:
             prepared = failure(error)
         if callable(prepared):

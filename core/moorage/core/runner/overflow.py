@@ -33,7 +33,7 @@ def fit(
 
     if context < min(length + least_room + 1, max_context) and (can_drop or length < max_context):
         return Outgrown(min(length + room, max_context))
-    if whole and length < context:
+    if whole and length + (least_room if can_drop else 0) < context:
         return whole, None
     if can_drop and isinstance(source, Chat):
         return _drop_turns(source, build, whole, context, least_room)
@@ -42,7 +42,7 @@ def fit(
 
 def _drop_turns(
     chat: Chat, build: Build, whole: Prompt | None, context: int, room: int
-) -> tuple[Prompt, Warned]:
+) -> tuple[Prompt, Warned | None]:
     cuts = _cuts(chat.messages)
 
     @cache
@@ -60,10 +60,12 @@ def _drop_turns(
     if prompt is None or prompt.length >= context:
         raise _too_long("Even without its earlier turns, the prompt is", prompt, least, context)
     dropped = len(chat.messages) - len(_kept(chat.messages, cuts[chosen]))
+    if not dropped:
+        return prompt, None
     amount = f" ({whole.length - prompt.length:,} of {whole.length:,} tokens)" if whole else ""
     message = (
-        f"The conversation does not fit the context of {context:,} tokens, so its oldest {dropped} of "
-        f"{len(chat.messages)} messages{amount} were dropped. Raise `context`, or start a new conversation."
+        f"The conversation left no room for a reply in the context of {context:,} tokens, so its oldest "
+        f"{dropped} of {len(chat.messages)} messages{amount} were dropped. Raise `context`, or start afresh."
     )
     return prompt, Warned("prompt_truncated", message)
 

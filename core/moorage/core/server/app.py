@@ -92,15 +92,19 @@ class Application:
         owners: dict[tuple[str, str], str] = {}
         by_path: dict[str, list[Route]] = defaultdict(list)
         for plugin, routes in (own, *registry.each("moorage_register_routes", host=self._service)):
-            for route in routes:
-                claims = [] if route.when else [(method, route.path) for method in route.methods]
-                if taken := next((claim for claim in claims if claim in owners), None):
-                    registry.report(
-                        plugin, f'claims {" ".join(taken)}, which "{owners[taken]}" already serves.'
-                    )
-                    continue
-                owners.update(dict.fromkeys(claims, plugin))
-                by_path[route.path].append(route)
+            try:
+                for route in routes:
+                    routing.Route(route.path, self._health)  # raises for a path that Starlette cannot read
+                    claims = [] if route.when else [(method, route.path) for method in route.methods]
+                    if taken := next((claim for claim in claims if claim in owners), None):
+                        registry.report(
+                            plugin, f'claims {" ".join(taken)}, which "{owners[taken]}" already serves.'
+                        )
+                    else:
+                        owners.update(dict.fromkeys(claims, plugin))
+                        by_path[route.path].append(route)
+            except Exception as error:
+                registry.raised(plugin, "moorage_register_routes", error)
         return by_path
 
 

@@ -30,6 +30,9 @@ class Visit:
     scope: asyncio.Timeout
     """Expired to end the request from outside."""
     model: str = ""
+    cause: str = ""
+    """Why its model would be loaded."""
+    keep_alive: float | None = None
     running: bool = False
     started: bool = False
     """Whether its reply has begun, after which it cannot be tried again."""

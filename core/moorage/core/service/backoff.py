@@ -1,6 +1,7 @@
 """Stops a model that crashes at every load from being loaded again and again."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moorage.core.errors import MoorageError, OverloadedError, Problem
@@ -32,6 +33,10 @@ class Backoff:
 
     def clear(self, name: str) -> None:
         self._records.pop(name, None)
+
+    def keep_only(self, models: Sequence[Model]) -> None:
+        """Forget the crashes of a model that has been removed or changed."""
+        self._records = {name: record for name, record in self._records.items() if record.model in models}
 
     def check(self, model: Model, now: float) -> None:
         record = self._records.get(model.name)

@@ -7,6 +7,8 @@ from msgspec import structs
 
 from moorage.core.errors import Problem
 from moorage.core.placing.choice import Choice
+from moorage.core.placing.probe import stamped
+from moorage.core.placing.probes import Wish
 from moorage.core.service.remote import RemoteRunner
 from moorage.core.types.events import Warned
 from moorage.core.types.hardware import CPU
@@ -21,6 +23,7 @@ _SILENCE_SECONDS = 10
 class Berth:
     model: Model
     """As it was resolved, without any request's wishes."""
+    wish: Wish
     choice: Choice
     runner: RemoteRunner
     placement: Placement
@@ -36,9 +39,20 @@ class Berth:
         fixed = self.model.settings.context is not None or not shape.has_kv_cache
         return self.placement.context if fixed else max(shape.trained_context, self.placement.context)
 
+    def record(self, measured: Placement) -> None:
+        """Take a new measurement, keeping what is known of why the model is placed so."""
+        known, fresh = self.placement, stamped(measured, self.choice.plan.backend)
+        self.placement = structs.replace(fresh, reasons=known.reasons, alternatives=known.alternatives)
+
+    def is_held_back(self, wish: Wish) -> bool:
+        """Whether an earlier request's `num_gpu` keeps layers off the GPUs that this one would have there."""
+        limit, wanted = self.wish.model.settings.gpu_layers, wish.model.settings.gpu_layers
+        binding = limit is not None and limit == self.placement.gpu_layers < self.placement.layers
+        return binding and (wanted is None or wanted > self.placement.gpu_layers)
+
     def serves(self, model: Model) -> bool:
         """Whether a runner for `model` would be this one, so that no reload is needed."""
-        return _load_identity(model) == _load_identity(self.model)
+        return same_load(model, self.model)
 
     def fallback(self) -> Warned | None:
         """The warning for a model that is less on GPUs than a person would expect."""
@@ -54,7 +68,8 @@ class Berth:
         summary = f'Model "{self.model.name}" runs {part} on the CPU.'
         return Warned("cpu_fallback", " ".join([summary, *placement.reasons]))
 
-    def problems(self, stall_timeout: float) -> list[Problem]:
+    def problems(self) -> list[Problem]:
+        stall_timeout = self.runner.stall_timeout
         problems = []
         if warning := self.fallback():
             remedy = f"`moorage plan {self.model.name}` shows what would put it wholly on GPUs."
@@ -68,6 +83,10 @@ class Berth:
                 )
             )
         return problems
+
+
+def same_load(first: Model, second: Model) -> bool:
+    return _load_identity(first) == _load_identity(second)
 
 
 def _load_identity(model: Model) -> tuple[object, ...]:

@@ -112,10 +112,21 @@ class Catalog:
         return structs.replace(model, settings=settings, draft=draft, projector=projector, details=details)
 
     def _ask(self, reference: str, allow_paths: bool) -> Model | None:
-        model: Model | None = self._registry.first(
-            "moorage_resolve_model", config=self._config, reference=reference, allow_paths=allow_paths
-        )
-        return model
+        """A resolver that is broken, unlike one that refuses a model, must not hide the others' models."""
+        hook = "moorage_resolve_model"
+        for plugin in self._registry.implementers(hook):
+            try:
+                model: Model | None = self._registry.one(
+                    plugin, hook, config=self._config, reference=reference, allow_paths=allow_paths
+                )
+            except MoorageError:
+                raise
+            except Exception as error:
+                self._registry.raised(plugin, hook, error)
+            else:
+                if model is not None:
+                    return model
+        return None
 
     def _not_found(self, reference: str) -> MoorageError:
         if not self._registry.implementers("moorage_resolve_model"):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from moorage.core.errors import MoorageError
 from moorage.core.types.models import Progress
 
 
@@ -11,6 +12,7 @@ class _Fetch:
 
     def __init__(self, source: AsyncIterator[Progress]) -> None:
         self.readers = 0
+        self.failure: MoorageError | None = None
         self._steps: dict[str, Progress] = {}
         self._changed = asyncio.Event()
         self.task = asyncio.create_task(self._follow(source))
@@ -25,6 +27,8 @@ class _Fetch:
                     seen[step] = progress
                     yield progress
             if finished:
+                if self.failure:
+                    raise self.failure
                 self.task.result()
                 return
             await changed.wait()
@@ -39,6 +43,12 @@ class _Fetch:
 class Fetches:
     def __init__(self) -> None:
         self._running: dict[str, _Fetch] = {}
+
+    def fail(self, error: MoorageError) -> None:
+        """Stop every fetch, and tell its readers why. What it has downloaded is kept for the next."""
+        for fetch in self._running.values():
+            if fetch.task.cancel():
+                fetch.failure = error
 
     async def join(self, key: str, start: Callable[[], AsyncIterator[Progress]]) -> AsyncIterator[Progress]:
         """Follow the fetch of `key`, starting it if need be. It stops when its last reader leaves."""

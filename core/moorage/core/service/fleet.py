@@ -8,22 +8,26 @@ from contextlib import asynccontextmanager
 from contextvars import Context
 from dataclasses import dataclass, field
 
-from msgspec import structs
-
 from moorage.core.errors import MoorageError, OverloadedError, UnavailableError
 from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log, request_id
 from moorage.core.placing.choice import Sizes
 from moorage.core.placing.probes import BACKEND_FAILURES, Wish
 from moorage.core.registry import describe
-from moorage.core.scheduler import Expire, Grant, Load, Scheduler, Ticket, Unload
+from moorage.core.scheduler import EVICTED, Abandon, Expire, Grant, Load, Scheduler, Ticket, Unload
 from moorage.core.service.backoff import Backoff
 from moorage.core.service.berth import Berth
 from moorage.core.service.loader import Loader
 from moorage.core.types.models import Model
 from moorage.core.types.placement import Plan
 from moorage.core.types.settings import ServerSettings
-from moorage.core.types.status import ContextResized, ModelLoaded, ModelUnloaded, Observation
+from moorage.core.types.status import ModelLoaded, ModelUnloaded, Observation
+
+
+class RecalledError(UnavailableError):
+    """The config changed while a request waited, so it must find its model again."""
+
+    code = "recalled"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,6 +57,7 @@ class Fleet:
         self._machine = machine
         self._loader = loader
         self._observe = observe
+        self._loading: tuple[Claim, asyncio.Task[None]] | None = None
         self._departures: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -79,6 +84,7 @@ class Fleet:
             unasked = max(resident.keep_alive, self.settings.default_keep_alive)
             resident.keep_alive = next(value for value in (configured, asked, unasked) if value is not None)
             resident.pinned = configured == math.inf
+        self._advance()
 
     def retire(self, name: str, cause: str, *, serve_waiting: bool = True) -> asyncio.Future[None]:
         """Have a loaded model leave once its work is done. The result is ready when it has gone."""
@@ -94,21 +100,20 @@ class Fleet:
         self.retire(name, cause, serve_waiting=False)
         return self.scheduler.residents[name].keep_alive
 
-    async def grow(self, berth: Berth, needed: int, cause: str) -> bool:
-        """Say whether the context now holds `needed`. Like a load, a resize outlives its caller."""
+    def expected(self) -> list[Model]:
+        """The models that are being loaded or waited for, as they were resolved."""
+        claims = [*([self._loading[0]] if self._loading else []), *self.scheduler.waiting]
+        return list({claim.model: claim.resolved for claim in claims if isinstance(claim, Claim)}.values())
 
-        async def resize() -> None:
-            async with berth.resizing:
-                before = berth.placement.context
-                if before < needed and await self._loader.grow(berth, needed, exact=cause == "num_ctx"):
-                    name, placement = berth.model.name, berth.placement
-                    log.info(
-                        "context_resized", model=name, cause=cause, before=before, context=placement.context
-                    )
-                    self._observe(ContextResized(model=name, cause=cause, placement=placement))
-
-        await asyncio.shield(self._spawn(resize(), request_id.get()))
-        return berth.placement.context >= needed
+    def recall(self, name: str, error: MoorageError) -> None:
+        """End any load of a model, and with `error` the requests that wait for it."""
+        for ticket in [ticket for ticket in self.scheduler.waiting if ticket.model == name]:
+            self.scheduler.release(ticket, time.monotonic())
+            _refuse(ticket, error)
+        if self.scheduler.loading == name:
+            self.scheduler.load_failed()
+            self._stop_load()
+        self._advance()
 
     async def plan(self, wish: Wish) -> Plan:
         """Where a model would go if it were loaded afresh, in place of its present runner if it has one."""
@@ -116,6 +121,9 @@ class Fleet:
         own = self.berths[name].placement.bytes_by_device if name in self.berths else {}
         others = {other: sizes for other, sizes in self.evictable().items() if other != name}
         return await self._loader.plan(wish, others, held={device: -size for device, size in own.items()})
+
+    def has_gpus(self) -> bool:
+        return any(device.usable and device.kind != "cpu" for device in self._machine.current.devices)
 
     def evictable(self) -> dict[str, Sizes]:
         return {name: self.berths[name].placement.bytes_by_device for name in self.scheduler.evictable()}
@@ -135,7 +143,7 @@ class Fleet:
         present = [name for name in names if name in self.berths]
         for name in present:
             log.info("model_evicting", model=name, making_room_for=making_room_for)
-        await asyncio.gather(*(self.retire(name, "evicted") for name in present))
+        await asyncio.gather(*(self.retire(name, EVICTED) for name in present))
 
     async def close(self, error: MoorageError) -> None:
         """End every runner, and with `error` every request."""
@@ -164,9 +172,13 @@ class Fleet:
                     _refuse(
                         ticket, OverloadedError(cause, "Try again, or raise `queue_timeout`.", retry_after=5)
                     )
+                case Abandon():
+                    self._stop_load()
                 case Load(name):
-                    claims = [t for t in self.scheduler.waiting if isinstance(t, Claim) and t.model == name]
-                    self._spawn(self._load(claims), claims[0].request_id)
+                    first = next(
+                        t for t in self.scheduler.waiting if isinstance(t, Claim) and t.model == name
+                    )
+                    self._loading = first, self._spawn(self._load(first), first.request_id)
                 case Unload(name):
                     self.berths[name].runner.end(
                         UnavailableError(f'Model "{name}" was unloaded.', "Try again.")
@@ -176,22 +188,28 @@ class Fleet:
         wait = min(self.scheduler.next_deadline() - now, 3600)
         self._timer = asyncio.get_running_loop().call_later(wait, self._advance, context=Context())
 
-    async def _load(self, claims: list[Claim]) -> None:
-        """Serve the oldest claim, with the largest context that any of them asked for."""
-        first, began = claims[0], time.monotonic()
-        model = first.resolved
-        wish = structs.replace(first.wish, context=max(claim.wish.context or 0 for claim in claims) or None)
-        log.info("model_loading", model=model.name, cause=first.cause)
+    def _stop_load(self) -> None:
+        if self._loading:
+            (claim, task), self._loading = self._loading, None
+            log.info("load_stopped", model=claim.model)
+            task.cancel()
+
+    async def _load(self, claim: Claim) -> None:
+        model, began = claim.resolved, time.monotonic()
+        log.info("model_loading", model=model.name, cause=claim.cause)
         try:
             self.backoff.check(model, began)
-            berth = await self._loader.load(model, wish, self)
+            berth = await self._loader.load(model, claim.wish, self)
         except Exception as error:
-            self._load_failed(model, error)
+            self._loading = None
+            self._load_failed(claim, error)
         else:
-            self._moor(berth, first, time.monotonic() - began)
-        self._advance()
+            self._loading = None
+            self._moor(berth, claim, time.monotonic() - began)
 
-    def _load_failed(self, model: Model, error: Exception) -> None:
+    def _load_failed(self, claim: Claim, error: Exception) -> None:
+        """Those who asked for the same fail with it. Another's context or layers may well fit."""
+        model = claim.resolved
         if not isinstance(error, MoorageError):
             log.error("load_raised", model=model.name, exc_info=error)
             error = MoorageError(describe(error), "The server's log has the traceback.")
@@ -203,15 +221,15 @@ class Fleet:
                 f'Model "{model.name}" could not be loaded. {error.cause}',
                 f"Its last log lines:\n{last_words}" if last_words else error.remedy,
             )
-        for ticket in self.scheduler.load_failed():
+        for ticket in self.scheduler.load_failed(lambda t: isinstance(t, Claim) and t.wish == claim.wish):
             _refuse(ticket, error)
+        self._advance()
 
     def _moor(self, berth: Berth, claim: Claim, seconds: float) -> None:
         model, placement = berth.model, berth.placement
         self.backoff.clear(model.name)
         self.berths[model.name] = berth
         self.scheduler.loaded(slots=model.settings.parallel, keep_alive=0, pinned=False, now=time.monotonic())
-        self.keep(model, claim.keep_alive)
         self._departures[model.name] = self._spawn(self._see_off(berth), None)
         log.info(
             "model_loaded",
@@ -225,6 +243,7 @@ class Fleet:
             seconds=round(seconds, 3),
         )
         self._observe(ModelLoaded(model=model.name, cause=claim.cause, placement=placement, seconds=seconds))
+        self.keep(model, claim.keep_alive)
 
     async def _see_off(self, berth: Berth) -> None:
         """Wait for a runner's end, asked for or not, and take it off the books once its memory is free."""

@@ -20,10 +20,11 @@ from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log
 from moorage.core.runner import messages
 from moorage.core.service.activity import Activity
-from moorage.core.service.berth import Berth
+from moorage.core.service.berth import Berth, same_load
 from moorage.core.service.catalog import Catalog, canonical
 from moorage.core.service.fetching import Fetches
-from moorage.core.service.fleet import Fleet
+from moorage.core.service.fleet import Fleet, RecalledError
+from moorage.core.service.growth import Growth
 from moorage.core.service.inference import Inference
 from moorage.core.service.loader import Loader
 from moorage.core.service.reply import ReplyStream
@@ -59,7 +60,8 @@ class Service:
         self._catalog = Catalog(config, self.registry)
         self._loader = Loader(self.machine, self.children, self.registry)
         self._fleet = Fleet(config.server, self.machine, self._loader, self._observe)
-        self._inference = Inference(config.limits, self._fleet, self.activity, self.resolve)
+        growth = Growth(self.machine, self._loader.memory, self._observe)
+        self._inference = Inference(config.limits, self._fleet, growth, self.activity, self.resolve)
         self._fetches = Fetches()
         self._failed_preloads: dict[str, Problem] = {}
         self._first_look: asyncio.Future[Inventory] | None = None
@@ -106,6 +108,8 @@ class Service:
         name = next((name for name in self._fleet.berths if canonical(name) == canonical(model)), None)
         name = name or (await self.resolve(model, caller)).name
         if name not in self._fleet.berths:
+            if caller.admin:
+                self._fleet.recall(name, CancelledRequestError(f'The load of model "{name}" was stopped.'))
             return []
         if self._catalog.settings_for(name).keep_alive == math.inf:
             return [f'Model "{name}" stays loaded: the config has keep_alive = "forever" for it.']
@@ -117,6 +121,7 @@ class Service:
 
     async def models(self) -> Sequence[Model]:
         models, self.problems["catalog"] = await asyncio.to_thread(self._catalog.models)
+        self._fleet.backoff.keep_only(models)
         return models
 
     def fetch(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
@@ -190,7 +195,7 @@ class Service:
             *(problem for topic in self.problems.values() for problem in topic),
             *self._failed_preloads.values(),
             *self._fleet.backoff.problems(),
-            *(problem for berth in berths for problem in berth.problems(self.config.server.stall_timeout)),
+            *(problem for berth in berths for problem in berth.problems()),
         ]
         return Status(
             devices=self.machine.current.devices,
@@ -230,10 +235,12 @@ class Service:
         self.children.config = self.machine.config = config
         self._fleet.settings, self._inference.limits = config.server, config.limits
         self._catalog = Catalog(config, self.registry)
+        for expected in self._fleet.expected():
+            model = await self._resolve_if_present(expected.name)
+            if model is None or not same_load(model, expected):
+                self._fleet.recall(expected.name, RecalledError("The config has changed."))
         for name, berth in list(self._fleet.berths.items()):
-            model = None
-            with suppress(MoorageError):
-                model = await self.resolve(name, _SERVER)
+            model = await self._resolve_if_present(name)
             if model is None or not berth.serves(model):
                 self._fleet.replace(berth, "config")
             elif model.settings.keep_alive != berth.model.settings.keep_alive:
@@ -244,13 +251,20 @@ class Service:
         """Refuse new requests, give those under way `seconds` to finish, and end the rest with an error."""
         stopping = UnavailableError("The server is shutting down.", "Try again when it is back.")
         self._inference.closed = stopping
+        self.problems["draining"] = [Problem(code="draining", message=stopping.cause, remedy=stopping.remedy)]
         with suppress(TimeoutError):
             async with asyncio.timeout(None if math.isinf(seconds) else seconds):
                 await self.activity.idle.wait()
         for visit in self.activity.visits:
             visit.interrupt(stopping)
+        self._fetches.fail(stopping)
         await self.activity.idle.wait()
         await self._fleet.close(stopping)
+
+    async def _resolve_if_present(self, name: str) -> Model | None:
+        with suppress(MoorageError):
+            return await self.resolve(name, _SERVER)
+        return None
 
     async def _resolve_or_preview(self, reference: str, caller: Caller, folder: str) -> Model:
         try:

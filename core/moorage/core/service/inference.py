@@ -1,6 +1,7 @@
 """Serves a request: finds its model, takes a lease, and runs it on the runner."""
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import structs
@@ -11,7 +12,8 @@ from moorage.core.runner import messages
 from moorage.core.service import wishes
 from moorage.core.service.activity import Activity, Visit
 from moorage.core.service.berth import Berth
-from moorage.core.service.fleet import Claim, Fleet
+from moorage.core.service.fleet import Claim, Fleet, RecalledError
+from moorage.core.service.growth import Growth
 from moorage.core.service.loader import refusal
 from moorage.core.types.events import Embeddings, Event, Finished, Result, Scores, Started, Usage, Warned
 from moorage.core.types.models import Model
@@ -23,6 +25,12 @@ _O = TypeVar("_O", bound=messages.Outcome)
 _P = TypeVar("_P", Embeddings, Scores)
 _R = TypeVar("_R", bound=Result)
 _LEASES = 4
+_RELOADS = {
+    "changed": "its files or its settings had changed",
+    "crashed": "its runner had crashed",
+    "num_ctx": "the context that was asked for did not fit beside its weights",
+    "num_gpu": "another request's num_gpu had kept layers off the GPUs",
+}
 
 Work = Callable[[Visit, Model, Berth], Awaitable[_T]]
 
@@ -32,6 +40,7 @@ class Inference:
         self,
         limits: Limits,
         fleet: Fleet,
+        growth: Growth,
         activity: Activity,
         resolve: Callable[[str, Caller], Awaitable[Model]],
     ) -> None:
@@ -39,6 +48,7 @@ class Inference:
         self.closed: MoorageError | None = None
         """Once set, it is the answer to every new request."""
         self._fleet = fleet
+        self._growth = growth
         self._activity = activity
         self._resolve = resolve
 
@@ -58,7 +68,9 @@ class Inference:
 
             task = messages.Generate(wishes.completed(request, model), caller.key, berth.max_context)
             while isinstance(outcome := await berth.runner.generate(task, relay), messages.Outgrown):
-                await self._fleet.grow(berth, outcome.context, "prompt")
+                if not await self._grow(berth, outcome.context, "prompt"):
+                    message = f"The context stays at {berth.placement.context:,}: no memory is free for more."
+                    self._activity.warn(visit, Warned("context_not_grown", message))
                 task = structs.replace(task, max_context=0)  # grown or not, it must now make do
             return structs.replace(outcome, usage=self._activity.settle(visit, outcome.usage))
 
@@ -111,28 +123,36 @@ class Inference:
             raise self.closed.event().error()
         async with self._activity.visit(caller, kind, on_warning) as visit:
             wishes.check_limits(request, self.limits)
-            cause, keep_alive = "preload" if kind == "preload" else "request", request.keep_alive
+            visit.cause, visit.keep_alive = "preload" if kind == "preload" else "request", request.keep_alive
             for _ in range(_LEASES):
-                claim = await self._claim(request, visit, cause, keep_alive)
-                model, before = claim.resolved, self._fleet.berths.get(claim.model)
-                async with self._fleet.lease(claim) as berth:
-                    self._fleet.keep(model, keep_alive)
-                    try:
-                        cause = await self._reason_to_reload(request, visit, model, berth)
-                        if not cause:
-                            self._begin(request, visit, model, berth, waited_for_load=berth is not before)
-                            return await work(visit, model, berth)
-                    except ChildCrashedError:
-                        # One that was already loaded may have died just before it was asked: try a new one.
-                        if visit.started or berth is not before:
-                            raise
-                        cause = "crashed"
-                    keep_alive = self._fleet.replace(berth, cause) or keep_alive
+                with suppress(RecalledError):
+                    return await self._attempt(request, visit, work)
             raise OverloadedError(
                 f'Model "{request.model}" keeps changing.', "Try again soon.", retry_after=1
             )
 
-    async def _claim(self, request: Request, visit: Visit, cause: str, keep_alive: float | None) -> Claim:
+    async def _attempt(self, request: Request, visit: Visit, work: Work[_T]) -> _T:
+        claim = await self._claim(request, visit)
+        model, before = claim.resolved, self._fleet.berths.get(claim.model)
+        async with self._fleet.lease(claim) as berth:
+            self._fleet.keep(model, visit.keep_alive)
+            try:
+                cause = await self._reason_to_reload(request, claim, berth)
+                if cause is None:
+                    self._begin(request, visit, model, berth, waited_for_load=berth is not before)
+                    return await work(visit, model, berth)
+            except ChildCrashedError:
+                # One that was already loaded may have died just before it was asked: try a new one.
+                if visit.started or berth is not before:
+                    raise
+                cause = "crashed"
+            self._activity.warn(
+                visit, Warned("model_reloaded", f"The model was reloaded: {_RELOADS[cause]}.")
+            )
+            visit.cause, visit.keep_alive = cause, self._fleet.replace(berth, cause) or visit.keep_alive
+        raise RecalledError("The model must be reloaded.")
+
+    async def _claim(self, request: Request, visit: Visit) -> Claim:
         model = await self._resolve(request.model, visit.caller)
         visit.model, visit.running = model.name, False
         if fault := next((problem for problem in model.problems if problem.severity == "fault"), None):
@@ -143,23 +163,27 @@ class Inference:
             takes_slot=visit.kind == "generate",
             resolved=model,
             wish=wishes.wish_for(model, request.options, self._fleet.settings),
-            cause=cause,
-            keep_alive=keep_alive,
+            cause=visit.cause,
+            keep_alive=visit.keep_alive,
         )
 
-    async def _reason_to_reload(self, request: Request, visit: Visit, model: Model, berth: Berth) -> str:
-        """Empty if the runner will do, as it is or resized."""
+    async def _reason_to_reload(self, request: Request, claim: Claim, berth: Berth) -> str | None:
+        """None if the runner will do, as it is or resized."""
+        model = claim.resolved
         if not berth.serves(model):
             return "changed"
+        if berth.is_held_back(claim.wish) and self._fleet.has_gpus():
+            return "num_gpu"
         needed = min(wishes.effective_options(request.options, model).num_ctx or 0, berth.max_context)
-        if needed <= berth.placement.context or await self._fleet.grow(berth, needed, "num_ctx"):
-            return ""
-        plan = await self._fleet.plan(Wish(model, needed))
+        if needed <= berth.placement.context or await self._grow(berth, needed, "num_ctx"):
+            return None
+        plan = await self._fleet.plan(Wish(claim.wish.model, needed))
         if not plan.fits:  # keep what is loaded: a reload would only lose it
             raise refusal(model, plan.placement.reasons)
-        message = f"The model was reloaded: a context of {needed:,} did not fit beside its weights."
-        self._activity.warn(visit, Warned("model_reloaded", message))
         return "num_ctx"
+
+    async def _grow(self, berth: Berth, needed: int, cause: str) -> bool:
+        return await self._growth.grow(berth, needed, cause, self._fleet.settings.queue_timeout)
 
     def _begin(
         self, request: Request, visit: Visit, model: Model, berth: Berth, *, waited_for_load: bool

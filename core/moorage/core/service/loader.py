@@ -12,11 +12,10 @@ from moorage.core.errors import MoorageError, NoBackendError, OutOfMemoryError, 
 from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log
 from moorage.core.placing.checks import departure, draw
-from moorage.core.placing.choice import Choice, Sizes, choose, with_reserve
-from moorage.core.placing.probe import stamped
+from moorage.core.placing.choice import Choice, Sizes, choose
 from moorage.core.placing.probes import BACKEND_FAILURES, PlanCache, Probes, Wish
 from moorage.core.registry import Registry
-from moorage.core.runner.messages import DryRun, Measured, Order
+from moorage.core.runner.messages import Order
 from moorage.core.service.berth import Berth
 from moorage.core.service.remote import RemoteRunner
 from moorage.core.types.events import Warned
@@ -25,7 +24,6 @@ from moorage.core.types.models import Model
 from moorage.core.types.placement import Placement, Plan
 
 _RETRIES = 3
-_CONTEXT_STEP = 256
 
 
 class Neighbours(Protocol):
@@ -46,7 +44,7 @@ class Loader:
         self._machine = machine
         self._children = children
         self._plans = PlanCache()
-        self._memory = asyncio.Lock()
+        self.memory = asyncio.Lock()
         """Held from reading free memory until it is allocated, so that no byte is promised twice."""
 
     async def plan(self, wish: Wish, evictable: Mapping[str, Sizes], held: Sizes) -> Plan:
@@ -61,7 +59,7 @@ class Loader:
         setbacks: list[Warned] = []
         doubted: tuple[object, MoorageError] | None = None
         while True:
-            async with self._memory:
+            async with self.memory:
                 inventory = await self._machine.refresh()
                 if doubted and doubted[0] == _verdicts(inventory):
                     raise doubted[1]  # the backend passed again, so the fault lies with the model
@@ -84,30 +82,6 @@ class Loader:
                             doubted = _verdicts(inventory), error
             await neighbours.evict(victims, model.name)
 
-    async def grow(self, berth: Berth, needed: int, *, exact: bool) -> bool:
-        """Rebuild the context beside the weights, with at least `needed`; say whether there was room.
-
-        Unless `exact`, try for a power of two first, so that a growing conversation is seldom interrupted.
-        """
-        ample = min(1 << (needed - 1).bit_length(), berth.max_context)
-        snug = min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, berth.max_context)
-        async with self._memory:
-            inventory = await self._machine.refresh()
-            held = draw(berth.placement.bytes_by_device, inventory.devices)
-            room = {d.id: d.free_bytes + held.get(d.id, 0) for d in inventory.devices}
-            for context in dict.fromkeys([snug] if exact else [ample, snug]):
-                sizes = (await berth.runner.ask(DryRun(context), Measured)).placement.bytes_by_device
-                need = with_reserve(draw(sizes, inventory.devices), berth.model.settings.reserve)
-                if any(size > room.get(device, 0) for device, size in need.items()):
-                    continue
-                try:
-                    measured = await berth.runner.resize(context)
-                except OutOfMemoryError:
-                    continue
-                berth.placement = _annotated(measured, berth.choice.plan, berth.placement.reasons)
-                return True
-        return False
-
     async def _choose(
         self, probes: Probes, wish: Wish, held: Sizes, evictable: Mapping[str, Sizes]
     ) -> Choice:
@@ -120,8 +94,8 @@ class Loader:
                 error.cause, f"{error.remedy} {self._registry.absentees()}".strip()
             ) from error
         finally:
-            for backend, error in probes.suspects.items():
-                log.warning("planning_failed", backend=backend, error=str(error), **error.details)
+            for backend, fault in probes.suspects.items():
+                log.warning("planning_failed", backend=backend, error=str(fault), **fault.details)
                 self._machine.distrust(backend)
 
     async def _start(
@@ -143,13 +117,17 @@ class Loader:
             if difference := departure(plan.placement, measured):
                 log.warning("placement_differs", model=model.name, difference=difference)
                 warnings.append(Warned("placement_differs", difference))
-            placement = _annotated(measured, plan, (*plan.placement.reasons, *(w.message for w in warnings)))
-            if model.settings.placement == "gpu" and placement.gpu_layers < placement.layers:
-                raise refusal(model, placement.reasons)
+            reasons = (*plan.placement.reasons, *(warning.message for warning in warnings))
+            if model.settings.placement == "gpu" and measured.gpu_layers < measured.layers:
+                raise refusal(model, reasons)
         except BaseException:
             await runner.close(UnavailableError("The load was given up."))
             raise
-        return Berth(model, choice, runner, placement, tuple(warnings))
+        berth = Berth(
+            model, wish, choice, runner, structs.replace(plan.placement, reasons=reasons), (*warnings,)
+        )
+        berth.record(measured)
+        return berth
 
 
 def _with_bounded_cache(model: Model, choice: Choice) -> Model:
@@ -162,20 +140,14 @@ def _with_bounded_cache(model: Model, choice: Choice) -> Model:
     return structs.replace(model, settings=settings)
 
 
-def _annotated(measured: Placement, plan: Plan, reasons: tuple[str, ...]) -> Placement:
-    placement = stamped(measured, plan.backend)
-    return structs.replace(placement, reasons=reasons, alternatives=plan.placement.alternatives)
-
-
 def _verdicts(inventory: Inventory) -> object:
     return [(device.id, device.backends) for device in inventory.devices]
 
 
 def _margin(placement: Placement, failures: int) -> dict[str, int]:
     """More to leave free: none at first, as a new reading may explain the failure; then more each time."""
-    sizes = {
-        use.id: use.total_bytes for use in placement.devices if use.id != CPU
-    } or placement.bytes_by_device
+    on_gpus = {use.id: use.total_bytes for use in placement.devices if use.id != CPU}
+    sizes = on_gpus or placement.bytes_by_device
     return {device: size * (failures - 1) // 8 for device, size in sizes.items()}
 
 

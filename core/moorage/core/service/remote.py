@@ -1,18 +1,21 @@
 """The server's side of a runner: tasks out, reports back, and a watch for silence."""
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from itertools import count
 from typing import TypeVar, get_args
 
 from msgspec import msgpack
 
 from moorage.core.children.process import Child, raised
-from moorage.core.errors import ChildCrashedError, ChildTimeoutError, Failed, MoorageError
+from moorage.core.errors import ChildCrashedError, ChildTimeoutError, Failed, MoorageError, OverloadedError
 from moorage.core.runner.messages import (
     LOAD,
     Batch,
     Cancel,
+    DryRun,
     Generate,
     Measured,
     Order,
@@ -42,6 +45,7 @@ class RemoteRunner:
 
     def __init__(self, child: Child, order: Order) -> None:
         self.pid = child.pid
+        self.stall_timeout = child.config.server.stall_timeout
         self.silent_seconds = -child.config.backends.probe_timeout  # it cannot beat until it has started
         self.ended: asyncio.Future[MoorageError] = asyncio.get_running_loop().create_future()
         """Why it serves no more."""
@@ -51,6 +55,7 @@ class RemoteRunner:
         self._suspects = f" It was using {remote}, which may be lost." if remote else ""
         self._numbers = count(LOAD + 1)
         self._pending = {LOAD: _Pending(None)}
+        self._pauses = 0
         self._open = asyncio.Event()
         self._open.set()
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
@@ -68,15 +73,31 @@ class RemoteRunner:
         outcome = await self._run(task, on_event)
         return outcome if isinstance(outcome, Outgrown) else _expect(outcome, Finished)
 
-    async def resize(self, context: int) -> Placement:
-        """Let the running tasks end, hold new ones back, and rebuild the context. One call at a time."""
+    @asynccontextmanager
+    async def paused(self, patience: float = math.inf) -> AsyncIterator[None]:
+        """Hold new tasks back for the length of the block, which begins once the running ones have ended."""
+        self._pauses += 1
         self._open.clear()
         try:
-            if self._pending:
-                await asyncio.wait([pending.outcome for pending in self._pending.values()])
-            return _expect(await self._run(Resize(context)), Measured).placement
+            running = [pending.outcome for pending in self._pending.values()]
+            if (
+                running
+                and (await asyncio.wait(running, timeout=None if math.isinf(patience) else patience))[1]
+            ):
+                raise OverloadedError(
+                    f"The context must grow, and other replies kept it busy for {patience:g} s.",
+                    "Try again, or give the model a larger `context` from the start.",
+                    retry_after=5,
+                )
+            yield
         finally:
-            self._open.set()
+            self._pauses -= 1
+            if not self._pauses:
+                self._open.set()
+
+    async def manage(self, task: DryRun | Resize, kind: type[_O]) -> _O:
+        """Like `ask`, but never held back by a pause."""
+        return _expect(await self._run(task), kind)
 
     def end(self, error: MoorageError) -> None:
         """Kill the process, and fail whatever it was doing with `error`."""
@@ -143,7 +164,7 @@ class RemoteRunner:
 
     async def _watch(self) -> None:
         """Count beats, not clock time, so that a pause of the server itself is not blamed on the runner."""
-        timeout = self._child.config.server.stall_timeout
+        timeout = self.stall_timeout
         interval = pulse_seconds(timeout)
         while self.silent_seconds < timeout:
             await asyncio.sleep(interval)

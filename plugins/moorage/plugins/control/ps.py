@@ -1,5 +1,7 @@
 """`moorage ps` and `moorage stop`: the running server's loaded models."""
 
+import asyncio
+import sys
 from argparse import ArgumentParser
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +14,7 @@ from moorage.sdk import Command, Invocation, LoadedStatus, MoorageError, Status,
 from moorage.sdk.terminal import print_json, print_table
 
 _WARNINGS_SHOWN = 5
+_WAITING = "Waiting for its running requests to end. It is unloaded then, even after Ctrl-C."
 
 
 async def _ps(invocation: Invocation) -> int:
@@ -32,7 +35,9 @@ async def _ps(invocation: Invocation) -> int:
 
 
 async def _stop(invocation: Invocation) -> int:
+    slow = asyncio.get_running_loop().call_later(2, lambda: print(_WAITING, file=sys.stderr))
     answer = await _call(invocation, "POST", "/moorage/unload", {"model": invocation.args.model})
+    slow.cancel()
     if answer["warnings"]:
         raise MoorageError(" ".join(answer["warnings"]), "Change that and send the server SIGHUP.")
     return 0

@@ -1,5 +1,7 @@
 """Where `run` sends its turns: to the running server, or to a host of its own."""
 
+import os
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
@@ -38,6 +40,8 @@ async def open_session(invocation: Invocation, model: str) -> AsyncIterator[Sess
             if client is not None:
                 yield _Remote(client, model)
                 return
+        if named := os.environ.get("MOORAGE_HOST"):
+            print(f"No Moorage server answers at {named}, so the model runs here.", file=sys.stderr)
     async with invocation.host() as host:
         yield _Local(host, invocation.caller, model)
 
