@@ -134,3 +134,13 @@ def test_segments_give_the_tokens_that_the_whole_prompt_would(templates, engine_
         system("Be [brief]."), user(" Is a[0] <= 1?\n"), history, result("[1]"), tools=(WEATHER,)
     )
     assert tokenizer.encode(rendered.segments, add_special=False) == as_the_engine_does(path, flat(rendered))
+
+
+@pytest.mark.parametrize(
+    "name", ["NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "CohereForAI-c4ai-command-r-plus-tool_use"]
+)
+def test_tools_that_a_template_trips_on_are_listed_in_the_system_prompt(family, name):
+    tool = Tool(name="find", parameters={"properties": {"near": {"type": ["string", "null"]}}})
+    rendered = family(name).render(tools=(tool,))
+    assert '"near": {"type": ["string", "null"]}' in flat(rendered)
+    assert [warning.code for warning in rendered.warnings] == ["tools_in_system_prompt"]

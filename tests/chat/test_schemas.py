@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
-from moorage.sdk import BadRequestError, JsonFormat
-from tests.chat.support import Subject
+from moorage.sdk import BadRequestError, JsonFormat, Tool
+from tests.chat.support import Subject, parse
 
 SUBJECT = Subject()
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
@@ -74,3 +74,22 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(schema, keyword)
     with pytest.raises(BadRequestError) as refusal:
         SUBJECT.render(reply_format=JsonFormat(schema))
     assert keyword in refusal.value.cause
+
+
+def test_a_null_keyword_is_an_absent_one_unless_null_is_its_meaning():
+    assert allows(PERSON | {"required": None, "enum": None}, '{"age":1}')
+    assert allows({"const": None}, "null")
+    assert not allows({"const": None}, "1")
+
+
+@pytest.mark.parametrize("properties", [None, {"a": {"type": "string", "enum": None, "items": None}}])
+def test_a_tool_as_go_clients_write_it_is_shown_and_enforced(family, properties):
+    tool = Tool(name="t", parameters={"type": "object", "properties": properties, "required": None})
+    assert family("ByteDance-Seed-OSS").render(tools=(tool,), tool_choice="required").warnings == ()
+
+
+@pytest.mark.parametrize("choices", [None, 5])
+def test_a_call_is_read_although_its_schema_has_no_list_for_an_enum(family, choices):
+    tool = Tool(name="t", parameters={"properties": {"a": {"type": "integer", "enum": choices}}})
+    reply = "<tool_call>\n<function=t>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>"
+    assert parse(family("Qwen3-Coder").render(tools=(tool,)).parser, reply).calls == [("t", {"a": 7})]

@@ -121,3 +121,13 @@ def test_thinking_can_be_continued(family, begun):
 def test_a_format_cannot_bind_a_reply_that_is_begun():
     with pytest.raises(BadRequestError, match="already begun"):
         Subject().render(user("JSON, please"), assistant("{"), reply_format=JsonFormat())
+
+
+def test_a_budget_reaches_a_template_that_takes_it_and_else_warns_where_the_model_thinks(family):
+    def render(subject, think=None):
+        return subject.render(think=think, template_arguments={"thinking_budget": 2048})
+
+    seed, qwen = render(family("ByteDance-Seed-OSS")), family("Qwen-Qwen3-0.6B")
+    assert "2048" in flat(seed)
+    assert [warning.code for warning in render(qwen).warnings] == ["thinking_budget_unsupported"]
+    assert seed.warnings == render(qwen, think=False).warnings == render(Subject()).warnings == ()

@@ -123,6 +123,10 @@ class Habits:
     def has_thinking_switch(self) -> bool:
         return self.attempt(QUESTION, think=True) != self.attempt(QUESTION, think=False)
 
+    @property
+    def may_think(self) -> bool:
+        return self.thinks or self.tags is not None or self.has_thinking_switch
+
     @cached_property
     def tools(self) -> ToolHabits:
         listing = self.attempt(QUESTION, tools=(_TOOL,))

@@ -101,8 +101,11 @@ def _as_user(result: str) -> Turn:
 
 
 def adapt(turns: list[Turn], tools: Sequence[Json], habits: Habits) -> list[Turn]:
-    """Rewrite whatever the template would refuse or leave out. No text is lost."""
-    if tools and not habits.tools.lists_tools:
+    """Rewrite whatever the template would refuse or leave out. No text is lost.
+
+    `tools` are those that the template will not list, which go in the system prompt instead.
+    """
+    if tools:
         example = habits.tools.syntax.write([_EXAMPLE])
         listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools)), example=example))
         opening = _count_opening_system(turns)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +29,7 @@ _ANNOTATIONS = {
 _HOLDS_ONE = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
 _HOLDS_MANY = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLDS_NAMED = ("properties", "patternProperties", *_DEFINITIONS)
+_MAY_BE_NULL = ("const", "default")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
@@ -39,12 +41,21 @@ def enforceable(schema: Json, what: str) -> Json:
     return prepared
 
 
+def without_nulls(schema: Json) -> Json:
+    """A copy that lacks the keywords which are null for want of a value, as Go's clients write them."""
+    copy = deepcopy(schema)
+    for node, _, _ in _walk(copy):
+        for keyword in [key for key, value in node.items() if value is None and key not in _MAY_BE_NULL]:
+            del node[keyword]
+    return copy
+
+
 @lru_cache(maxsize=1024)
 def _prepare(text: str) -> tuple[Json, str]:
     """An agent sends the same dozens of schemas with every request, hence the cache."""
     from llguidance import LLMatcher
 
-    schema: Json = json.loads(text)
+    schema = without_nulls(json.loads(text))
     if fault := _too_deep(schema) or _outside_reference(schema):
         return schema, fault
     _close_objects([node for node, _, _ in _walk(schema)])

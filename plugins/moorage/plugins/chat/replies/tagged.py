@@ -113,7 +113,7 @@ def _words(options: list[Json]) -> list[str]:
     if len(options) != 1 or not constraints(options[0]).keys() <= {"type", "enum"}:
         return []
     choices = options[0].get("enum", [])
-    return choices if all(isinstance(choice, str) for choice in choices) else []
+    return choices if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices) else []
 
 
 def _typed(text: str, parameters: Json, key: str) -> Any:
