@@ -167,3 +167,9 @@ def test_failures_are_raised_by_the_client(anthropic_api, host):
 def test_count_tokens_and_models(anthropic_api):
     assert anthropic_api.messages.count_tokens(model="m", messages=HELLO).input_tokens == 12
     assert list(anthropic_api.models.list()) == [anthropic_api.models.retrieve(MODEL.name)]
+
+
+@pytest.mark.parametrize(("limit", "passed"), [(4096, {"thinking_budget": 1024}), (1025, {})])
+def test_a_budget_goes_to_the_template_unless_the_token_limit_enforces_it(http, host, limit, passed):
+    create(http, thinking={"type": "enabled", "budget_tokens": 1024}, max_tokens=limit)
+    assert host.request.input.template_arguments == passed

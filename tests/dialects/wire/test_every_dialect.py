@@ -198,3 +198,17 @@ def test_an_image_that_is_not_inline_is_refused(http, path, image, said):
     response = http.post(path, json=_with_image(path, image))
     assert response.status_code == 400
     assert said in response.text
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_the_texts_of_one_message_do_not_run_together(http, host, path):
+    parts = [{"type": "text", "text": text} for text in ("Add 1", "", "2 is enough")]
+    turns = [{"role": "user", "content": parts}]
+    http.post(path, json={"model": "m", "input" if path == "/v1/responses" else "messages": turns})
+    assert host.request.input.messages[0].text == "Add 1\n\n2 is enough"
+
+
+def test_nor_do_two_items_of_one_assistants_turn(http, host):
+    said = [{"role": "assistant", "content": text} for text in ("Looking.", "Found it.")]
+    http.post("/v1/responses", json={"model": "m", "input": [*HELLO, *said, *HELLO]})
+    assert host.request.input.messages[1].text == "Looking.\n\nFound it."

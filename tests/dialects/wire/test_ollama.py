@@ -155,7 +155,9 @@ def test_an_option_that_has_no_effect_says_so(http, options, said):
         ({"keep_alive": "soon"}, '"keep_alive" is "soon"'),
         ({"options": {"temperature": "hot"}}, '"options.temperature" is not valid'),
         ({"options": {"top_p": 2}}, "<= 1"),
-        ({"format": "yaml"}, '"format" is not valid'),
+        ({"format": "yaml"}, '"format" is "yaml", which is not supported. The choices are "json".'),
+        ({"think": "true"}, 'The choices are "high", "low", "max", "medium", true, false.'),
+        ({"keep_alive": True}, "Expected a number or a string, got a boolean."),
         ({"messages": HELLO}, "/api/chat"),
     ],
 )
@@ -222,3 +224,25 @@ def test_only_an_admin_is_shown_a_models_paths(ollama_api, http, host):
     assert "FROM small.bin" in ollama_api.show(MODEL.name).modelfile
     host.caller = sdk.Caller(request_id="test", admin=False)
     assert "small.bin" not in http.post("/api/show", json={"model": MODEL.name}).raise_for_status().text
+
+
+def test_options_are_found_however_their_name_is_capitalised(http, host):
+    host.be_strict()
+    generate(http, Options={"Temperature": 0, "stop": "END"})
+    assert host.request.options == sdk.Options(temperature=0, stop=("END",))
+
+
+@pytest.mark.parametrize(("given", "limit"), [(2**53 - 1, 2**31 - 1), (-100, -1), (0, 0)])
+def test_any_number_will_do_as_the_token_limit(http, host, given, limit):
+    generate(http, options={"num_predict": given})
+    assert host.request.options.num_predict == limit
+
+
+def test_thinking_asked_of_a_raw_prompt_earns_a_warning(http):
+    assert '"think" has no effect' in generate(http, raw=True, think=True).json()["warnings"][0]
+    assert "warnings" not in generate(http, raw=True, think=False).json()
+
+
+def test_a_system_prompt_beside_the_messages_is_told_where_to_go(http):
+    body = {"model": "m", "messages": HELLO, "system": "Be brief.", "stream": False}
+    assert 'Put it in "messages"' in http.post("/api/chat", json=body).json()["warnings"][0]

@@ -284,3 +284,16 @@ def test_models(openai_api):
     with pytest.raises(openai.NotFoundError) as caught:
         openai_api.models.retrieve("other")
     assert caught.value.code == "model_not_found"
+
+
+def test_a_schema_one_level_too_high_is_refused_rather_than_left_unenforced(http):
+    shape = {"type": "json_schema", "json_schema": {"type": "object", "properties": {"a": {}}}}
+    body = {"model": "m", "messages": HELLO, "response_format": shape}
+    response = http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert 'in "schema"' in response.json()["error"]["message"]
+
+
+def test_ollamas_switch_turns_thinking_off(openai_api, host):
+    openai_api.chat.completions.create(model="m", messages=HELLO, extra_body={"think": False})
+    assert host.request.input.think is False

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-import msgspec
-
 from moorage.plugins.anthropic import wire
 from moorage.sdk import (
     BadRequestError,
@@ -17,9 +15,16 @@ from moorage.sdk import (
     Tool,
     ToolCall,
 )
-from moorage.sdk.web import Exchange, FieldReader, inline_image, quoted
+from moorage.sdk.web import (
+    Exchange,
+    FieldReader,
+    arguments_text,
+    inline_image,
+    paragraphs,
+    quoted,
+    token_limit,
+)
 
-_MOST_TOKENS = 2**31 - 1
 _BILLING = "x-anthropic-billing-header:"
 _CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -45,6 +50,7 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         think=_THINK.get(body.thinking.type) if body.thinking else False,
         # "high" is this API's default, which Claude Code always spells out.
         effort=None if body.output_config.effort == "high" else body.output_config.effort,
+        template_arguments=_budget(body),
     )
     shape = body.output_config.format or body.output_format
     return GenerateRequest(
@@ -56,6 +62,14 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
     )
 
 
+def _budget(body: wire.MessagesBody) -> wire.Json:
+    """Only a template can pass a budget on to the model. One that `max_tokens` enforces needs no passing."""
+    budget = body.thinking.budget_tokens if body.thinking and body.thinking.type != "disabled" else None
+    if budget is None or (body.max_tokens is not None and body.max_tokens <= budget + 1):
+        return {}
+    return {"thinking_budget": budget}
+
+
 def _options(fields: FieldReader, body: wire.MessagesBody) -> Options:
     """A limit beyond the context is no error: the reply ends where the context does."""
     given = {
@@ -63,7 +77,7 @@ def _options(fields: FieldReader, body: wire.MessagesBody) -> Options:
         "top_p": body.top_p,
         "top_k": body.top_k,
         "stop": [stop for stop in body.stop_sequences if stop],
-        "num_predict": None if body.max_tokens is None else min(body.max_tokens, _MOST_TOKENS),
+        "num_predict": token_limit(body.max_tokens),
     }
     return fields.read(Options, given)
 
@@ -93,7 +107,7 @@ def _messages(turn: wire.Turn, path: str) -> Iterator[Message]:
         content=_content([block for block in turn.content if isinstance(block, wire.Material)], path),
         thinking="".join(block.thinking for block in turn.content if isinstance(block, wire.ThinkingBlock)),
         tool_calls=tuple(
-            ToolCall(id=block.id, name=block.name, arguments=msgspec.json.encode(block.input).decode())
+            ToolCall(id=block.id, name=block.name, arguments=arguments_text(block.input))
             for block in turn.content
             if isinstance(block, wire.ToolUseBlock)
         ),
@@ -101,14 +115,9 @@ def _messages(turn: wire.Turn, path: str) -> Iterator[Message]:
 
 
 def _content(blocks: str | Iterable[wire.Material], path: str) -> tuple[str | Image, ...]:
-    """Blocks are paragraphs: a blank line keeps one text from running into the next."""
     if isinstance(blocks, str):
         return (blocks,)
-    content: list[str | Image] = []
-    for part in (part for block in blocks for part in _parts(block, path) if part):
-        follows_text = content and isinstance(content[-1], str)
-        content.append(f"\n\n{part}" if follows_text and isinstance(part, str) else part)
-    return tuple(content)
+    return paragraphs(part for block in blocks for part in _parts(block, path))
 
 
 def _parts(block: wire.Material, path: str) -> list[str | Image]:
@@ -133,7 +142,7 @@ def _tools(fields: FieldReader, given: Iterable[wire.Json]) -> Iterator[Tool]:
             fields.warn("hosted_tool", message)
             continue
         tool = fields.read(wire.ClientTool, entry, f"tools[{at}]")
-        examples = (f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples)
+        examples = (f"Example input: {arguments_text(each)}" for each in tool.input_examples)
         description = "\n".join((tool.description, *examples))
         yield Tool(name=tool.name, description=description, parameters=tool.input_schema, strict=tool.strict)
 

@@ -117,7 +117,7 @@ class ToolChoice(Wire, kw_only=True):
 
 class Thinking(Wire, kw_only=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Harmless = None
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: Harmless = None
 
 

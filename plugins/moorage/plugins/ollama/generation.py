@@ -16,6 +16,8 @@ async def generate(exchange: Exchange) -> Response:
         return await _load_or_unload(exchange, common, writer)
     if body.suffix and (body.system or body.template):
         exchange.fields.warn("unsupported_field", '"system" and "template" have no effect beside "suffix".')
+    if body.think and (body.raw or body.suffix):
+        exchange.fields.warn("unsupported_field", '"think" has no effect beside "raw" or "suffix".')
     request = _request(exchange, common, body, requests.prompt_of(body))
     request = structs.replace(request, prefix=body.context, return_tokens=not body.raw)
     return await _answer(exchange, request, writer, body.stream)

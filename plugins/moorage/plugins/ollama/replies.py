@@ -18,7 +18,7 @@ from moorage.sdk import (
     Usage,
     Warned,
 )
-from moorage.sdk.web import Answer, json_line, json_object
+from moorage.sdk.web import Answer, describe_token, json_line, json_object
 
 Json = dict[str, Any]
 
@@ -151,8 +151,7 @@ def _with_extras(content: Json, thinking: str, calls: list[Json]) -> Json:
 
 
 def _logprob(logprob: Logprob) -> Json:
-    piece = logprob.piece
-    result: Json = {"token": piece.decode(errors="replace"), "logprob": logprob.logprob, "bytes": list(piece)}
+    result = describe_token(logprob)
     if logprob.top:
         result["top_logprobs"] = [_logprob(other) for other in logprob.top]
     return result

@@ -1,8 +1,7 @@
 """From Ollama's bodies to neutral requests."""
 
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-import msgspec
 from msgspec import structs
 
 from moorage.plugins.ollama import wire
@@ -18,7 +17,7 @@ from moorage.sdk import (
     ToolCall,
 )
 from moorage.sdk.quantities import parse_seconds
-from moorage.sdk.web import Exchange, inline_image, quoted
+from moorage.sdk.web import Exchange, arguments_text, inline_image, quoted, token_limit
 
 _L = TypeVar("_L", bound=wire.Loading)
 
@@ -48,8 +47,9 @@ def model_name(body: wire.Named) -> str:
 
 
 def _gather_options(exchange: Exchange) -> None:
-    """Move options that were put at the top level to where they belong, and settle their spellings."""
-    options = exchange.body.get("options") or {}
+    """Move options that were put at the top level to where they belong, however that is capitalised."""
+    key = max((key for key in exchange.body if key.lower() == "options"), default="options")
+    options = exchange.body.get(key) or {}
     if not isinstance(options, dict):
         return
     for name in Options.__struct_fields__:
@@ -59,6 +59,13 @@ def _gather_options(exchange: Exchange) -> None:
         exchange.fields.warn("misplaced_option", f'"{name}" belongs in "options". It {outcome}.')
         if options.get(name) is None:
             options[name] = value
+    _settle_spellings(options)
+    exchange.body[key] = options
+
+
+def _settle_spellings(options: dict[str, Any]) -> None:
+    if isinstance(options.get("num_predict"), int):
+        options["num_predict"] = token_limit(options["num_predict"])
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     if isinstance(options.get("stop"), list):
@@ -66,7 +73,6 @@ def _gather_options(exchange: Exchange) -> None:
     for name in ("num_ctx", "num_batch", "num_thread"):
         if options.get(name) in (0, -1):  # how clients spell "the default"
             del options[name]
-    exchange.body["options"] = options
 
 
 def _keep_alive(value: float | str | None) -> float | None:
@@ -134,6 +140,4 @@ def _message(turn: wire.Turn, path: str) -> Message:
 
 
 def _call(call: wire.Call) -> ToolCall:
-    arguments = call.function.arguments
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return ToolCall(id=call.id, name=call.function.name, arguments=text)
+    return ToolCall(id=call.id, name=call.function.name, arguments=arguments_text(call.function.arguments))

@@ -107,6 +107,9 @@ class ChatBody(Generating, kw_only=True):
     messages: tuple[Turn, ...] = ()
     tools: tuple[FunctionTool, ...] = ()
     truncate: bool = True
+    system: Annotated[Any, ignored('Put it in "messages", with the role "system".')] = None
+    images: Annotated[Any, ignored("Put them in the message that they belong to.")] = None
+    tool_choice: Annotated[Any, ignored("It is enforced on /v1/chat/completions.")] = None
     prompt: Annotated[Any, refused('Put it in "messages", or send it to /api/generate.')] = None
 
 

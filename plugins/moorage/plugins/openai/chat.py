@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import msgspec
 from starlette.responses import Response
 
 from moorage.plugins.openai import chat_wire as wire
@@ -23,7 +22,7 @@ from moorage.sdk import (
     ToolCall,
     ToolCallStarted,
 )
-from moorage.sdk.web import Answer, Exchange, inline_image
+from moorage.sdk.web import Answer, Exchange, arguments_text, inline_image, paragraphs
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
@@ -51,7 +50,7 @@ def _message(turn: wire.Turn, path: str) -> Message:
     parts = (turn.content,) if isinstance(turn.content, str) else turn.content
     return Message(
         role="system" if turn.role == "developer" else turn.role,
-        content=tuple(_part(part, f"{path}.content") for part in parts) or (turn.refusal,),
+        content=paragraphs(_part(part, f"{path}.content") for part in parts) or (turn.refusal,),
         thinking=turn.reasoning_content or turn.reasoning,
         tool_calls=tuple(_call(call) for call in turn.tool_calls),
         tool_call_id=turn.tool_call_id,
@@ -73,9 +72,7 @@ def _part(part: str | wire.TextPart | wire.ImagePart | wire.RefusalPart, path: s
 def _call(call: wire.FunctionCall | wire.CustomCall) -> ToolCall:
     if isinstance(call, wire.CustomCall):
         return ToolCall(id=call.id, name=call.custom.name, arguments=custom_arguments(call.custom.input))
-    arguments = call.function.arguments
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return ToolCall(id=call.id, name=call.function.name, arguments=text)
+    return ToolCall(id=call.id, name=call.function.name, arguments=arguments_text(call.function.arguments))
 
 
 class _MessageWriter:

@@ -6,14 +6,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from moorage.sdk import Chat, JsonFormat, Logprob, Message, Options
-from moorage.sdk.web import Exchange, Harmless, Wire, ignored, refused
+from moorage.sdk.web import Exchange, Harmless, Wire, describe_token, ignored, refused, token_limit
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NoFiles = Annotated[Any, refused("Moorage stores no files. Send the content itself.")]
-
-_MOST_TOKENS = 2**31 - 1
 
 
 class StreamOptions(Wire, kw_only=True):
@@ -41,11 +39,14 @@ class Generating(Wire, kw_only=True):
     repeat_penalty: Any = None
     repetition_penalty: Any = None
     user: Harmless = None
+    options: Annotated[Any, ignored("It is Ollama's. Put sampling fields at the top level.")] = None
+    keep_alive: Annotated[Any, ignored("It is Ollama's. Set it in the config.")] = None
 
 
 class Conversing(Generating, kw_only=True):
     parallel_tool_calls: bool = True
     top_logprobs: Alternatives = 0
+    think: bool | None = None
     chat_template_kwargs: Json = field(default_factory=dict)
     metadata: Harmless = None
     service_tier: Harmless = None
@@ -72,6 +73,7 @@ class Schema(Wire, kw_only=True):
     name: Harmless = None
     description: Harmless = None
     strict: Harmless = None
+    properties: Annotated[Any, refused('Put the JSON Schema one level down, in "schema".')] = None
 
 
 class Reasoning(Wire, kw_only=True):
@@ -81,12 +83,12 @@ class Reasoning(Wire, kw_only=True):
     context: Harmless = None
 
 
-def options_of(exchange: Exchange, body: Generating, token_limit: int | None) -> Options:
+def options_of(exchange: Exchange, body: Generating, limit: int | None) -> Options:
     given = {name: getattr(body, name, None) for name in Options.__struct_fields__}
     if body.repeat_penalty is None:
         given["repeat_penalty"] = body.repetition_penalty
     given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
-    given["num_predict"] = None if token_limit is None else max(-1, min(token_limit, _MOST_TOKENS))
+    given["num_predict"] = token_limit(limit)
     return exchange.fields.read(Options, given)
 
 
@@ -95,9 +97,11 @@ def format_of(given: TextFormat | ObjectFormat | Schema | None) -> JsonFormat | 
 
 
 def chat_of(messages: tuple[Message, ...], body: Conversing, effort: Effort | None) -> Chat:
-    """The conversation, before its tools. Thinking is set by an effort, or else by the template's switch."""
+    """The conversation, before its tools. Thinking is set by an effort, or else by a switch."""
     arguments = dict(body.chat_template_kwargs)
-    think = arguments.pop("enable_thinking") if isinstance(arguments.get("enable_thinking"), bool) else None
+    think = body.think
+    if isinstance(arguments.get("enable_thinking"), bool):
+        think = arguments.pop("enable_thinking")
     return Chat(
         messages=messages,
         parallel_tool_calls=body.parallel_tool_calls,
@@ -112,9 +116,4 @@ def new_id(prefix: str) -> str:
 
 
 def token_logprob(logprob: Logprob) -> Json:
-    return _token(logprob) | {"top_logprobs": [_token(other) for other in logprob.top]}
-
-
-def _token(logprob: Logprob) -> Json:
-    piece = logprob.piece
-    return {"token": piece.decode(errors="replace"), "logprob": logprob.logprob, "bytes": list(piece)}
+    return describe_token(logprob) | {"top_logprobs": [describe_token(other) for other in logprob.top]}

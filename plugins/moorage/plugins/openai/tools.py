@@ -7,12 +7,11 @@ A namespace holds tools: the model sees each as `NAMESPACE__NAME`.
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Struct, field, structs
 
 from moorage.plugins.openai.common import Json
 from moorage.sdk import BadRequestError, Chat, Tool
-from moorage.sdk.web import FieldReader, Harmless, Wire, ignored, json_object, quoted
+from moorage.sdk.web import FieldReader, Harmless, Wire, arguments_text, ignored, json_object, quoted
 
 
 class Definition(Wire, kw_only=True):
@@ -148,7 +147,7 @@ def flat_name(name: str, namespace: str) -> str:
 
 def custom_arguments(text: str) -> str:
     """A custom tool's input, as the arguments of the function that stands for it."""
-    return msgspec.json.encode({"input": text}).decode()
+    return arguments_text({"input": text})
 
 
 def custom_input(arguments: str) -> str:

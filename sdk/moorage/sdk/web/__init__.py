@@ -8,6 +8,7 @@ from moorage.sdk.web.body import decode_json, read_json
 from moorage.sdk.web.exchange import Exchange, caller_of, json_route
 from moorage.sdk.web.fields import FieldReader, Harmless, Wire, ignored, quoted, refused
 from moorage.sdk.web.images import inline_image
+from moorage.sdk.web.neutral import arguments_text, describe_token, paragraphs, token_limit
 from moorage.sdk.web.replies import Answer, Part, ReplyReader, json_object
 from moorage.sdk.web.responses import floats, json_response, plain_error, reply_headers
 from moorage.sdk.web.streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
@@ -23,8 +24,10 @@ __all__ = [
     "ReplyReader",
     "Stream",
     "Wire",
+    "arguments_text",
     "caller_of",
     "decode_json",
+    "describe_token",
     "floats",
     "ignored",
     "inline_image",
@@ -32,6 +35,7 @@ __all__ = [
     "json_object",
     "json_response",
     "json_route",
+    "paragraphs",
     "plain_error",
     "quoted",
     "read_json",
@@ -40,4 +44,5 @@ __all__ = [
     "sse_comment",
     "sse_data",
     "sse_event",
+    "token_limit",
 ]

@@ -25,6 +25,14 @@ _T = TypeVar("_T")
 _MOST_WARNINGS = 16
 _EMPTY: tuple[object, ...] = ("", [], {})
 _INDEX = re.compile(r"\[\d+\]")
+_TYPE_NAMES = {
+    "str": "a string",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "a boolean",
+    "array": "an array",
+    "object": "an object",
+}
 
 Harmless = Annotated[Any, Meta(extra={"harmless": True})]
 """A field that cannot change the answer. It is accepted without a word."""
@@ -87,6 +95,8 @@ class FieldReader:
             return [self._tidy(item, shape.items, f"{path}[{at}]") for at, item in enumerate(value)]
         if isinstance(value, float) and shape.whole_numbers and value.is_integer():
             return int(value)
+        if isinstance(value, str) and shape.words and value not in shape.words:
+            raise _not_among(shape.words, value, path)
         return value
 
     def _tidy_object(self, value: dict[str, object], shape: ObjectShape, path: str) -> dict[str, object]:
@@ -131,10 +141,13 @@ def _member(structs: Sequence[ObjectShape], value: dict[str, object], path: str)
     for struct in structs:
         if struct.tag == tag or (not tag and struct.implied):
             return struct
-    place = f"{path}.{tag_field}".lstrip(".")
-    found = f"is {quoted(tag)}, which is not supported" if tag else "is missing"
-    choices = ", ".join(f'"{struct.tag}"' for struct in structs)
-    raise BadRequestError(f"{quoted(place)} {found}.", f"Use one of {choices}.", field=place)
+    raise _not_among([struct.tag for struct in structs], tag, f"{path}.{tag_field}".lstrip("."))
+
+
+def _not_among(words: Sequence[object], given: object, place: str) -> BadRequestError:
+    found = f"is {quoted(given)}, which is not supported" if given else "is missing"
+    choices = ", ".join(map(json.dumps, words))
+    return BadRequestError(f"{quoted(place)} {found}.", f"The choices are {choices}.", field=place)
 
 
 def _general(place: str) -> str:
@@ -150,4 +163,11 @@ def _invalid(error: msgspec.ValidationError, path: str) -> BadRequestError:
     if missing := re.fullmatch(r"Object missing required field `(.+)`", what):
         place = f"{place}.{missing[1]}".lstrip(".")
         return BadRequestError(f"{quoted(place)} is required.", "Add it to the request.", field=place)
-    return BadRequestError(f"{quoted(place)} is not valid.", f"{what[:200].replace('`', '')}.", field=place)
+    what = re.sub(r"`([^`]*)`", _json_types, what[:200])
+    return BadRequestError(f"{quoted(place)} is not valid.", f"{what}.", field=place)
+
+
+def _json_types(union: re.Match[str]) -> str:
+    """`float | null` as "a number": null is the same as no value, so it is never the remedy."""
+    names = [name for name in union[1].split(" | ") if name != "null"] or ["null"]
+    return " or ".join(_TYPE_NAMES.get(name, name) for name in names)

@@ -11,9 +11,11 @@ class Shape(Struct, frozen=True, kw_only=True):
     objects: tuple["ObjectShape", ...]
     """The structs that an object here may be."""
     items: "Shape | None"
-    """What an array here holds, if that may be structs."""
+    """What an array here holds, if that may be structs or words."""
     whole_numbers: bool
     """Whether a number here must be an integer."""
+    words: tuple[object, ...]
+    """What a `Literal` here allows, and the booleans if they may stand in its place."""
 
 
 class FieldShape(Struct, frozen=True, kw_only=True):
@@ -38,10 +40,13 @@ def _shape(info: inspect.Type) -> Shape:
     choices = _choices(info)
     arrays = [_shape(choice.item_type) for choice in choices if isinstance(choice, inspect.CollectionType)]
     kinds = {type(choice) for choice in choices}
+    literals = (choice for choice in choices if isinstance(choice, inspect.LiteralType))
+    words = tuple(word for literal in literals for word in literal.values)
     return Shape(
         objects=tuple(_object(choice) for choice in choices if isinstance(choice, inspect.StructType)),
-        items=next((items for items in arrays if items.objects), None),
+        items=next((items for items in arrays if items.objects or items.words), None),
         whole_numbers=inspect.IntType in kinds and inspect.FloatType not in kinds,
+        words=(*words, True, False) if words and inspect.BoolType in kinds else words,
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 from moorage.plugins.openai.responses import wire
 from moorage.plugins.openai.tools import custom_arguments, flat_name
 from moorage.sdk import BadRequestError, Image, Message, ToolCall
-from moorage.sdk.web import inline_image
+from moorage.sdk.web import inline_image, paragraphs
 
 
 def messages_of(body: wire.ResponsesBody) -> tuple[Message, ...]:
@@ -28,7 +28,7 @@ def _message(item: wire.InputItem, path: str) -> Message:
     match item:
         case wire.Turn():
             role = "system" if item.role == "developer" else item.role
-            return Message(role=role, content=tuple(_parts(item.content, f"{path}.content")))
+            return Message(role=role, content=paragraphs(_parts(item.content, f"{path}.content")))
         case wire.ReasoningItem():
             thoughts = item.content or item.summary
             return Message(role="assistant", thinking="\n\n".join(thought.text for thought in thoughts))
@@ -36,7 +36,7 @@ def _message(item: wire.InputItem, path: str) -> Message:
             return _calling(item, item.arguments)
         case wire.CustomCall():
             return _calling(item, custom_arguments(item.input))
-    content = tuple(_parts(item.output, f"{path}.output"))
+    content = paragraphs(_parts(item.output, f"{path}.output"))
     name = flat_name(item.name, item.namespace) if item.name else ""
     return Message(role="tool", content=content, tool_call_id=item.call_id, name=name)
 
@@ -58,9 +58,10 @@ def _parts(content: wire.Content, path: str) -> Iterator[str | Image]:
 
 
 def _joined(first: Message, second: Message) -> Message:
+    gap = ("\n\n",) if first.text and second.text else ()
     return structs.replace(
         first,
-        content=first.content + second.content,
+        content=(*first.content, *gap, *second.content),
         thinking=first.thinking + second.thinking,
         tool_calls=first.tool_calls + second.tool_calls,
     )

@@ -1,0 +1,35 @@
+"""Small translations to and from the neutral types, which every dialect must make in the same way."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from moorage.sdk import Image, Logprob
+
+_MOST_TOKENS = 2**31 - 1
+
+
+def paragraphs(parts: Iterable[str | Image]) -> tuple[str | Image, ...]:
+    """A message's content. A blank line keeps one of its texts from running into the next."""
+    content: list[str | Image] = []
+    for part in filter(None, parts):
+        follows_text = content and isinstance(content[-1], str)
+        content.append(f"\n\n{part}" if follows_text and isinstance(part, str) else part)
+    return tuple(content)
+
+
+def arguments_text(arguments: str | dict[str, Any]) -> str:
+    """`ToolCall.arguments`, from either of the forms in which clients send them."""
+    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+
+
+def token_limit(asked: int | None) -> int | None:
+    """`Options.num_predict`. Clients spell "no limit" as a huge number, or as any negative one."""
+    return None if asked is None else max(-1, min(asked, _MOST_TOKENS))
+
+
+def describe_token(logprob: Logprob) -> dict[str, Any]:
+    """A token and its log probability, without the alternatives."""
+    piece = logprob.piece
+    return {"token": piece.decode(errors="replace"), "logprob": logprob.logprob, "bytes": list(piece)}
