@@ -135,6 +135,11 @@ def test_a_wrong_method_names_the_right_one(server):
     assert (reply.status_code, reply.json()) == (405, {"error": "/api/chat does not take GET. Use POST."})
 
 
+def test_an_unknown_route_is_refused_in_the_shape_of_its_neighbours(server):
+    assert "no route" in server.http.post("/v1/images/generations", headers=ADMIN).json()["error"]["message"]
+    assert server.http.get("/api/version/", headers=ADMIN, follow_redirects=True).status_code == 200
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_over_the_limit_is_refused(server, chunked):
     data = json.dumps(talk.body("toy", "x" * 5_000_000)).encode()

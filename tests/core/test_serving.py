@@ -25,6 +25,7 @@ def server(toy, tmp_path_factory):
         [
             talk.LEAN + "max_queue = 3\n" + talk.TOY_ONLY,
             toy.model("toy", 'aliases = ["Other", "claude-*"]'),
+            toy.model("cutting", 'overflow = "truncate"'),
             toy.model("narrow", "parallel = 1\ncontext = 64"),
             toy.model("pinned", 'keep_alive = "forever"'),
             toy.model("growing", bytes_per_token=ram // 40_000),
@@ -95,6 +96,13 @@ def test_an_input_that_gives_nan_is_named_and_the_next_request_works(server):
     assert "input 1" in failed.json()["error"]
     (vector,) = server.http.post("/api/embed", json={"model": "toy", "input": "a"}).json()["embeddings"]
     assert sum(x * x for x in struct.unpack("4f", struct.pack("4f", *vector))) == pytest.approx(1)
+
+
+def test_the_config_can_have_a_long_input_cut_on_any_route(server):
+    assert server.http.post("/v1/embeddings", json={"model": "toy", "input": "x" * 20}).status_code == 400
+    cut = server.http.post("/v1/embeddings", json={"model": "cutting", "input": "x" * 20})
+    assert cut.json()["usage"]["prompt_tokens"] == 16
+    assert "was cut" in cut.headers["X-Moorage-Warning"]
 
 
 def test_a_model_is_refused_what_it_cannot_do(server):

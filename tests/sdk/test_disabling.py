@@ -24,6 +24,6 @@ def test_the_server_chats_with_all_the_others_off(serve, chat_model, kept, gone)
     server = start(serve, chat_model, [name for name in BUILT_IN if name not in (*NEEDED_TO_CHAT, kept)])
     body = talk.body("smol", "hi") | {"stream": False}
     replies = {path: server.http.post(path, json=body) for path in ("/api/chat", "/v1/chat/completions")}
-    assert "moorage plugin list" in replies.pop(gone).json()["error"]
+    assert "moorage plugin list" in replies.pop(gone).text
     assert [reply.status_code for reply in replies.values()] == [200]
     assert server.http.get("/health").json()["status"] == "ok"

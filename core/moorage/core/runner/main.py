@@ -1,5 +1,6 @@
 """A runner's life: load the model, say where it went, then serve until killed."""
 
+import gc
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ def host_model(probe: ProbeContext, order: Order) -> None:
         outbox.send(LOAD, failure(error))
         os._exit(1)
     outbox.send(LOAD, Measured(decoder.placement))
+    gc.freeze()  # or each full collection would walk the vocabulary and every module, in mid-reply
     dispatcher = _Dispatcher(preparer, decoder, outbox, pulse)
     threading.Thread(target=dispatcher.listen, args=(probe,), name="dispatch", daemon=True).start()
     try:

@@ -46,7 +46,9 @@ class Replier:
         for piece in pieces:
             self._called_tool |= isinstance(piece, ToolCallStarted)
             if self._logprobs and isinstance(piece, Text):
-                piece, self._logprobs = Text(piece.text, tuple(self._logprobs)), []
+                piece = Text(piece.text, tuple(self._logprobs))
+            if not isinstance(piece, Warned):  # those of thinking and calls belong to no text
+                self._logprobs = []
             self._outbox.add(self._task, piece, urgent=self._silent)
             self._silent = False
 

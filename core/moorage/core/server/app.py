@@ -34,8 +34,9 @@ class Application:
         self.keys = Keyring(service.config.server)
         self._service = service
         self._on_loopback = on_loopback
-        paths = [routing.Route(path, _Path(self, routes)) for path, routes in self._gather_routes().items()]
-        router = routing.Router(paths, redirect_slashes=False, default=_Path(self, ()))
+        self._routes = self._gather_routes()
+        paths = [routing.Route(path, _Path(self, routes)) for path, routes in self._routes.items()]
+        router = routing.Router(paths, default=_Path(self, ()))
         self.asgi: ASGIApp = Cors(router, lambda: service.config.server)
 
     async def serve(self, routes: Sequence[Route], scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,9 +56,18 @@ class Application:
             return
         except Exception as error:
             await body.discard()
-            response = _failure(error, route)
+            response = _failure(error, route or self._nearest(scope["path"], headers))
         response.raw_headers += [(b"server", _SERVER), (b"x-request-id", identifier.encode())]
         await response(scope, receive, send)
+
+    def _nearest(self, path: str, headers: Mapping[str, str]) -> Route | None:
+        """Whose shape the refusal of a path with no route should take: that of a route beside it."""
+        folder = f"/{path.strip('/').partition('/')[0]}/"
+        beside = [
+            route for known, routes in self._routes.items() if known.startswith(folder) for route in routes
+        ]
+        fitting = [route for route in beside if route.when is None or route.when(headers)]
+        return max(fitting, key=lambda route: (route.path == path, route.when is not None), default=None)
 
     def _admit(self, headers: Mapping[str, str], route: Route | None, identifier: str) -> Caller:
         check_sender(headers, self._service.config.server, on_loopback=self._on_loopback)

@@ -77,8 +77,10 @@ class Inference:
         return await self._serve(request, caller, "generate", work, emit)
 
     async def pool(self, request: EmbedRequest | RerankRequest, caller: Caller, kind: type[_P]) -> _P:
-        async def work(visit: Visit, _: Model, berth: Berth) -> _P:
-            return self._completed(await berth.runner.ask(request, kind), visit, berth)
+        async def work(visit: Visit, model: Model, berth: Berth) -> _P:
+            overflow = model.settings.overflow
+            task = structs.replace(request, truncate=overflow == "truncate") if overflow else request
+            return self._completed(await berth.runner.ask(task, kind), visit, berth)
 
         return await self._serve(request, caller, "embed" if kind is Embeddings else "rerank", work)
 
