@@ -22,6 +22,8 @@ def act(step):
     if fault == "crash":
         os.write(2, b"the last words\n")
         os._exit(3)
+    if fault == "complain":
+        os.write(2, b"failed to initialize: the driver is too old\n")
     if fault == "raise":
         raise RuntimeError("a slip")
     if fault == "hang":
@@ -32,6 +34,7 @@ def act(step):
 class ScriptedEngine(Engine):
     def __init__(self, name):
         self.name = name
+        self.weight_types = script().get("weight_types", ["f32"])
 
     def devices(self):
         return convert(script().get("shows", {}).get(self.name, []), list[EngineDevice])

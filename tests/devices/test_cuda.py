@@ -8,9 +8,13 @@ import sys
 import msgspec
 import pytest
 
+from moorage.core.inventory.proof import Attempt
+from moorage.core.inventory.verdicts import explain
 from moorage.plugins.cuda.builds import suitable_wheel, with_refusals
-from moorage.sdk import GIB, Backend, Device, Discovery
+from moorage.plugins.cuda.errors import SYMPTOMS
+from moorage.sdk import GIB, Backend, ChildCrashedError, Device, Discovery
 from moorage.sdk.testing.rig import Card
+from tests.devices.harbour import obey_file_modes
 from tests.devices.trees import write
 
 A = Card(name="RTX 3090", free=20 * GIB, bandwidth=936 * 10**9)
@@ -26,8 +30,8 @@ print(msgspec.json.encode(discover(pathlib.Path(sys.argv[1]), seconds=2)).decode
 def discover(rig, **variables):
     """In a process of its own, as a driver starts only once."""
     command = [sys.executable, "-c", _PROGRAM, str(rig.root)]
-    done = subprocess.run(command, env=rig.environment | variables, stdout=subprocess.PIPE, check=True)
-    return msgspec.convert(json.loads(done.stdout), Discovery | None)
+    output = subprocess.check_output(command, env=rig.environment | variables, preexec_fn=obey_file_modes)
+    return msgspec.convert(json.loads(output), Discovery | None)
 
 
 def needs_no_real_driver():
@@ -106,6 +110,44 @@ def test_a_mig_slice_has_its_own_identity_and_size_when_nvml_is_denied(rig):
     assert (first.uuid, first.total_bytes, first.free_bytes) == (cards[0].uuid, 20 * GIB, 20 * GIB)
     assert first.visibility == {"CUDA_VISIBLE_DEVICES": cards[0].uuid}
     assert (first.wanted, second.wanted) == (True, False)
+
+
+def test_a_card_on_the_bus_that_the_driver_does_not_list_is_named(rig):
+    rig.plug(A)
+    folder = write(rig.root / "sys/bus/pci/devices/0000:41:00.0", {"vendor": "0x10de", "class": "0x030000"})
+    (folder / "driver").symlink_to("../../drivers/vfio-pci")
+    found = discover(rig)
+    (problem,) = found.problems
+    assert (len(found.devices), problem.code, problem.severity) == (1, "driver_unusable", "notice")
+    assert "at 0000:41:00.0 (held by vfio-pci) that" in problem.message
+
+
+def test_file_cache_is_not_counted_against_a_gpu_that_shares_ram(rig):
+    rig.plug(Card(name="NVIDIA GB10", integrated=True, total=120 * GIB, free=2 * GIB), nvml=False)
+    assert discover(rig).devices[0].free_bytes == 120 * GIB
+
+
+def test_neither_wsls_copies_of_the_library_nor_a_closed_folder_is_a_problem(rig, tmp_path):
+    rig.plug(A)
+    write(rig.root / "usr/lib/wsl/lib", {"libcuda.so.1": "", "libcuda.so.1.1": ""})
+    (tmp_path / "private").mkdir(mode=0)
+    found = discover(rig, LD_LIBRARY_PATH=f"{rig.libraries}:{tmp_path}/private/lib")
+    assert (len(found.devices), found.problems) == (1, ())
+
+
+@pytest.mark.parametrize(
+    ("last_words", "code", "remedy"),
+    [
+        ("CUDA-capable device(s) is/are busy or unavailable", "driver_unusable", "nvidia-smi -c DEFAULT"),
+        ("the resource allocation failed", "device_full", "Free some"),
+        ("unknown error", "driver_unusable", "nvidia_uvm"),
+    ],
+)
+def test_an_abort_that_a_new_build_would_not_mend_gets_its_own_remedy(last_words, code, remedy):
+    crash = ChildCrashedError("It was ended by signal 6.", log=f"CUDA error: {last_words}")
+    problem = explain(crash, Attempt(Backend(name="cuda", engine="llama", kind="cuda"), None), SYMPTOMS)
+    assert problem.code == code
+    assert remedy in problem.remedy
 
 
 def test_a_version_mismatch_names_the_kernel_module_and_the_library(rig):

@@ -173,3 +173,12 @@ def test_doctor_judges_an_engine_with_cuda_linked_in(rig, tmp_path, damage, code
     assert (result.returncode, fault_codes(card)) == (len(codes), codes)
     assert card["backends"] == ([] if damage else ["cuda-builtin"])
     assert ("libcublas.so.99" in result.stdout) == bool(damage)
+
+
+def test_doctor_gives_one_fix_for_a_radeon_card_that_rocm_cannot_reach(rig, tmp_path):
+    rig.plug(Card(architecture="gfx1100"), Card(architecture="gfx1036", total=512 * MIB, integrated=True))
+    rig.add_backend("rocm", ["gfx1100"], kind="rocm")
+    (rig.root / "dev/kfd").unlink()
+    result = doctor(rig, tmp_path / "home")
+    assert (result.returncode, result.stdout.count("Fix: Load the amdgpu")) == (1, 1)
+    assert result.stdout.endswith("0 of 1 GPUs proved; 1 fault.\n")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -215,6 +216,57 @@ async def test_a_backend_that_does_not_show_a_card_is_not_trusted_with_it(stage)
     inventory = await stage.machine().refresh()
     assert usable(inventory) == {"acme:1": ("one",)}
     assert codes(inventory.devices[0]) == ["device_not_shown"]
+
+
+async def test_a_runtime_that_only_logs_why_it_shows_no_card_is_understood(stage):
+    stage.set(discovery={"devices": [card("A", 0)]}, backends=[backend("one", 0)])
+    stage.set(faults={"open one": "complain"})
+    (problem,) = (await stage.machine().refresh()).devices[0].problems
+    assert problem.code == "device_not_shown"
+    assert problem.message.endswith("failed to initialize: the driver is too old")
+
+    symptom = {"text": "too old", "code": "driver_unusable", "meaning": "it is old", "remedy": "Update it."}
+    stage.set(discovery={"devices": [card("A", 0)], "symptoms": [symptom]})
+    (problem,) = (await stage.machine().refresh()).devices[0].problems
+    assert (problem.code, problem.remedy) == ("driver_unusable", "Update it.")
+
+
+@pytest.mark.parametrize(("architecture", "remedy"), [("v1", "suspect the device"), ("v2", "Rebuild it.")])
+async def test_the_build_is_not_blamed_when_it_passes_on_a_like_card(stage, architecture, remedy):
+    stage.two_cards()
+    cards = [card("A", 0, architecture="v1"), card("B", 1, architecture=architecture, setup="Rebuild it.")]
+    stage.set(discovery={"devices": cards}, faults={"one on B": "crash"})
+    (problem,) = (await stage.machine().refresh()).all_problems()
+    assert remedy in problem.remedy
+
+
+async def test_a_backend_is_not_called_idle_while_its_driver_is_broken(stage):
+    broken = {"code": "driver_unusable", "message": "It failed.", "remedy": "Reboot."}
+    stage.set(discovery={"problems": [broken]}, backends=[backend("one")])
+    assert [p.code for p in (await stage.machine().refresh()).all_problems()] == ["driver_unusable"]
+
+
+async def test_an_engine_that_offers_no_weight_type_is_still_tested(stage):
+    stage.two_cards()
+    stage.set(backends=[backend("one", 0)], weight_types=[], faults={"one on A": "wrong"})
+    assert codes((await stage.machine().refresh()).devices[0]) == ["wrong_result"]
+
+
+@pytest.mark.parametrize("step", ["discover", "one on A"])
+async def test_a_bug_in_a_plugin_is_reported_with_its_place(stage, step):
+    stage.two_cards()
+    stage.set(backends=[backend("one", 0)], faults={step: "raise"})
+    messages = " ".join(problem.message for problem in (await stage.machine().refresh()).all_problems())
+    assert re.search(r"RuntimeError: a slip \(.*scripted.*\.py, line \d+\)", messages)
+
+
+async def test_a_fault_of_an_integrated_gpu_beside_a_working_card_is_only_a_notice(stage):
+    closed = {"code": "driver_unusable", "message": "It may not be opened.", "remedy": "Join its group."}
+    stage.two_cards()
+    stage.set(discovery={"devices": [card("A", 0), card("B", 1, kind="integrated", problems=[closed])]})
+    inventory = await stage.machine().refresh()
+    assert usable(inventory) == {"acme:0": ("one",)}
+    assert [(p.code, p.severity) for p in inventory.all_problems()] == [("driver_unusable", "notice")]
 
 
 async def test_an_integrated_gpu_is_promised_no_more_than_the_host_has(stage):

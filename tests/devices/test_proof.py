@@ -31,9 +31,9 @@ def device(number, **fields):
     return Device(id=f"acme:{number}", name="GPU", kind="discrete", total_bytes=1, free_bytes=1, **fields)
 
 
-def four_bit(weights):
+def rounded(weights, levels):
     blocks = weights.reshape(-1, 32)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / 7
+    step = np.abs(blocks).max(axis=1, keepdims=True) / levels
     return (np.round(blocks / step) * step).reshape(weights.shape)
 
 
@@ -53,7 +53,12 @@ def one_entry(change):
 
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize(
-    ("weight_type", "function"), [("f32", in_half_precision), ("q4", lambda w, x: x @ four_bit(w).T)]
+    ("weight_type", "function"),
+    [
+        ("f16", in_half_precision),
+        ("q8_0", lambda w, x: in_half_precision(rounded(w, 127), rounded(x, 127))),
+        ("q4", lambda w, x: x @ rounded(w, 7).T),
+    ],
 )
 def test_honest_rounding_passes(weight_type, function, batch):
     assert check_product(Multiplier(function), GPU, weight_type, batch) is None
@@ -63,7 +68,8 @@ def test_honest_rounding_passes(weight_type, function, batch):
     ("weight_type", "function", "complaint"),
     [
         ("f32", lambda w, x: x @ w.T * 1.05, "off by 5% on average"),
-        ("f32", lambda w, x: x @ four_bit(w).T, "off by"),
+        ("f16", lambda w, x: x @ w.T * 1.05, "off by 5% on average"),
+        ("q8_0", lambda w, x: x @ rounded(w, 7).T, "off by"),
         ("f32", one_entry(4), "at worst"),
         ("f32", lambda w, x: w @ x.T, "has the shape"),
         ("q4", lambda w, x: x @ w.T * 0, "off by 100%"),
@@ -121,15 +127,15 @@ def test_what_keeps_hanging_gets_short_tries_and_now_and_then_a_full_one():
     ("error", "tried_at"),
     [(ChildCrashedError, [0, 1, 3, 7, 15, 31, 63, 123, 183]), (ChildTimeoutError, list(range(200)))],
 )
-async def test_a_crash_is_tried_again_ever_less_often_and_a_timeout_always(error, tried_at):
+async def test_a_crash_is_tried_again_ever_less_often_and_a_timeout_always(monkeypatch, error, tried_at):
     clock, tries = Clock(), []
 
-    class FailingChildren:
-        async def call(self, *arguments, **options):
-            tries.append(clock.now)
-            raise error("It failed.")
+    async def fail(*_):
+        tries.append(clock.now)
+        raise error("It failed.")
 
-    verdicts = Verdicts(FailingChildren(), clock)
+    monkeypatch.setattr("moorage.core.inventory.verdicts.run_probe", fail)
+    verdicts = Verdicts(None, clock)
     attempt = Attempt(Backend(name="one", engine="acme", kind="acme"), device(0))
     for clock.now in range(200):
         if verdicts.standing(attempt) is None:

@@ -1,16 +1,21 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
+from moorage.core.inventory.examination import is_fit
 from moorage.core.inventory.matching import environment_for
 from moorage.plugins.rocm.builds import with_refusals
 from moorage.plugins.rocm.discovery import discover
 from moorage.sdk import GIB, MIB, Backend
 from moorage.sdk.testing.rig import Card
 from moorage.sdk.testing.rig.sysfs import write_tree
+from tests.devices.harbour import obey_file_modes
 from tests.devices.trees import write
 
 RADEON = Card(name="Radeon RX 7900 XTX", architecture="gfx1100", free=20 * GIB, gtt=32 * GIB)
+ROCM = Backend(name="rocm", engine="llama", kind="rocm")
 
 
 @pytest.fixture
@@ -117,17 +122,41 @@ def test_an_override_changes_the_target_that_a_build_must_cover(tmp_path, plug):
 
 def test_an_override_that_is_no_version_is_a_fault(tmp_path, plug):
     plug(RADEON)
-    (problem,) = discover(tmp_path, {"HSA_OVERRIDE_GFX_VERSION": "gfx1030"}).devices[0].problems
+    cards = discover(tmp_path, {"HSA_OVERRIDE_GFX_VERSION": "gfx1030"}).devices
+    problem = with_refusals(ROCM, cards, {}).refusals["rocm:0"]
     assert (problem.code, problem.severity) == ("driver_unusable", "fault")
     assert "10.3.0" in problem.remedy
 
 
-def test_a_missing_device_file_points_to_the_container(tmp_path, plug):
+def test_without_dev_kfd_rocm_is_refused_and_other_backends_may_still_try(tmp_path, plug):
     plug(RADEON)
     (tmp_path / "dev/kfd").unlink()
-    (problem,) = discover(tmp_path, {}).devices[0].problems
+    (card,) = discover(tmp_path, {}).devices
+    problem = with_refusals(ROCM, [card], {}).refusals["rocm:0"]
+    assert is_fit(card)
+    assert problem.severity == "fault"
     assert "dev/kfd is missing" in problem.message
     assert "--device /dev/kfd" in problem.remedy
+
+
+def test_a_card_with_no_device_file_takes_no_number_from_the_others(tmp_path, plug):
+    cards = plug(*[Card(architecture="gfx1030", uuid="GPU-XX")] * 2)
+    (tmp_path / "dev/dri/renderD128").unlink()
+    given, withheld = discover(tmp_path, {}).devices
+    assert (given.pci, given.visibility["ROCR_VISIBLE_DEVICES"]) == (cards[1].pci, "0")
+    assert not is_fit(withheld)
+
+
+def test_the_search_for_rocblas_passes_over_a_folder_that_may_not_be_entered(tmp_path):
+    (tmp_path / "closed").mkdir(mode=0)
+    write(tmp_path / "lib/rocblas/library", {"TensileLibrary_lazy_gfx1100.dat": ""})
+    program = f"""
+from moorage.plugins.rocm.builds import Backend, rocblas_targets
+backend = Backend(name="rocm", engine="llama", kind="rocm", path={str(tmp_path / "closed")!r})
+print(*rocblas_targets(backend, {{"ROCM_PATH": {str(tmp_path)!r}}})[1])
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, preexec_fn=obey_file_modes)
+    assert output == "gfx1100\n"
 
 
 def test_a_forbidden_device_file_names_the_group(tmp_path, plug, monkeypatch):

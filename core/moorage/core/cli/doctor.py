@@ -95,7 +95,7 @@ def _device_facts(devices: Sequence[Device]) -> dict[str, list[str]]:
 def _backend_row(backend: Backend, devices: Sequence[Device]) -> tuple[str, ...]:
     passed = [device.id for device in devices if backend.name in device.backends]
     verdicts = [f"proved on {', '.join(passed)}" if passed else "", _codes(backend.problems)]
-    return backend.name, backend.path or "built in", "; ".join(filter(None, verdicts))
+    return backend.name, backend.path or "built in", "; ".join(filter(None, verdicts)) or "not tried"
 
 
 def _codes(problems: Sequence[Problem]) -> str:
@@ -139,9 +139,10 @@ def _wrap(text: str, width: int) -> Iterator[str]:
 
 
 def _summary(inventory: Inventory) -> str:
-    gpus = [device for device in inventory.devices if device.kind != "cpu"]
+    """It never says that there is no GPU: one behind a broken driver is not among the devices."""
+    gpus = [device for device in inventory.devices if device.kind != "cpu" and device.wanted]
     faults = sum(problem.severity == "fault" for problem in inventory.all_problems())
-    devices = f"{sum(gpu.usable for gpu in gpus)} of {len(gpus)} GPUs proved" if gpus else "No GPU found"
+    devices = f"{sum(gpu.usable for gpu in gpus)} of {len(gpus)} GPUs proved" if gpus else "No GPU to use"
     return f"{devices}; {faults or 'no'} fault{'' if faults == 1 else 's'}."
 
 

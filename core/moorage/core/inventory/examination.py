@@ -49,8 +49,7 @@ class Examination:
             fault = next(problem for problem in backend.problems if problem.severity == "fault")
             return [Outcome(backend=backend.name, device=d.id, problem=fault) for d in devices if is_fit(d)]
         if not backend.devices:
-            discovery = self._survey.discoveries.get(self._survey.finders.get(backend.name, ""))
-            if discovery and discovery.problems:
+            if self._survey.finders_problems(backend):
                 return []  # its own provider has said why it has no devices, and must not be gone around
             listing = await self._list(backend)
             if listing.problem:

@@ -16,6 +16,7 @@ def compile_inventory(
     survey: Survey, devices: Sequence[Device], outcomes: Sequence[Outcome], recall: Recall
 ) -> Inventory:
     """A failure is a fault where it costs a device that is worth using, and a notice where it does not."""
+    outcomes = _with_twins_compared(outcomes, devices)
     working = {outcome.device for outcome in outcomes if outcome.problem is None}
     has_better = any(device.kind == "discrete" and device.id in working for device in devices)
     spare = {d.id for d in devices if d.kind == "software" or (d.kind == "integrated" and has_better)}
@@ -30,7 +31,7 @@ def compile_inventory(
         for device in _within_ram(devices)
     ]
     backends = [
-        _judge_backend(backend, [o for o in outcomes if o.backend == backend.name], harmless)
+        _judge_backend(backend, [o for o in outcomes if o.backend == backend.name], harmless, survey)
         for backend in survey.backends
     ]
     problems = [*(p for found in survey.discoveries.values() for p in found.problems), *survey.problems]
@@ -52,6 +53,26 @@ def as_lost(device: Device, causes: Iterable[Problem]) -> Device:
     return structs.replace(device, free_bytes=0, backends=(), usable=False, problems=(problem,))
 
 
+def _with_twins_compared(outcomes: Sequence[Outcome], devices: Sequence[Device]) -> list[Outcome]:
+    """Where a backend fails on one device and passes on another like it, building it again will not help."""
+    designs: dict[str | None, str] = {d.id: d.architecture for d in devices if d.architecture}
+    proved = {
+        (o.backend, designs[o.device]): o.device for o in outcomes if o.device in designs and not o.problem
+    }
+
+    def compared(outcome: Outcome) -> Outcome:
+        twin = proved.get((outcome.backend, designs.get(outcome.device, "")))
+        if not (twin and outcome.problem and outcome.problem.code in ("probe_crashed", "wrong_result")):
+            return outcome
+        remedy = (
+            f"The backend passes on {twin}, of the same architecture, so suspect the device: undo any "
+            "overclocking, check its power and its seating, and read the system's log."
+        )
+        return structs.replace(outcome, problem=structs.replace(outcome.problem, remedy=remedy))
+
+    return list(map(compared, outcomes))
+
+
 def _within_ram(devices: Sequence[Device]) -> list[Device]:
     """An integrated device can have no more than the host has free, whatever its driver offers."""
     ram = min((device.free_bytes for device in devices if device.id == CPU), default=0)
@@ -69,18 +90,21 @@ def _judge_device(device: Device, outcomes: Sequence[Outcome], recall: Recall, s
     if passed:
         problems += _unused_features(device, passed)
     elif is_fit(device) and all(o.problem and o.problem.code == "backend_missing" for o in outcomes):
-        missing = _missing(device, recall(device))
-        problems.append(_notice(missing) if spare else missing)
+        problems.append(_missing(device, recall(device)))
     elif device.wanted and (before := recall(device)):
         problems.append(_worked_before(device, before))
+    if spare:
+        problems = [_notice(problem) for problem in problems]
     backends = tuple(outcome.backend for outcome in passed)
     return structs.replace(device, backends=backends, usable=bool(passed), problems=_distinct(problems))
 
 
-def _judge_backend(backend: Backend, outcomes: Sequence[Outcome], harmless: set[Problem]) -> Backend:
+def _judge_backend(
+    backend: Backend, outcomes: Sequence[Outcome], harmless: set[Problem], survey: Survey
+) -> Backend:
     problems = [_notice(problem) if problem in harmless else problem for problem in backend.problems]
     problems += [outcome.problem for outcome in outcomes if outcome.problem]
-    if not outcomes and not has_fault(problems):
+    if not outcomes and not has_fault([*problems, *survey.finders_problems(backend)]):
         problems.append(_idle(backend))
     devices = dict.fromkeys([*backend.devices, *(outcome.device for outcome in outcomes if outcome.device)])
     return structs.replace(backend, devices=tuple(devices), problems=_distinct(problems), refusals={})
@@ -133,7 +157,8 @@ def _notice(problem: Problem) -> Problem:
 
 
 def _distinct(problems: Iterable[Problem]) -> tuple[Problem, ...]:
-    return tuple(dict.fromkeys(problems))
+    """Of two that differ only in severity, the later stands."""
+    return tuple({_notice(problem): problem for problem in problems}.values())
 
 
 def _order(device: Device) -> tuple[bool, str, int, str]:

@@ -7,11 +7,17 @@ from typing import TypeVar
 
 from moorage.core.children.context import ProbeContext
 from moorage.core.children.pool import Children
+from moorage.core.children.process import Child
 from moorage.core.errors import ChildTimeoutError, MoorageError
 from moorage.core.types.models import Progress
 
 _A = TypeVar("_A")
 _R = TypeVar("_R")
+
+TIMEOUT_REMEDY = (
+    "It is tried again before each load. If the driver is only slow, raise `probe_timeout` under [backends]; "
+    "if it is stuck, reboot."
+)
 
 _START_SECONDS = 60  # for Python to start on a busy machine, which is no fault of any driver
 _SHORT_SECONDS = 5
@@ -30,7 +36,8 @@ async def run_probe(
     """Call `function` in a child that must finish each step within `allowance(step)` seconds.
 
     A deadline for each step is fair to a driver that compiles its kernels on first use, and still ends a
-    hang. Any `MoorageError` gains the detail `step`, which is empty if the first had not begun.
+    hang. Any `MoorageError` gains the details `step`, which is empty if the first had not begun, and `log`:
+    a runtime that cannot start says why only there, and then shows no devices.
     """
     step, seconds = "", float(_START_SECONDS)
     deadline = asyncio.timeout(seconds)
@@ -41,14 +48,18 @@ async def run_probe(
             step, seconds = progress.status, allowance(progress.status)
             deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
+    child = await Child.spawn(children.config)
     try:
         async with deadline:
-            return await children.call(function, argument, environment=environment, on_progress=advance)
+            return await child.call(function, argument, environment=environment, on_progress=advance)
     except TimeoutError:
-        raise ChildTimeoutError(f"It gave no answer in {seconds:g} s.", step=step) from None
+        failure: MoorageError = ChildTimeoutError(f"It gave no answer in {seconds:g} s.")
     except MoorageError as error:
-        error.details["step"] = step
-        raise
+        failure = error
+    finally:
+        await child.close()  # which also reads its log to the end
+    failure.details.update(step=step, log=child.log_tail)
+    raise failure
 
 
 def last_words(error: MoorageError) -> str:

@@ -1,14 +1,15 @@
 """The test that a backend must pass on a device. It runs in a probe, as a wrong build aborts its process."""
 
+import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from moorage.core.children.context import ProbeContext
-from moorage.core.errors import BackendError
+from moorage.core.errors import BackendError, MoorageError
 from moorage.core.inventory.matching import bind
-from moorage.core.inventory.steps import begin_step
+from moorage.core.inventory.steps import begin_step, locate
 from moorage.core.types.engine import Engine, EngineDevice
 from moorage.core.types.hardware import Backend, Device
 
@@ -21,9 +22,10 @@ _ROWS, _LENGTH = 128, 256
 _BATCHES = (1, 64)  # generating and reading a prompt use different kernels
 
 # The most that the typical and the worst error may be, as fractions of a typical entry. Cards may add up in
-# half precision, which costs under 1%; four-bit weights cost about 9%. Unrelated numbers are off by 100%.
-_EXACT_TOLERANCE = (0.02, 0.1)
-_QUANTIZED_TOLERANCE = (0.2, 0.75)
+# half precision, which costs under 1%, as eight-bit weights do; four-bit weights cost about 9%.
+_FINE_TYPES = ("f32", "f16", "q8_0")
+_FINE_TOLERANCE = (0.02, 0.1)
+_COARSE_TOLERANCE = (0.2, 0.75)
 
 
 class Attempt(Struct, frozen=True):
@@ -35,6 +37,16 @@ class Attempt(Struct, frozen=True):
 def prove(probe: ProbeContext, attempt: Attempt) -> list[EngineDevice]:
     """Return the device as the engine shows it (with none, every GPU shown), or raise `BackendError`."""
     _import_ahead(probe)
+    try:
+        return _prove(probe, attempt)
+    except MoorageError:
+        raise
+    except Exception as error:
+        remedy = "Mend or upgrade the plugin that opens it."
+        raise BackendError(f"{locate(error)}.", remedy, traceback=traceback.format_exc()) from error
+
+
+def _prove(probe: ProbeContext, attempt: Attempt) -> list[EngineDevice]:
     begin_step(probe, OPENING)
     engine = probe.open_engine(attempt.backend)
     begin_step(probe, "listing its devices")
@@ -44,7 +56,7 @@ def prove(probe: ProbeContext, attempt: Attempt) -> list[EngineDevice]:
     target = bind(shown, [attempt.device]).get(attempt.device.id)
     if target is None:
         raise BackendError("It loads, but does not show this device.", problem="device_not_shown")
-    for weight_type in engine.weight_types:
+    for weight_type in engine.weight_types or ("f32",):  # no engine is excused
         for batch in _BATCHES:
             begin_step(probe, f"multiplying {weight_type} weights")
             check_product(engine, target, weight_type, batch)
@@ -73,7 +85,7 @@ def _compare(product: "Floats", expected: "Floats", weight_type: str) -> str | N
         return "holds NaN or infinity"
     errors = np.abs(product.astype(np.float64) - expected) / np.sqrt(np.mean(expected**2))
     typical, worst = np.sqrt(np.mean(errors**2)), errors.max()
-    typical_limit, worst_limit = _EXACT_TOLERANCE if weight_type == "f32" else _QUANTIZED_TOLERANCE
+    typical_limit, worst_limit = _FINE_TOLERANCE if weight_type in _FINE_TYPES else _COARSE_TOLERANCE
     if typical > typical_limit or worst > worst_limit:
         return f"is off by {typical:.0%} on average, and by {worst:.0%} at worst"
     return None

@@ -1,14 +1,18 @@
 """Asks the plugins what devices and backends there are. Nothing that they say is trusted yet."""
 
-from msgspec import Struct, convert, structs, to_builtins
+from typing import TypeVar
+
+from msgspec import Struct, ValidationError, convert, structs, to_builtins
 
 from moorage.core.children.context import ProbeContext
-from moorage.core.errors import Problem
+from moorage.core.errors import MoorageError, Problem
 from moorage.core.inventory.matching import identity, unused_id
-from moorage.core.inventory.steps import begin_step
-from moorage.core.registry import Registry, describe, plugin_problem
+from moorage.core.inventory.steps import begin_step, locate
+from moorage.core.registry import Registry, plugin_problem
 from moorage.core.types.hardware import Backend, Device, Discovery
 from moorage.core.types.settings import Config
+
+_T = TypeVar("_T")
 
 DISCOVER, FIND = "moorage_discover_devices", "moorage_find_backends"
 
@@ -28,6 +32,10 @@ class Survey(Struct, kw_only=True):
     @property
     def hidden(self) -> set[str]:
         return {address for discovery in self.discoveries.values() for address in discovery.hidden}
+
+    def finders_problems(self, backend: Backend) -> tuple[Problem, ...]:
+        """What the plugin that found the backend said when it looked for devices."""
+        return self.discoveries.get(self.finders.get(backend.name, ""), Discovery()).problems
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -57,9 +65,9 @@ def discover(registry: Registry, config: Config, plugin: str, ids: dict[str, str
     """One provider's devices, stripped of any claim to be usable. Their ids are added to `ids`."""
     try:
         answer = registry.one(plugin, DISCOVER, config=config) or Discovery()
-        discovery = convert(to_builtins(answer), Discovery)  # constructors check no types
+        discovery = _checked(answer, Discovery, "a Discovery")
     except Exception as error:
-        return Discovery(problems=(plugin_problem(plugin, f"failed in {DISCOVER}: {describe(error)}"),))
+        return Discovery(problems=(plugin_problem(plugin, f"failed in {DISCOVER}: {locate(error)}"),))
     devices = tuple(
         structs.replace(
             device, id=claim_id(device, ids), provider=plugin, handle="", backends=(), usable=False
@@ -78,6 +86,14 @@ def claim_id(device: Device, ids: dict[str, str]) -> str:
     return ids.setdefault(identity(device), offered)
 
 
+def _checked(answer: object, kind: type[_T], wording: str) -> _T:
+    """Constructors check no types."""
+    try:
+        return convert(to_builtins(answer), kind)
+    except (TypeError, ValidationError) as error:
+        raise MoorageError(f"its answer is not {wording}. {error}.") from error
+
+
 def _begin(probe: ProbeContext, orders: Orders, step: str) -> bool:
     if step in orders.skip:
         return False
@@ -94,9 +110,9 @@ def _without(discovery: Discovery, names: set[str]) -> Discovery:
 def _find_backends(probe: ProbeContext, plugin: str, survey: Survey) -> None:
     try:
         answer = probe.registry.one(plugin, FIND, config=probe.config, devices=survey.devices) or ()
-        backends = convert(to_builtins(answer), list[Backend])
+        backends = _checked(answer, list[Backend], "a list of Backend")
     except Exception as error:
-        survey.problems.append(plugin_problem(plugin, f"failed in {FIND}: {describe(error)}"))
+        survey.problems.append(plugin_problem(plugin, f"failed in {FIND}: {locate(error)}"))
         return
     for backend in backends:
         first = next((other for other in survey.backends if other.name == backend.name), None)

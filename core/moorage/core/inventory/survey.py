@@ -3,7 +3,7 @@
 from moorage.core.children.pool import Children
 from moorage.core.errors import ChildTimeoutError, MoorageError, Problem
 from moorage.core.inventory.matching import identity
-from moorage.core.inventory.probing import Patience, last_words, run_probe
+from moorage.core.inventory.probing import TIMEOUT_REMEDY, Patience, last_words, run_probe
 from moorage.core.inventory.search import DISCOVER, Orders, Survey, survey_here
 from moorage.core.types.hardware import Discovery
 from moorage.core.types.settings import Config
@@ -12,8 +12,10 @@ from moorage.core.types.settings import Config
 async def take_survey(children: Children, config: Config, ids: dict[str, str], patience: Patience) -> Survey:
     """One probe asks every plugin. If one brings it down, the next asks all but that one. Adds to `ids`."""
     failures: dict[str, Problem] = {}
+    begun: set[str] = set()
 
     def allowance(step: str) -> float:
+        begun.add(step)
         return patience.allowance(step, config.backends.probe_timeout)
 
     while True:
@@ -31,8 +33,8 @@ async def take_survey(children: Children, config: Config, ids: dict[str, str], p
             sought = "devices" if hook == DISCOVER else "backends"
             failures[step] = _failure(f'The search for {sought} by plugin "{plugin}"', error)
     ids.update((identity(device), device.id) for device in survey.devices)
-    for plugin in survey.discoveries:
-        patience.answered(f"{DISCOVER} {plugin}")
+    for step in begun - failures.keys():
+        patience.answered(step)
     for step, problem in failures.items():
         hook, plugin = step.split(" ", 1)
         if hook == DISCOVER:
@@ -47,8 +49,7 @@ def _failure(subject: str, error: MoorageError) -> Problem:
         return Problem(
             code="probe_timeout",
             message=f"{subject} timed out, so what it would find is unknown. {error.cause}",
-            remedy="It is tried again before each load. If the driver is only slow, raise `probe_timeout` "
-            "under [backends]; if it is stuck, reboot.",
+            remedy=TIMEOUT_REMEDY,
         )
     return Problem(
         code="probe_crashed",

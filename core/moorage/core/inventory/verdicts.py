@@ -10,7 +10,7 @@ from msgspec import Struct
 from moorage.core.children.pool import Children
 from moorage.core.errors import ChildCrashedError, ChildTimeoutError, MoorageError, Problem
 from moorage.core.inventory.matching import identity
-from moorage.core.inventory.probing import Patience, last_words, run_probe
+from moorage.core.inventory.probing import TIMEOUT_REMEDY, Patience, last_words, run_probe
 from moorage.core.inventory.proof import OPENING, Attempt, prove
 from moorage.core.types.engine import EngineDevice
 from moorage.core.types.hardware import Symptom
@@ -19,8 +19,6 @@ Key = tuple[str, str]
 
 _LONGEST_PAUSE = 60
 _REMEDIES = {
-    "probe_timeout": "It is tried again before each load. If the driver is only slow, raise `probe_timeout` "
-    "under [backends]; if it is stuck, reboot.",
     "wrong_result": "The device, driver or build is faulty. Undo any overclocking; update the driver.",
     "device_not_shown": "The backend may need a newer driver than the one installed.",
 }
@@ -101,13 +99,13 @@ def explain(error: MoorageError, attempt: Attempt, symptoms: Sequence[Symptom]) 
     step = error.details.get("step") or "starting its probe"
     rebuild = (device and device.setup) or "Build or install the backend again."
     subject = f'Backend "{backend.name}" failed' + (f" on {device.id} ({device.name})" if device else "")
+    if isinstance(error, ChildTimeoutError):
+        message = f"{subject} while {step}. {error.cause}"
+        return Problem(code="probe_timeout", message=message, remedy=TIMEOUT_REMEDY)
     evidence = f"{error.cause}\n{error.details.get('log', '')}"
     if symptom := next((symptom for symptom in symptoms if symptom.text in evidence), None):
         message = f'{subject}: {symptom.meaning} ("{symptom.text}").'
         return Problem(code=symptom.code, message=message, remedy=symptom.remedy or rebuild)
-    if isinstance(error, ChildTimeoutError):
-        message = f"{subject} while {step}. {error.cause}"
-        return Problem(code="probe_timeout", message=message, remedy=_REMEDIES["probe_timeout"])
     if isinstance(error, ChildCrashedError):
         return Problem(
             code="probe_crashed", message=f"{subject} while {step}. {last_words(error)}", remedy=rebuild
@@ -116,7 +114,8 @@ def explain(error: MoorageError, attempt: Attempt, symptoms: Sequence[Symptom]) 
     if step == OPENING:  # no device is to blame, so all of them share one problem
         subject = f'Backend "{backend.name}" cannot be opened'
     remedy = error.remedy or f"{_REMEDIES.get(code, '')} {rebuild}".strip()
-    return Problem(code=code, message=f"{subject}. {error.cause}", remedy=remedy)
+    cause = last_words(error) if code == "device_not_shown" else error.cause
+    return Problem(code=code, message=f"{subject}. {cause}", remedy=remedy)
 
 
 def _stamp(attempt: Attempt) -> object:

@@ -20,7 +20,7 @@ _PROHIBITED = 2
 def discover(root: Path, seconds: float) -> Discovery | None:
     hardware = graphics_cards(root, _VENDOR)
     if failure := installation.load():
-        return _without_driver(hardware, failure)
+        return _without_driver(root, hardware, failure)
     library = installation.loaded_path()
     facts = {"driver": installation.kernel_version(root), "library": str(library or "")}
     facts = {name: value for name, value in facts.items() if value}
@@ -28,10 +28,13 @@ def discover(root: Path, seconds: float) -> Discovery | None:
         devices, problems = _list_cards(facts, seconds)
     except DriverError as error:
         devices, problems = [], _start_problems(error, hardware, facts)
+    unlisted = [address for address in hardware if address not in {device.pci for device in devices}]
     hidden = []
     if _VISIBLE in os.environ and (devices or not problems):
-        hidden = [address for address in hardware if address not in {device.pci for device in devices}]
+        hidden = unlisted
         problems += _hiding_problems(hidden, devices)
+    elif unlisted and not problems:
+        problems.append(_left_out(root, unlisted))
     if devices or problems:
         problems += installation.duplicates(root, library)
     return Discovery(
@@ -91,13 +94,33 @@ def _as_spare_slice(device: Device, sibling: Device) -> Device:
     return structs.replace(device, wanted=False, problems=(problem,))
 
 
-def _without_driver(hardware: list[str], failure: str) -> Discovery | None:
+def _places(root: Path, addresses: list[str]) -> str:
+    holders = {address: installation.holder(root, address) for address in addresses}
+    return ", ".join(
+        address if holder in ("", "nvidia") else f"{address} (held by {holder})"
+        for address, holder in holders.items()
+    )
+
+
+def _left_out(root: Path, addresses: list[str]) -> Problem:
+    """Only a notice: a container sees all the host's cards on the bus, and is often given just some."""
+    return Problem(
+        code="driver_unusable",
+        message=f"There is NVIDIA hardware at {_places(root, addresses)} that the driver does not list.",
+        remedy="None is needed if it is kept for another container or a virtual machine. Otherwise look for "
+        "NVRM in `sudo dmesg`: it may have failed to start, or be too old for this driver.",
+        severity="notice",
+    )
+
+
+def _without_driver(root: Path, hardware: list[str], failure: str) -> Discovery | None:
     if not hardware:
         return None
     problem = Problem(
         code="driver_unusable",
-        message=f"There is NVIDIA hardware at {', '.join(hardware)}, but no driver: {failure}.",
-        remedy=f"Install NVIDIA driver 525 or newer. {errors.CONTAINER}.",
+        message=f"There is NVIDIA hardware at {_places(root, hardware)}, but no driver: {failure}.",
+        remedy=f"Install NVIDIA driver 525 or newer. {errors.CONTAINER}. "
+        f"If it is not for Moorage, set `{_VISIBLE}=-1`.",
     )
     if os.environ.get(_VISIBLE) in ("", "-1"):  # the user wants none of it
         return Discovery(problems=tuple(_hiding_problems(hardware, [])), hidden=tuple(hardware))

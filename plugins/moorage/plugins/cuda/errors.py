@@ -62,36 +62,49 @@ _UNEXPLAINED = (
     "Check that `nvidia-smi` works, read `dmesg`, and reboot or reinstall the driver.",
 )
 
-# As the CUDA runtime words them, just before the engine aborts.
+
+def _symptoms(*texts: str, code: str, meaning: str, remedy: str = "") -> list[Symptom]:
+    return [Symptom(text=text, code=code, meaning=meaning, remedy=remedy) for text in texts]
+
+
+def _as_error(text: str, error: int) -> Symptom:
+    meaning, remedy = EXPLANATIONS[error]
+    return Symptom(text=text, code="driver_unusable", meaning=meaning, remedy=remedy)
+
+
+# As the CUDA runtime and cuBLAS word them, just before the engine aborts or shows no cards.
 SYMPTOMS = (
-    Symptom(
-        text="no kernel image is available",
+    *_symptoms(
+        "no kernel image is available",
+        "has no device code compatible",
+        "architectural feature absent",
         code="architecture_unsupported",
         meaning="it was built for other cards",
     ),
-    Symptom(
-        text="has no device code compatible",
-        code="architecture_unsupported",
-        meaning="it was built for other cards",
-    ),
-    Symptom(
-        text="compiled with an unsupported toolchain",
+    *_symptoms(
+        "compiled with an unsupported toolchain",
         code="driver_unusable",
         meaning="it has only PTX for this card, and the driver is too old to compile that",
         remedy="Install a newer NVIDIA driver, or run `moorage backend build cuda`, which needs no PTX.",
     ),
-    Symptom(
-        text="driver version is insufficient",
+    *_symptoms(
+        "driver version is insufficient",
+        "device kernel image is invalid",
         code="driver_unusable",
         meaning="it was built with a CUDA toolkit that is too new for the driver",
         remedy=_NEWER_DRIVER,
     ),
-    Symptom(
-        text="out of memory",
+    *_symptoms(
+        "out of memory",
+        "resource allocation failed",
         code="device_full",
         meaning="the card has no room left even for the test",
         remedy="Free some of its memory; `nvidia-smi` lists what holds it. It is then tried again.",
     ),
+    # With NVML, discovery opens no context, so these first show in validation.
+    _as_error("busy or unavailable", 46),
+    _as_error("uncorrectable ECC error", 214),
+    _as_error("error: unknown error", 999),
 )
 
 

@@ -37,13 +37,21 @@ def kernel_version(root: Path) -> str:
     return found[0] if found else ""
 
 
+def holder(root: Path, address: str) -> str:
+    """The kernel driver that has a card, such as `nvidia`, `nouveau` or `vfio-pci`; empty for none."""
+    try:
+        return (root / "sys/bus/pci/devices" / address / "driver").readlink().name
+    except OSError:
+        return ""
+
+
 def other_copies(root: Path, loaded: Path) -> list[Path]:
-    """Other libraries that could have been loaded. Links to the one that was, or its twins, do not count."""
+    """The libraries of other driver versions. Copies that name none, such as WSL's, belong to the one."""
     folders = [loaded.parent, *map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))]
     folders += [folder for pattern in _FOLDERS for folder in root.glob(pattern)]
+    folders = [folder for folder in folders if os.access(folder, os.X_OK)]  # or `glob` may raise
     files = {path.resolve() for folder in folders for path in folder.glob("libcuda.so.*") if path.is_file()}
-    version = _VERSION.search(loaded.name)
-    return sorted(path for path in files - {loaded.resolve()} if not (version and path.name == loaded.name))
+    return sorted(path for path in files if _VERSION.search(path.name) and path.name != loaded.name)
 
 
 def duplicates(root: Path, loaded: Path | None) -> list[Problem]:

@@ -32,6 +32,9 @@ def with_free_memory(devices: Mapping[int, Device], seconds: float) -> list[Devi
 def _measured(ordinal: int, device: Device) -> Device:
     from moorage.plugins.cuda import driver
 
+    if device.kind == "integrated":
+        # The driver counts file cache as used, a model just read among it. Core bounds this by free RAM.
+        return structs.replace(device, free_bytes=device.total_bytes)
     try:
         free = nvml.free_bytes(device.uuid or "")
         if free is None:

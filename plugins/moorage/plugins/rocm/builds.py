@@ -1,5 +1,6 @@
 """Which builds suit which cards. A target needs kernels both in the backend and in rocBLAS."""
 
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -49,11 +50,14 @@ def setup(target: str) -> str:
 
 
 def with_refusals(backend: Backend, cards: Sequence[Device], environment: Mapping[str, str]) -> Backend:
-    """Refuse what the files rule out. All else is left for validation to judge."""
+    """Refuse what discovery or the files rule out. All else is left for validation to judge."""
     library, kernels = rocblas_targets(backend, environment)
     built_for = re.findall(r"gfx[\w-]+", backend.details.get("architectures", ""))
     refusals = {}
     for card in cards:
+        if obstacle := next((each for each in card.problems if each.code == "driver_unusable"), None):
+            refusals[card.id] = structs.replace(obstacle, severity="fault")
+            continue
         subject = f'Backend "{backend.name}" cannot drive {card.id} ({card.name})'
         if _lacks(built_for, card.architecture):
             message = f"{subject}: it was built for {', '.join(built_for)}, not {card.architecture}."
@@ -75,7 +79,7 @@ def rocblas_targets(backend: Backend, environment: Mapping[str, str]) -> tuple[P
         environment.get("ROCBLAS_TENSILE_LIBPATH"),
         *(f"{home}/rocblas/library" for home in homes if home),
     ]
-    for folder in (Path(folder) for folder in folders if folder):
+    for folder in (Path(folder) for folder in folders if folder and os.access(folder, os.X_OK)):
         names = " ".join(path.name for path in folder.rglob("TensileLibrary*gfx*.dat"))
         if targets := sorted(set(re.findall(r"gfx[0-9a-f]+(?:[-0-9]*generic)?", names))):
             return folder, targets

@@ -56,13 +56,15 @@ def _describe(root: Path, node: Node, number: int, index: int, environment: Mapp
     )
     if node.integrated and (node.memory.total <= GIB or node.target in _DISPLAY_ONLY):
         return structs.replace(device, wanted=False, problems=(_too_small(device, node),))
-    problems = [target] if isinstance(target, Problem) else []
-    files = (root / "dev/kfd", root / "dev/dri" / node.render)
-    problems += [problem for path in files if (problem := _access(device, path))][:1]
-    return structs.replace(device, problems=tuple(problems))
+    if closed := _access(device, root / "dev/dri" / node.render, "cannot be used"):
+        return structs.replace(device, problems=(closed,))
+    # These stop ROCm but not Vulkan, so they are faults only of a ROCm backend.
+    obstacles = (_access(device, root / "dev/kfd", "cannot be used with ROCm"), target)
+    notices = (structs.replace(each, severity="notice") for each in obstacles if isinstance(each, Problem))
+    return structs.replace(device, problems=tuple(notices))
 
 
-def _access(device: Device, path: Path) -> Problem | None:
+def _access(device: Device, path: Path, outcome: str) -> Problem | None:
     if os.access(path, os.R_OK | os.W_OK):
         return None
     try:
@@ -75,7 +77,7 @@ def _access(device: Device, path: Path) -> Problem | None:
             f"Add the user to its group, usually render or video (`sudo usermod -aG {group} USER`), and "
             f"log in again. {_CONTAINER} and `--group-add {group}`; SELinux needs container_use_devices."
         )
-    message = f"{device.id} ({device.name}) cannot be used: {cause}."
+    message = f"{device.id} ({device.name}) {outcome}: {cause}."
     return Problem(code="driver_unusable", message=message, remedy=remedy)
 
 

@@ -1,5 +1,6 @@
 """Reads the GPUs out of /sys/class/kfd."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ def read_nodes(root: Path) -> list[Node]:
         properties = read_table(folder / "properties")
         if properties.get("simd_count") and properties.get("vendor_id", VENDOR) == VENDOR:
             nodes.append(_node(root, int(folder.name), properties))
-    return nodes
+    # The runtime gives no number to a card that has no device file, as in a container given only some.
+    return sorted(nodes, key=lambda node: not os.access(root / "dev/dri" / node.render, os.F_OK))
 
 
 def target_name(major: int, minor: int, stepping: int) -> str:
