@@ -47,6 +47,14 @@ def test_a_provider_whose_engine_is_wrong_is_rejected_by_core(tmp_path):
     assert "wrong_result" in [problem["code"] for problem in device["problems"]]
 
 
+def test_the_check_gives_a_hook_its_devices_as_core_does(tmp_path):
+    source = (scaffold(tmp_path, "provider") / "moorage_my_npu.py").read_text()
+    env = install_plugin(
+        tmp_path / "site", "my-npu", source.replace("devices=own", 'devices=(*own, "gone:0")')
+    )
+    assert "claims ['gone:0']" in run_cli("plugin", "check", "my-npu", home=tmp_path, env=env).stdout
+
+
 def test_a_new_plugin_overwrites_nothing(tmp_path):
     folder = scaffold(tmp_path, "planner")
     again = run_cli("plugin", "new", "other", "--kind", "provider", "--folder", folder, home=tmp_path)

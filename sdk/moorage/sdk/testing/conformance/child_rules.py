@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from moorage import sdk
 from moorage.core.children.context import ProbeContext
+from moorage.core.inventory.search import DISCOVER, discover
 from moorage.sdk.testing.conformance import planner_rules
 from moorage.sdk.testing.conformance.rules import (
     Finding,
@@ -32,7 +33,7 @@ _STRANGER = sdk.Model(
 
 
 def describes_each_device_soundly(subject: Subject) -> None:
-    discovery = typed(subject.call() or sdk.Discovery(), sdk.Discovery)
+    discovery = _discover(subject)
     ids = [device.id for device in discovery.devices]
     require(len(set(ids)) == len(ids), f"ids repeat: {ids}")
     for device in discovery.devices:
@@ -44,20 +45,20 @@ def describes_each_device_soundly(subject: Subject) -> None:
 
 
 def finds_the_same_devices_twice(subject: Subject) -> None:
-    first, second = ([(d.id, d.uuid) for d in (subject.call() or sdk.Discovery()).devices] for _ in range(2))
+    first, second = ([(d.id, d.uuid) for d in _discover(subject).devices] for _ in range(2))
     require(first == second, f"it found {first}, then {second}")
 
 
 def claims_only_discovered_devices(subject: Subject) -> None:
-    found = subject.registry.each("moorage_discover_devices", config=subject.config)
-    devices = [device for _, discovery in found for device in discovery.devices]
+    providers = subject.registry.implementers(DISCOVER)
+    devices = [d for name in providers for d in discover(subject.registry, subject.config, name, {}).devices]
     for backend in typed(subject.call(devices=devices) or [], list[sdk.Backend]):
         strangers = set(backend.devices) - {sdk.CPU, *(device.id for device in devices)}
         require(not strangers, f'backend "{backend.name}" claims {sorted(strangers)}')
         _check_problems(backend.problems)
 
 
-def passes_on_another_engines_backend(subject: Subject) -> None:
+def passes_on_the_backend_of_another_engine(subject: Subject) -> None:
     stranger = sdk.Backend(name="stranger", engine="unheard-of", kind="unheard-of")
     require(subject.call(backend=stranger) is None, "it opened a backend of an engine that does not exist")
 
@@ -104,7 +105,7 @@ def runs_before_any_device_is_known(subject: Subject) -> None:
 RULES: dict[str, Sequence[Callable[[Subject], None]]] = {
     "moorage_discover_devices": [describes_each_device_soundly, finds_the_same_devices_twice],
     "moorage_find_backends": [claims_only_discovered_devices],
-    "moorage_load_backend": [passes_on_another_engines_backend],
+    "moorage_load_backend": [passes_on_the_backend_of_another_engine],
     "moorage_plan_memory": planner_rules.RULES,
     "moorage_load_tokenizer": [
         passes_on_a_model_that_it_does_not_know,
@@ -132,6 +133,10 @@ def judge_here(probe: sdk.Probe, trial: Trial) -> list[Finding]:
         except Exception as error:
             findings.append(finding(trial.hook, rule, error))
     return findings
+
+
+def _discover(subject: Subject) -> sdk.Discovery:
+    return typed(subject.call() or sdk.Discovery(), sdk.Discovery)
 
 
 def _check_problems(problems: Sequence[sdk.Problem]) -> None:

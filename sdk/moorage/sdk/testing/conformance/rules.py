@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from moorage.core.registry import Registry, describe
+from moorage.core.inventory.steps import locate
+from moorage.core.registry import Registry
 from moorage.sdk import Config, Model
 
 _T = TypeVar("_T")
@@ -47,7 +48,10 @@ def require(condition: object, failure: str) -> None:
 
 def typed(value: object, kind: type[_T]) -> _T:
     """A struct's constructor checks no types, so a wrong one would first show in another process."""
-    return msgspec.convert(msgspec.to_builtins(value), kind)
+    try:
+        return msgspec.convert(msgspec.to_builtins(value), kind)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise BrokenRuleError(f"its answer is not a sound {kind.__name__}: {error}") from error
 
 
 def finding(hook: str, rule: Callable[..., object], error: Exception | None) -> Finding:
@@ -55,5 +59,7 @@ def finding(hook: str, rule: Callable[..., object], error: Exception | None) -> 
     name = rule.__name__.replace("_", " ")
     if isinstance(error, NotApplicableError):
         return Finding(hook=hook, rule=name, skipped=str(error))
-    failure = error and (str(error) if isinstance(error, BrokenRuleError) else describe(error))
+    if error is None:
+        return Finding(hook=hook, rule=name)
+    failure = str(error) if isinstance(error, BrokenRuleError) else locate(error)
     return Finding(hook=hook, rule=name, failure=failure)
