@@ -37,7 +37,7 @@ preload = true
 [models.large]
 source = "{write_hollow(home / "large.gguf", "qwen2-32b")}"
 """
-    with LiveServer(config, home, machine.environment) as live:
+    with LiveServer(config, home, machine.environment | {"USE_GPU": "1"}) as live:
         live.wait_for("model_loaded")
         yield live
 
@@ -111,3 +111,7 @@ def test_a_fault_appears_with_its_remedy(page, server, machine):
     expect(page.locator("#health")).to_have_text("degraded")
     expect(page.locator("#problems")).to_contain_text("backend_incomplete")
     expect(page.locator("#problems")).to_contain_text("moorage backend build cuda")
+    expect(page.locator("#problems li").first).to_contain_class("fault")
+    expect(page.locator("#problems li").last).to_contain_class("notice")
+    page.reload()  # which reads the devices again
+    expect(page.locator("#devices .bad").first).to_have_text("unused: backend_incomplete")

@@ -36,7 +36,9 @@ async function update() {
 }
 
 function showStatus({ models, problems, requests, warnings, tokens_per_second: rate }) {
-  const degraded = problems.some(({ severity }) => severity === "fault");
+  const faults = problems.filter(({ severity }) => severity === "fault");
+  const notices = problems.filter(({ severity }) => severity !== "fault");
+  const degraded = faults.length > 0;
   const running = requests.filter((request) => request.running).length;
   showHealth(degraded ? "degraded" : "healthy", degraded ? "bad" : "good");
   byId("rate").textContent = rate.toFixed(1);
@@ -45,7 +47,7 @@ function showStatus({ models, problems, requests, warnings, tokens_per_second: r
   byId("trouble").hidden = true;
   byId("problems-section").hidden = !problems.length;
   byId("warnings-section").hidden = !warnings.length;
-  show("problems", problems.map(views.problem));
+  show("problems", [...faults, ...notices].map(views.problem));
   show("devices", devices.map((device) => views.device(device, models)));
   show("models", [views.modelTable(models)]);
   show("warnings", warnings.slice(0, 5).map(views.warning));

@@ -30,10 +30,10 @@ export function device(found, models) {
     placement.devices.filter((use) => use.id === found.id && sizeOf(use)).map((use) => ({ name, use })),
   );
   const other = found.total_bytes - found.free_bytes - sum(tenants.map(({ use }) => sizeOf(use)));
-  const codes = [...new Set(found.problems.map((problem) => problem.code))].join(", ");
+  const causes = found.problems.map(({ code }) => code).filter((code) => code !== "worked_before");
   const verdict = found.usable
     ? element("span.good", `proved with ${found.backends.join(", ")}`)
-    : element(found.wanted ? "span.bad" : "span.quiet", `unused: ${codes}`);
+    : element(found.wanted ? "span.bad" : "span.quiet", `unused: ${[...new Set(causes)].join(", ")}`);
   const free = element("span.quiet", `${bytes(found.free_bytes)} free of ${bytes(found.total_bytes)}`);
   return element(
     "li.card",
