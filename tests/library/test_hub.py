@@ -188,3 +188,25 @@ async def test_the_hubs_own_cache_is_served_in_place_and_saves_a_download(machin
     assert (len(cdn.requests), snapshot(cache)) == (fetched, before)
     shutil.rmtree(cache)
     assert content(await machine.find(f"{reference}:Q4_K_M")) == small
+
+
+@pytest.mark.parametrize(
+    ("page", "tag"),
+    [
+        ("/", "latest"),
+        ("/tree/main", "latest"),
+        ("/blob/main/m-Q8_0.gguf", "m-Q8_0"),
+        ("/resolve/main/m-Q8_0.gguf?download=true", "m-Q8_0"),
+    ],
+)
+async def test_an_address_from_a_browser_can_be_pulled(machine, hub, small, page, tag):
+    hub.publish("owner/repo", {"m-Q8_0.gguf": small})
+    await machine.pull(address := f"https://huggingface.co/owner/repo{page}")
+    assert (await machine.find(address)).name == f"hf.co/owner/repo:{tag}"
+
+
+@pytest.mark.parametrize("reference", ["hf.co/repo", "https://huggingface.co/owner/repo/blob/v2/m.gguf"])
+async def test_a_reference_to_no_repository_is_told_how_to_name_one(machine, hub, reference):
+    with pytest.raises(NotFoundError, match="OWNER/REPO"):
+        await machine.pull(reference)
+    assert hub.requests == []

@@ -6,11 +6,14 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from moorage.plugins.library.cards import Card
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, modelfile
 from moorage.sdk.store.names import Name
 from moorage.sdk.store.store import KEEP_LEFTOVERS_SECONDS, Store
+from moorage.sdk.testing import run_cli
 from tests.library.machine import CLIENT, Machine
 from tests.library.samples import (
     content,
@@ -262,3 +265,63 @@ async def test_a_projector_in_a_folder_goes_with_its_own_model(machine, tmp_path
     machine.configure(f"[plugins.library]\nfolders = {json.dumps([str(folder)])}")
     seeing = {name for name, model in (await machine.listed()).items() if model.projector}
     assert seeing == {"gemma-Q4_0:latest", "gemma-Q8_0:latest", "llava-7b-Q4_K_M:latest"}
+
+
+async def test_one_bad_link_or_name_hides_no_other_model(machine, tmp_path):
+    folder = tmp_path / "models"
+    await machine.create("stored", f"FROM {write_gguf(folder / 'sound.gguf')}")
+    for looping in (folder / "loop.gguf", next(machine.store.glob("manifests/*/*/stored")) / "loop"):
+        looping.symlink_to(looping)
+    shutil.copy(folder / "sound.gguf", folder / os.fsdecode(b"caf\xe9.gguf"))
+    machine.configure(f"[plugins.library]\nfolders = {json.dumps([str(folder)])}")
+    listed = await machine.listed()
+    assert {name: codes(model) for name, model in listed.items()} == {
+        "stored:latest": [],
+        "sound:latest": [],
+        "caf:latest": ["model_missing"],
+    }
+    assert b"not valid UTF-8" in msgspec.json.encode(Card.of(listed["caf:latest"]))
+
+
+async def test_a_change_in_a_folder_shows_in_the_next_listing(machine, file):
+    machine.configure(f"[plugins.library]\nfolders = {json.dumps([str(file.parent)])}")
+    before = await machine.find("m")
+    write_gguf(file, seed=9)
+    assert (await machine.find("m")).digest != before.digest
+    projector = write_projector(file.with_name("mmproj.gguf"))
+    assert (await machine.listed())["m:latest"].projector == str(projector)
+
+
+@pytest.mark.parametrize("mishap", ["unmounted", "renamed"])
+async def test_a_manifest_that_cannot_be_listed_keeps_its_blobs(machine, registry, small, file, mishap):
+    await machine.pull(reference := registry.publish("m:latest", ("model", small)))
+    for blob in machine.store.glob("blobs/*"):
+        os.utime(blob, (0, 0))
+    (folder,) = machine.store.glob("manifests/*/library/m")
+    away = folder.rename(machine.home / "away" if mishap == "unmounted" else folder.with_name("m (old)"))
+    if mishap == "unmounted":
+        folder.symlink_to(machine.home / "nowhere")
+    await machine.create("other", f"FROM {file}")
+    folder.unlink(missing_ok=True)
+    away.rename(folder)
+    assert content(await machine.find(reference)) == small
+
+
+async def test_a_model_made_from_a_link_to_a_blob_keeps_that_blob(machine, registry, small, tmp_path):
+    await machine.pull(reference := registry.publish("m:latest", ("model", small)))
+    (tmp_path / "link.gguf").symlink_to((await machine.find(reference)).files[0])
+    await machine.create("mine", "FROM ./link.gguf")
+    await machine.remove(reference)
+    assert content(await machine.find("mine")) == small
+
+
+async def test_a_model_outlives_a_folder_that_its_path_passed_through(machine, file, tmp_path):
+    (tmp_path / "brief").mkdir()
+    await machine.create("mine", "FROM ./brief/../disk/m.gguf")
+    (tmp_path / "brief").rmdir()
+    assert codes(await machine.find("mine")) == []
+
+
+def test_list_names_a_folder_that_it_cannot_read(tmp_path):
+    config = '[plugins.library]\nfolders = ["mistyped"]\nollama_stores = []'
+    assert "mistyped cannot be listed" in run_cli("list", home=tmp_path, config=config).stderr

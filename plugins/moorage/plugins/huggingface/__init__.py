@@ -1,9 +1,10 @@
 """Models from Hugging Face: GGUF repositories, safetensors checkpoints, and what its cache already holds."""
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from moorage.plugins.huggingface.settings import HubSettings
-from moorage.sdk import Config, Host, Manifest, Model, Progress, hookimpl
+from moorage.sdk import Config, Host, Manifest, Model, NotFoundError, Progress, hookimpl
 from moorage.sdk.store.names import HUB_HOST, Name
 
 manifest = Manifest(settings=HubSettings)
@@ -28,7 +29,7 @@ def moorage_list_models(config: Config) -> Sequence[Model]:
 def moorage_fetch_model(
     host: Host, reference: str, allowed_hosts: Sequence[str] | None
 ) -> AsyncIterator[Progress] | None:
-    if (name := _hub_name(reference)) is None:
+    if (name := _repository(reference)) is None:
         return None
     from moorage.plugins.huggingface.pulling import pull
     from moorage.sdk.download import check_host
@@ -42,13 +43,24 @@ def moorage_fetch_model(
 def moorage_preview_model(
     host: Host, reference: str, allowed_hosts: Sequence[str] | None, folder: str
 ) -> Awaitable[Model] | None:
-    if (name := _hub_name(reference)) is None:
+    if (name := _repository(reference)) is None:
         return None
     from moorage.plugins.huggingface.previews import preview
     from moorage.sdk.download import check_host
 
     check_host(HUB_HOST, allowed_hosts)
     return preview(host, name, folder)
+
+
+def _repository(reference: str) -> Name | None:
+    """What is plainly meant for the hub is never left for another source to try."""
+    name = _hub_name(reference)
+    if name is None and re.match(r"(?i)\s*(https?://)?(hf|(www\.)?huggingface)\.co/", reference):
+        raise NotFoundError(
+            f"{reference!r:.200} names no repository of models, and no GGUF on the main branch of one.",
+            "Write hf.co/OWNER/REPO or hf.co/OWNER/REPO:QUANT.",
+        )
+    return name
 
 
 def _hub_name(reference: str) -> Name | None:

@@ -35,9 +35,8 @@ async def gguf_files(repository: Repository) -> tuple[list[Remote], Remote | Non
     """The shards and the projector that the tag means."""
     shards = choose(repository.name, variants(repository.files)).files
     sight = projector(repository.files)
-    return [await repository.remote(path) for path in shards], await repository.remote(
-        sight
-    ) if sight else None
+    remotes = [await repository.remote(path) for path in shards]
+    return remotes, await repository.remote(sight) if sight else None
 
 
 async def checkpoint_files(
@@ -70,10 +69,8 @@ async def _pull_gguf(repository: Repository, work: Workspace, report: Report) ->
     shards, sight = await gguf_files(repository)
     await check_loadable(repository.client, store, shards[0])
     await fetch_blobs(repository.client, work, [*shards, sight] if sight else shards, report)
-    files, seeing = (
-        [store.blob(shard.digest) for shard in shards],
-        store.blob(sight.digest) if sight else None,
-    )
+    files = [store.blob(shard.digest) for shard in shards]
+    seeing = store.blob(sight.digest) if sight else None
     model = await asyncio.to_thread(describe, str(name), files, projector=seeing, home=store.home)
     model = await _with_extras(repository, model, report)
     report(Progress(status="writing manifest"))

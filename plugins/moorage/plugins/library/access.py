@@ -13,6 +13,7 @@ import msgspec
 
 from moorage.plugins.library import upkeep
 from moorage.plugins.library.cards import Card, FullCard
+from moorage.plugins.library.finding import unreadable_folders
 from moorage.plugins.library.recipes import Recipe
 from moorage.sdk import MIB, Caller, Host, Invocation, MoorageError, Progress
 from moorage.sdk.progress import reporting
@@ -52,6 +53,8 @@ class Direct:
         self._host, self._caller, self._server = host, caller, server
 
     async def cards(self) -> list[Card]:
+        for folder, reason in unreadable_folders(self._host.config).items():
+            print(f"warning: The models in {folder} cannot be listed: {reason}.", file=sys.stderr)
         return [Card.of(model) for model in await self._host.models()]
 
     async def card(self, reference: str) -> FullCard:

@@ -1,6 +1,7 @@
 """Where a name is looked for, in order: the store, the configured folders, then Ollama's stores."""
 
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -23,12 +24,22 @@ def resolve(config: Config, reference: str, *, allow_paths: bool) -> Model | Non
 
 
 def list_models(config: Config) -> list[Model]:
-    settings = StoreSettings.of(config)
-    for folder in (*settings.folders, *(settings.ollama_stores or ())):
-        _check_readable(folder, expected=True)
-    for store in settings.foreign_stores():
-        _check_readable(str(store), expected=False)
+    for folder, reason in unreadable_folders(config).items():
+        _warn_once(folder, reason)
     return [model for place in _places(config) for model in place.models()]
+
+
+def unreadable_folders(config: Config) -> dict[str, str | None]:
+    """Why each cannot be read. Ollama's usual places need not exist."""
+    settings, reasons = StoreSettings.of(config), {}
+    named = (*settings.folders, *(settings.ollama_stores or ()))
+    for folder in (*named, *map(str, settings.foreign_stores())):
+        try:
+            os.scandir(folder).close()
+        except OSError as error:
+            if folder in named or isinstance(error, PermissionError):
+                reasons[folder] = error.strerror
+    return reasons
 
 
 def looks_like_path(reference: str) -> bool:
@@ -39,10 +50,12 @@ def looks_like_path(reference: str) -> bool:
     return is_rooted or reference.lower().endswith(".gguf")
 
 
-def _places(config: Config) -> list[Shelf | Folders]:
+def _places(config: Config) -> Iterator[Shelf | Folders]:
+    """One at a time, so that a request for a model in the store never waits for a scan of the folders."""
+    yield Shelf.own(config)
     settings = StoreSettings.of(config)
-    foreign = [Shelf(root, config.home) for root in settings.foreign_stores()]
-    return [Shelf.own(config), Folders(settings.folders, config.home), *foreign]
+    yield Folders(settings.folders, config.home)
+    yield from (Shelf(root, config.home) for root in settings.foreign_stores())
 
 
 def _at_path(config: Config, reference: str) -> Model:
@@ -53,14 +66,6 @@ def _at_path(config: Config, reference: str) -> Model:
             "Name a GGUF file in it, or import it with `moorage create` and a FROM line.",
         )
     return describe(str(path), shards_of(path), home=config.home)
-
-
-def _check_readable(folder: str, *, expected: bool) -> None:
-    try:
-        os.scandir(folder).close()
-    except OSError as error:
-        if expected or isinstance(error, PermissionError):
-            _warn_once(folder, error.strerror)
 
 
 @cache

@@ -147,7 +147,9 @@ class _Reader:
     def _path(self, value: str) -> Path:
         """A Modelfile that was written on Windows works elsewhere."""
         spelt = os.path.expanduser(value.replace("\\", os.sep).replace("\0", "?"))  # noqa: PTH111
-        return self._folder / spelt
+        path = self._folder / spelt
+        # The model must not depend on a folder that the path only passes through, such as the Modelfile's.
+        return Path(os.path.realpath(path.parent), path.name) if ".." in path.parts else path
 
     def _note_repeat(self, instruction: Instruction) -> None:
         line, word, key, _ = instruction

@@ -20,9 +20,8 @@ async def upload_blob(host: Host, request: Request) -> Response:
     store, digest = Store(host.config), _digest(request)
     try:
         if store.holds(digest):
-            async for (
-                _
-            ) in request.stream():  # an answer that comes early reaches most clients as a broken pipe
+            # An answer that comes early reaches most clients as a broken pipe.
+            async for _ in request.stream():
                 pass
             return Response(status_code=200)
         async with store.workspace() as work:

@@ -63,14 +63,12 @@ async def _fetch(client: Client, url: str, partial: Partial, piece: Piece) -> No
     is_whole = wanted == partial.size
     headers = {} if is_whole else {"Range": f"bytes={piece.reached}-{piece.end - 1}"}
     held = bytearray()
+    batch = min(client.settings.rate_limit // 8 or MIB, MIB)  # a slow download must still show progress
     async with client.open(url, headers) as response:
         if not is_whole and (
             response.status_code != 206 or not check_range(response, piece.reached, partial.size)
         ):
             raise _RangeIgnoredError
-        batch = min(
-            client.settings.rate_limit // 8 or MIB, MIB
-        )  # so that a slow download still shows progress
         try:
             async for chunk in client.chunks(response):
                 if piece.reached + len(held) + len(chunk) > piece.end:

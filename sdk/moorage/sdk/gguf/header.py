@@ -102,9 +102,12 @@ def read_header(path: str | Path) -> Header:
 
 
 def unreadable(path: str | Path, error: OSError) -> NotFoundError:
+    """The detail `is_file` tells it from a model that has only to be pulled."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return NotFoundError(f"There is no file {path}.", "Check the path, or put it back if it was moved.")
-    return NotFoundError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.")
+        cause, remedy = f"There is no file {path}.", "Check the path, or put it back if it was moved."
+    else:
+        cause, remedy = f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+    return NotFoundError(cause, remedy, is_file=True)
 
 
 def parse_header(stream: BinaryIO, size: int, name: str) -> Header:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from moorage.sdk import Capability, Model, ModelDetails, MoorageError, Problem
+from moorage.sdk import Capability, Model, ModelDetails, MoorageError, NotFoundError, Problem
 from moorage.sdk.gguf.header import DamagedError
 from moorage.sdk.gguf.summary import Summary, summarize, template_capabilities
 
@@ -27,6 +27,9 @@ def describe(
     model, or lacks its fellow shards. `home` is as for `summarize`.
     """
     everything = [*files, projector] if projector else list(files)
+    for path in everything:
+        if (shown := _as_text(str(path))) != str(path):  # it could be told to no child and no client
+            raise NotFoundError(f"The path {shown} is not valid UTF-8.", "Rename the file or its folder.")
     summaries = [summarize(path, home) for path in everything]
     shards = summaries[: len(files)]
     _check_whole(files, shards)
@@ -59,13 +62,18 @@ def unusable(name: str, path: Path, error: MoorageError) -> Model:
     code = "model_damaged" if isinstance(error, DamagedError) else "model_missing"
     return Model(
         name=name,
-        files=(str(path),),
+        files=(_as_text(str(path)),),
         digest=hashlib.sha256(os.fsencode(path)).hexdigest(),
         size_bytes=size,
         modified=datetime.fromtimestamp(modified, UTC),
         details=ModelDetails(format="gguf"),
-        problems=(Problem(code=code, message=error.cause, remedy=error.remedy),),
+        problems=(Problem(code=code, message=_as_text(error.cause), remedy=error.remedy),),
     )
+
+
+def _as_text(text: str) -> str:
+    """With `?` for each byte of a file's name that is no character."""
+    return text.encode(errors="replace").decode()
 
 
 def _check_whole(files: Sequence[Path], shards: Sequence[Summary]) -> None:

@@ -12,6 +12,11 @@ _HOST_ALIASES = {"huggingface.co": HUB_HOST, "www.huggingface.co": HUB_HOST, "ol
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}(?::[0-9]{1,5})?"
 _NAME = re.compile(rf"(?:(?:(?:https?://)?({_HOST})/)?({_PART})/)?({_PART})(?::({_PART}))?")
+_HUB_PAGE = re.compile(
+    rf"(?:https?://)?(?i:hf\.co|(?:www\.)?huggingface\.co)/({_PART})/({_PART})"
+    rf"(?:/|/tree/main/?|/(?:blob|resolve)/main/(?:{_PART}/)*({_PART})\.gguf)?(?:[?#].*)?"
+)
+"""A repository's address, or that of a GGUF in it, as copied from a browser."""
 
 
 class Name(NamedTuple):
@@ -22,6 +27,8 @@ class Name(NamedTuple):
 
     @classmethod
     def parse(cls, reference: str) -> "Name | None":
+        if page := _HUB_PAGE.fullmatch(reference.strip()):
+            return cls(HUB_HOST, page[1], page[2], page[3] or DEFAULT_TAG)
         match = _NAME.fullmatch(reference.strip())
         if match is None:
             return None

@@ -34,14 +34,19 @@ def save(work: Workspace, name: Name, model: Model, origin: str = "") -> None:
 
 def _file_layer(work: Workspace, kind: str, path: Path) -> Layer:
     media_type, size = LAYER_PREFIX + kind, path.stat().st_size
-    digest = path.name.replace("-", ":")
-    if path.parent.name != "blobs" or not DIGEST.fullmatch(digest):
+    # A link to a blob counts as that blob, which could otherwise be freed from under it.
+    if (digest := _blob_digest(path) or _blob_digest(path.resolve())) is None:
         fingerprint = summarize(path, work.store.home).fingerprint
         return Layer(media_type=media_type, digest=f"sha256:{fingerprint}", size=size, path=str(path))
     work.keep(digest)
     if not work.store.holds(digest, size):
         work.link_in(path, digest)
     return Layer(media_type=media_type, digest=digest, size=size)
+
+
+def _blob_digest(path: Path) -> str | None:
+    digest = path.name.replace("-", ":")
+    return digest if path.parent.name == "blobs" and DIGEST.fullmatch(digest) else None
 
 
 def _text_layer(work: Workspace, media_type: str, data: bytes) -> Layer:

@@ -62,9 +62,9 @@ class Shelf:
         return self._model(*entry) if entry else None
 
     def _model(self, name: Name, path: str) -> Model | None:
-        if (stamp := _stamp(path)) is None:
+        if (stamp := stamp_if_there(path)) is None:
             return None  # removed just now
-        parts = tuple(map(_stamp, _parts(path, stamp, self.blobs)))
+        parts = tuple(map(stamp_if_there, _parts(path, stamp, self.blobs)))
         return _load(str(name), path, (stamp, *parts), self.blobs, self.home)
 
 
@@ -98,7 +98,7 @@ def _load(name: str, path: str, stamps: tuple[Stamp | None, ...], blobs: Path, h
     return structs.replace(model, digest=digest, modified=datetime.fromtimestamp(modified, UTC))
 
 
-def _stamp(path: str) -> Stamp | None:
+def stamp_if_there(path: str | Path) -> Stamp | None:
     try:
         return stamp_of(path)
     except (OSError, ValueError):
@@ -109,19 +109,28 @@ def _walk(folder: str, wanted: tuple[str | None, ...]) -> Iterator[str]:
     """The files `len(wanted)` levels down. At each level, None takes every entry."""
     try:
         with os.scandir(folder) as scan:
-            only = wanted[0] and wanted[0].lower()
-            entries = sorted((e for e in scan if not only or e.name.lower() == only), key=lambda e: e.name)
+            entries = [entry for entry in scan if not wanted[0] or entry.name.lower() == wanted[0].lower()]
     except OSError:
         return
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: entry.name):
         if len(wanted) > 1:
             yield from _walk(entry.path, wanted[1:])
-        elif entry.is_file():
+        elif _is_file(entry):
             yield entry.path
 
 
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError:  # a link that loops, or that leads where this user may not look
+        return False
+
+
 def _named(paths: Iterator[str]) -> Iterator[tuple[Name, str]]:
-    for path in paths:
-        host, owner, model, tag = path.rsplit(os.sep, 4)[1:]
-        if name := Name.parse(f"{canonical_host(host)}/{owner}/{model}:{tag}"):
-            yield name, path
+    return ((name, path) for path in paths if (name := _name_at(path)))
+
+
+@lru_cache(maxsize=4096)
+def _name_at(path: str) -> Name | None:
+    host, owner, model, tag = path.rsplit(os.sep, 4)[1:]
+    return Name.parse(f"{canonical_host(host)}/{owner}/{model}:{tag}")

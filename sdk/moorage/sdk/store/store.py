@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from moorage.sdk import Config, MoorageError, format_bytes
+from moorage.sdk import Config, MoorageError, format_bytes, log
 from moorage.sdk.files import move_durably, write_atomically
 from moorage.sdk.store.manifest import DIGEST, Manifest, blob_name, digest_of
 from moorage.sdk.store.names import Name
@@ -103,8 +103,11 @@ class Store(Shelf):
 
     def _collect(self, unwanted: set[str]) -> None:
         self._clear_dead_work()
-        used = {marker.name for marker in self._work.glob("*/kept/*")}
-        used.update(*(_mentioned(path) for _, path in self.entries()))
+        try:
+            used = self._in_use()
+        except OSError as error:  # what cannot be read may need any of the blobs
+            log.warning("store_not_swept", file=error.filename, reason=error.strerror)
+            return
         expiry = time.time() - KEEP_LEFTOVERS_SECONDS
         for path in (*self.blobs.glob("sha256-*"), *self.partial.glob("sha256-*")):
             if path.stem not in used:
@@ -112,6 +115,11 @@ class Store(Shelf):
                 with contextlib.suppress(OSError):
                     if path.stem in unwanted or path.lstat().st_mtime < expiry:
                         path.unlink()
+
+    def _in_use(self) -> set[str]:
+        """Unlike a listing, this passes over nothing that is misnamed or unreadable."""
+        used = {path.name for path in _files_under(self._work) if path.parent.name == "kept"}
+        return used.union(*(_mentioned(str(path)) for path in _files_under(self.manifests)))
 
     def _clear_dead_work(self) -> None:
         for folder in self._work.glob("*/"):
@@ -185,6 +193,15 @@ class Workspace:
 def file_lock(path: Path) -> BaseFileLock:
     """A lock that ends with its process, and that any thread may release."""
     return FileLock(path, thread_local=False)
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Hidden files are left out: they are a killed writer's, or a file manager's."""
+    for path in folder.iterdir():
+        if path.is_dir():
+            yield from _files_under(path)
+        elif not path.name.startswith("."):
+            yield path
 
 
 def _mentioned(manifest_path: str) -> set[str]:
