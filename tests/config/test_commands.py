@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 
 from moorage.sdk.testing import run_cli
+from tests.library.samples import write_gguf
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -39,6 +40,15 @@ def test_a_missing_model_is_a_fault_unless_it_can_wait_to_be_pulled(tmp_path):
         ("model_missing", "fault"),
         ("model_missing", "fault"),
     ]
+
+
+def test_a_mistyped_file_is_a_fault_that_names_its_model(tmp_path):
+    here = json.dumps(str(write_gguf(tmp_path / "here.gguf")))
+    config = f"[models]\na.source = 'models/typo.gguf'\nb = {{ source = {here}, projector = 'typo.gguf' }}"
+    checked = run_cli("config", "check", home=tmp_path, config=config)
+    assert checked.returncode == 1
+    for name in "ab":
+        assert f"fault model_missing: [models.{name}]: There is no file" in checked.stdout
 
 
 def test_the_schema_is_a_json_schema(tmp_path):

@@ -180,6 +180,7 @@ def test_the_command_draws_a_bar_for_each_device_and_passes_errors_on(machine):
     server = machine(SMALL)
     shown = server.cli("plan", "strict")
     assert shown.returncode == 1
+    assert "Asking the server at" in shown.stderr
     assert shown.stdout.startswith("strict does not fit: 26 of 33 layers on GPUs, context 32,768\n")
     title, bar, legend = shown.stdout.split("\n\n")[1].splitlines()
     assert title == "cuda:0  Small, 8.0 GiB, backend cuda: 26 layers"

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Literal, cast
 import msgspec
 from msgspec import Struct
 
+from moorage.core.config.document import name_key
 from moorage.core.config.loading import default_path
 from moorage.core.errors import MoorageError, NotFoundError, Problem
 from moorage.core.registry import describe
 from moorage.core.types.extensions import Command, Invocation
 from moorage.core.types.hardware import has_fault
 from moorage.core.types.placement import Placement, Plan
-from moorage.core.types.settings import Config
+from moorage.core.types.settings import Config, ModelSettings
 from moorage.core.types.status import Status
 from moorage.core.types.units import format_bytes
 
@@ -77,15 +78,22 @@ def _unreadable_secrets(config: Config) -> Iterator[Problem]:
 
 
 async def _look_for(name: str, host: "Service", invocation: Invocation) -> list[Problem]:
-    settings = host.config.models[name]
+    settings, table = host.config.models[name], f"[{name_key(('models', name))}]"
     try:
         model = await host.resolve(name, invocation.caller)
     except MoorageError as error:
-        is_path = os.path.isabs(settings.source or "")  # noqa: PTH117
+        is_path = error.details.get("is_file") or os.path.isabs(settings.source or "")  # noqa: PTH117
         can_wait = isinstance(error, NotFoundError) and not is_path and not settings.preload  # to be pulled
         severity: Literal["fault", "notice"] = "notice" if can_wait else "fault"
-        return [Problem(code="model_missing", message=error.cause, remedy=error.remedy, severity=severity)]
-    return list(model.problems)
+        message = f"{table}: {error.cause}"
+        return [Problem(code="model_missing", message=message, remedy=error.remedy, severity=severity)]
+    return [*model.problems, *_missing_projector(table, settings)]
+
+
+def _missing_projector(table: str, settings: ModelSettings) -> Iterator[Problem]:
+    if settings.projector and settings.vision and not os.access(settings.projector, os.F_OK):
+        message = f"{table}: There is no file {settings.projector}."
+        yield Problem(code="model_missing", message=message, remedy="Correct `projector`.")
 
 
 async def _held_by_server(invocation: Invocation) -> tuple[Counter[str], list[Problem]]:

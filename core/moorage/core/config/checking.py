@@ -75,9 +75,8 @@ class Checker:
         return {name: self._value(table[name], fields[name].type, (*key, name)) for name in known}
 
     def _union(self, value: object, kind: types.UnionType, key: Key) -> object:
-        members = [
-            member for member in kind.types if not isinstance(member, types.NoneType)
-        ]  # TOML has no null
+        # TOML has no null.
+        members = [member for member in kind.types if not isinstance(member, types.NoneType)]
         chosen = next((member for member in members if _is_natural(value, member)), members[0])
         return self._convert(value, chosen, key)
 
@@ -171,9 +170,7 @@ def _within(number: float, kind: types.IntType | types.FloatType) -> bool:
         and (kind.gt is None or number > kind.gt)
         and (kind.le is None or number <= kind.le)
         and (kind.lt is None or number < kind.lt)
-        and not (
-            isinstance(number, int) and abs(number) > 2**63
-        )  # as TOML has it, and as children can be told
+        and (isinstance(number, float) or -(2**63) <= number < 2**63)  # as TOML has it
     )
 
 

@@ -1,6 +1,7 @@
 """`moorage plan`."""
 
 import os
+import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -72,6 +73,7 @@ async def _ask_server(invocation: Invocation, wishes: dict[str, Any]) -> tuple[A
     async with invocation.server() as client:
         if client is None:
             return None
+        print(f"Asking the server at {client.base_url}, with the config that it has loaded", file=sys.stderr)
         body = {"model": model} | {name: value for name, value in wishes.items() if value is not None}
         answer = msgspec.convert(_read(await client.post("/moorage/plan", json=body)), Answer)
         return answer, msgspec.convert(_read(await client.get("/moorage/devices")), Inventory)
