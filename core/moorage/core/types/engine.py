@@ -148,7 +148,7 @@ class Engine(ABC):
     """One backend, opened in this process."""
 
     weight_types: Sequence[str] = ("f32",)
-    """The forms of weights that `multiply` takes. Core allows more error for any but `f32`."""
+    """The forms of weights that `multiply` takes. Core allows more error below eight bits."""
 
     @abstractmethod
     def devices(self) -> Sequence[EngineDevice]:

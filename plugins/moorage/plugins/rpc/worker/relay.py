@@ -30,6 +30,7 @@ _SET_TENSOR_PREFIX = _TENSOR_BYTES + 1 + 8  # then a flag and an offset, then th
 _HASH_REQUEST = struct.Struct(f"<{_TENSOR_BYTES + 8}xQ")  # then an offset, then the hash
 _PARTING_SECONDS = 10
 _STALL_SECONDS = 600
+_MID_REQUEST_SECONDS = 60
 
 
 async def relay(client: Stream, child: Stream, tray: Tray) -> bool:
@@ -72,16 +73,22 @@ async def _pass_requests(client: StreamReader, child: StreamWriter, tray: Tray) 
 
 
 async def _pass_request(command: bytes, client: StreamReader, child: StreamWriter, tray: Tray) -> None:
-    header = await client.readexactly(_LENGTH.size)
+    header = await _read(client, _LENGTH.size)
     (length,) = _LENGTH.unpack(header)
-    start = await client.readexactly(min(length, MIB))
+    start = await _read(client, min(length, MIB))
     if command[0] == Request.SET_TENSOR_HASH and length == _HASH_REQUEST.size:
         tray.asked_for(*_HASH_REQUEST.unpack(start))
     elif command[0] == Request.SET_TENSOR:
         tray.sending(length - _SET_TENSOR_PREFIX)
     await _send(child, command + header + start)
     for done in range(len(start), length, MIB):
-        await _send(child, await client.readexactly(min(length - done, MIB)))
+        await _send(child, await _read(client, min(length - done, MIB)))
+
+
+async def _read(client: StreamReader, size: int) -> bytes:
+    """A client may idle between requests for as long as its model is loaded, but not inside one."""
+    async with asyncio.timeout(_MID_REQUEST_SECONDS):
+        return await client.readexactly(size)
 
 
 async def _send(child: StreamWriter, data: bytes) -> None:

@@ -52,7 +52,7 @@ class Rig:
     def config(self) -> str:
         """The tables that point Moorage at this machine, as TOML."""
         paths, root = json.dumps([str(self.backends)]), json.dumps(str(self.root))
-        return f"[backends]\npaths = {paths}\n\n[plugins.rocm]\nroot = {root}\n"
+        return f"[backends]\npaths = {paths}\n[plugins.cuda]\nroot = {root}\n[plugins.rocm]\nroot = {root}\n"
 
     def plug(
         self, *cards: Card, driver: str = "12.4", nvml: bool = True, weightless: bool = False
