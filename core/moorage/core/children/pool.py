@@ -41,11 +41,11 @@ class Children:
         """A child for the caller to keep and close: the spare, if there is one."""
         spare, self._spare = self._spare, None
         if spare is None:
-            return await Child.spawn(self.config)
+            return await Child.spawn(self.config, spare=True)
         self.keep_spare(after=_RESTOCK_SECONDS)
         if not spare.alive:
             spare.kill()
-            return await Child.spawn(self.config)
+            return await Child.spawn(self.config, spare=True)
         spare.config = self.config
         return spare
 

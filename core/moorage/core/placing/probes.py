@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from moorage.core.children.pool import Children
 from moorage.core.children.process import Child
 from moorage.core.errors import BackendError, ChildCrashedError, ChildTimeoutError, MoorageError
+from moorage.core.inventory.machine import Machine
 from moorage.core.inventory.matching import environment_for
 from moorage.core.placing.candidates import Candidate
 from moorage.core.placing.probe import Answer, Question, plan_model
@@ -60,8 +61,12 @@ class PlanCache:
 
 
 class Probes:
-    def __init__(self, children: Children, cache: PlanCache, inventory: Inventory) -> None:
-        self.inventory = inventory
+    inventory: Inventory
+    """Read on entering, while the first child starts."""
+
+    def __init__(self, children: Children, cache: PlanCache, machine: Machine) -> None:
+        self._machine = machine
+        self._unused: list[Child] = []
         self.suspects: dict[str, MoorageError] = {}
         """Backends that failed while planning, which are not asked again."""
         self._children = children
@@ -69,10 +74,16 @@ class Probes:
         self._open: dict[str, tuple[Child, dict[str, str]]] = {}
 
     async def __aenter__(self) -> "Probes":
+        self._unused.append(await self._children.take())
+        try:
+            self.inventory = await self._machine.refresh()
+        except BaseException:
+            await self._unused.pop().close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._close()
+        await asyncio.gather(self._close(), *(child.close() for child in self._unused))
 
     async def ask(self, candidate: Candidate, wish: Wish, budgets: Mapping[str, int]) -> Answer | None:
         """None if the backend cannot serve the model at all."""
@@ -87,7 +98,7 @@ class Probes:
             return answer
         if backend.name not in self._open:
             environment = environment_for(candidate.devices, self.inventory.devices)
-            self._open[backend.name] = await self._children.take(), environment
+            self._open[backend.name] = await self._take(), environment
         child, environment = self._open[backend.name]
         seconds = _TIMEOUTS * child.config.backends.probe_timeout
         try:
@@ -108,10 +119,13 @@ class Probes:
         child, shown = self._open.get(order.backend.name, (None, None))
         if child is None or shown != environment:
             await self._close()
-            return await self._children.take(), environment
+            return await self._take(), environment
         await self._close(keep=child)
         self._open.clear()
         return child, environment
+
+    async def _take(self) -> Child:
+        return self._unused.pop() if self._unused else await self._children.take()
 
     async def _close(self, keep: Child | None = None) -> None:
         await asyncio.gather(*(child.close() for child, _ in self._open.values() if child is not keep))

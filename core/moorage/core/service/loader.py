@@ -49,8 +49,7 @@ class Loader:
 
     async def plan(self, wish: Wish, evictable: Mapping[str, Sizes], held: Sizes) -> Plan:
         """A plan with `held` taken off free memory; a negative size adds to it."""
-        inventory = await self._machine.refresh()
-        async with Probes(self._children, self._plans, inventory) as probes:
+        async with Probes(self._children, self._plans, self._machine) as probes:
             return (await self._choose(probes, wish, held, evictable)).plan
 
     async def load(self, model: Model, wish: Wish, neighbours: Neighbours) -> Berth:
@@ -59,27 +58,25 @@ class Loader:
         setbacks: list[Warned] = []
         doubted: tuple[object, MoorageError] | None = None
         while True:
-            async with self.memory:
-                inventory = await self._machine.refresh()
-                if doubted and doubted[0] == _verdicts(inventory):
+            async with self.memory, Probes(self._children, self._plans, self._machine) as probes:
+                if doubted and doubted[0] == _verdicts(probes.inventory):
                     raise doubted[1]  # the backend passed again, so the fault lies with the model
-                async with Probes(self._children, self._plans, inventory) as probes:
-                    choice = await self._choose(probes, wish, margin, neighbours.evictable())
-                    if not choice.plan.fits:
-                        raise refusal(model, choice.plan.placement.reasons)
-                    victims = choice.victims or neighbours.surplus()
-                    try:
-                        if not victims:
-                            return await self._start(probes, model, wish, choice, setbacks)
-                    except (OutOfMemoryError, *BACKEND_FAILURES) as error:
-                        setbacks.append(_setback(model, choice, error))
-                        if len(setbacks) > _RETRIES:
-                            raise
-                        if isinstance(error, OutOfMemoryError):
-                            margin.update(_margin(choice.plan.placement, len(setbacks)))
-                        else:
-                            self._machine.distrust(choice.plan.backend)
-                            doubted = _verdicts(inventory), error
+                choice = await self._choose(probes, wish, margin, neighbours.evictable())
+                if not choice.plan.fits:
+                    raise refusal(model, choice.plan.placement.reasons)
+                victims = choice.victims or neighbours.surplus()
+                try:
+                    if not victims:
+                        return await self._start(probes, model, wish, choice, setbacks)
+                except (OutOfMemoryError, *BACKEND_FAILURES) as error:
+                    setbacks.append(_setback(model, choice, error))
+                    if len(setbacks) > _RETRIES:
+                        raise
+                    if isinstance(error, OutOfMemoryError):
+                        margin.update(_margin(choice.plan.placement, len(setbacks)))
+                    else:
+                        self._machine.distrust(choice.plan.backend)
+                        doubted = _verdicts(probes.inventory), error
             await neighbours.evict(victims, model.name)
 
     async def _choose(

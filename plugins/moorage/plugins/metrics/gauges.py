@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from moorage.sdk import Host, Placement
+
+_Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
 
 class Gauges(Collector):
@@ -57,9 +60,7 @@ def _is_partly_on_cpu(placement: Placement) -> bool:
     return placement.gpu_layers < placement.layers or placement.cpu_experts > 0
 
 
-def _gauge(
-    name: str, meaning: str, values: Mapping[tuple[str, ...], float], *labels: str
-) -> GaugeMetricFamily:
+def _gauge(name: str, meaning: str, values: Mapping[_Labels, float], *labels: str) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"moorage_{name}", meaning, labels=labels)
     for labelled, value in values.items():
         family.add_metric(labelled, value)
