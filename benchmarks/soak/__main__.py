@@ -107,11 +107,11 @@ class Soak:
 
 
 def at_rest(server: LiveServer) -> dict[str, int]:
-    """With every model unloaded, and the spare child back."""
+    """With every model unloaded, the spare child back, and idle connections timed out."""
     for model in _MODELS:
         server.http.post("/moorage/unload", json={"model": model})
     wait_until(lambda: not server.http.get("/api/ps").json()["models"])
-    time.sleep(5)
+    time.sleep(15)
     process = psutil.Process(server.process.pid)
     return {
         "memory": process.memory_info().rss,

@@ -15,6 +15,8 @@ from moorage.core.types.settings import Config
 _BACKLOG = 1024
 _LAST_WRITES_SECONDS = 2  # after draining, only the terminal events are left to send
 _LONGEST_TIMEOUT_SECONDS = 86400
+_IDLE_SECONDS = 10
+"""Short, because Hypercorn holds a connection's descriptor this long even after the client has closed it."""
 
 
 def listen(address: str, slow_client: float) -> socket.socket:
@@ -40,7 +42,7 @@ def hypercorn_config(config: Config, listener: socket.socket) -> hypercorn.Confi
     settings.bind = [f"fd://{listener.detach()}"]
     settings.backlog = _BACKLOG
     settings.include_server_header = False
-    settings.keep_alive_timeout = min(config.limits.slow_client, _LONGEST_TIMEOUT_SECONDS)
+    settings.keep_alive_timeout = min(config.limits.slow_client, _IDLE_SECONDS)
     settings.graceful_timeout = _LAST_WRITES_SECONDS
     settings.errorlog = logging.Logger("hypercorn", logging.WARNING)
     settings.errorlog.addHandler(_Forward())
