@@ -148,6 +148,11 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, MoorageError) else f"{type(error).__name__}: {error}"
 
 
+def unexpected(error: BaseException, **details: int | str) -> MoorageError:
+    """What a user is told of an exception that was not meant for them. Its traceback must reach the log."""
+    return MoorageError(describe(error), "The server's log has the traceback.", **details)
+
+
 @cache  # each look at a distribution's name parses its whole README again
 def _owner(distribution: Distribution | None) -> tuple[str, str]:
     return (distribution.name, distribution.version) if distribution else ("", "")

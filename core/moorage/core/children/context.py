@@ -5,7 +5,7 @@ import traceback
 from moorage.core.children.link import Link
 from moorage.core.children.wire import Reported
 from moorage.core.errors import BackendError, Failed, MoorageError
-from moorage.core.registry import Registry, describe
+from moorage.core.registry import Registry, unexpected
 from moorage.core.types.engine import Engine
 from moorage.core.types.hardware import Backend
 from moorage.core.types.models import Progress
@@ -46,4 +46,4 @@ def failure(error: Exception) -> Failed:
     if isinstance(error, MoorageError):
         return error.event()
     trace = "".join(traceback.format_exception(error))
-    return MoorageError(describe(error), "The server's log has the traceback.", traceback=trace).event()
+    return unexpected(error, traceback=trace).event()

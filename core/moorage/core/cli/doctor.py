@@ -24,11 +24,8 @@ class _Health(Struct):
 
 async def _doctor(invocation: Invocation) -> int:
     async with invocation.host() as host:
-        inventory = await host.inventory()
-        known = inventory.all_problems()
-        others = [problem for problem in host.status().problems if problem not in known]
-    others += await _seen_only_by_server(invocation, [*known, *others])
-    inventory = structs.replace(inventory, problems=(*inventory.problems, *others))
+        inventory = (await host.inventory()).including(host.status().problems)
+    inventory = inventory.including(await _seen_only_by_server(invocation, inventory.all_problems()))
     if invocation.args.json:
         print(msgspec.json.format(msgspec.json.encode(inventory).decode()))
     else:

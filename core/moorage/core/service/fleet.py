@@ -13,7 +13,7 @@ from moorage.core.inventory.machine import Machine
 from moorage.core.logs import log, request_id
 from moorage.core.placing.choice import Sizes
 from moorage.core.placing.probes import BACKEND_FAILURES, Wish
-from moorage.core.registry import describe
+from moorage.core.registry import unexpected
 from moorage.core.scheduler import EVICTED, Abandon, Expire, Grant, Load, Scheduler, Ticket, Unload
 from moorage.core.service.backoff import Backoff
 from moorage.core.service.berth import Berth
@@ -212,7 +212,7 @@ class Fleet:
         model = claim.resolved
         if not isinstance(error, MoorageError):
             log.error("load_raised", model=model.name, exc_info=error)
-            error = MoorageError(describe(error), "The server's log has the traceback.")
+            error = unexpected(error)
         log.error("load_failed", model=model.name, error=str(error), **error.details)
         if isinstance(error, BACKEND_FAILURES):
             self.backoff.crashed(model, error, time.monotonic())

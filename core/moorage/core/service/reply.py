@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from moorage.core.errors import Failed, MoorageError, UnavailableError
 from moorage.core.logs import log
-from moorage.core.registry import describe
+from moorage.core.registry import unexpected
 from moorage.core.types.events import Event, Finished, Heartbeat
 
 HEARTBEAT_SECONDS = 10.0
@@ -68,4 +68,4 @@ def _terminal(task: asyncio.Future[Finished]) -> Finished | Failed:
     if isinstance(error, MoorageError):
         return error.event()
     log.error("request_raised", exc_info=error)
-    return MoorageError(describe(error), "The server's log has the traceback.").event()
+    return unexpected(error).event()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage.core.errors import Problem
 
@@ -107,6 +107,11 @@ class Inventory(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     backends: tuple[Backend, ...] = ()
     problems: tuple[Problem, ...] = ()
+
+    def including(self, problems: Iterable[Problem]) -> "Inventory":
+        """This inventory, with those of `problems` that it does not hold already."""
+        known = self.all_problems()
+        return structs.replace(self, problems=(*self.problems, *(p for p in problems if p not in known)))
 
     def all_problems(self) -> list[Problem]:
         holders: list[Inventory | Device | Backend] = [self, *self.devices, *self.backends]

@@ -80,9 +80,7 @@ class ControlApi:
 
     async def _devices(self, _: Request) -> Response:
         inventory = await self._host.inventory()
-        known = inventory.all_problems()
-        others = [problem for problem in self._host.status().problems if problem not in known]
-        return json_response(structs.replace(inventory, problems=(*inventory.problems, *others)))
+        return json_response(inventory.including(self._host.status().problems))
 
     async def _status(self, request: Request) -> Response:
         return json_response(self._host.status().visible_to(caller_of(request)))
