@@ -3,7 +3,10 @@
 import json
 import socket
 import ssl
+import time
+from contextlib import suppress
 
+import h2.connection
 import httpx
 import pytest
 import trustme
@@ -170,19 +173,53 @@ def test_a_client_that_stops_sending_is_dropped(server):
         assert b"200" not in in_headers.makefile("rb").read()
 
 
+def is_cut(connection, chatter):
+    """Whatever a client sends also holds off the kernel's own timeout."""
+    try:
+        connection.send(chatter)
+    except ConnectionError:
+        return True
+
+
 def test_a_client_that_stops_reading_stalls_nobody_and_is_dropped(server):
     with connect(server) as deaf:
         deaf.sendall(post(json.dumps(talk.body("toy", "flood"))))
         assert deaf.recv(12) == b"HTTP/1.1 200"
         assert talk.text_of(talk.chat(server, "toy", "next", headers=ANN)) == "next"
+        assert wait_until(lambda: is_cut(deaf, b"\r\n"))
 
-        def dropped():
-            try:
-                deaf.send(b"\r\n")
-            except ConnectionError:
-                return True
 
-        assert wait_until(dropped)
+def test_an_http2_client_that_keeps_its_window_shut_is_dropped(server):
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    head = {":method": "POST", ":path": "/moorage/chat", ":scheme": "http", ":authority": "localhost"}
+    client.send_headers(1, list((head | ANN).items()))
+    client.send_data(1, json.dumps(talk.body("toy", "flood")).encode(), end_stream=True)
+    with connect(server) as deaf:
+        deaf.sendall(client.data_to_send())
+        received = 0
+        while received < 2**15:
+            received += len(deaf.recv(2**15))
+        client.increment_flow_control_window(1)  # Of the connection; the stream's own stays shut.
+        nudge = client.data_to_send()
+
+        def drained_and_cut():
+            with suppress(BlockingIOError, ConnectionError):
+                deaf.recv(2**20)
+            return is_cut(deaf, nudge)
+
+        deaf.setblocking(False)
+        assert wait_until(drained_and_cut)
+
+
+@pytest.mark.slow
+def test_a_client_that_reads_slowly_gets_the_whole_reply(server):
+    with server.http.stream("POST", "/moorage/chat", json=talk.body("toy", "flood"), headers=ANN) as reply:
+        for number, line in enumerate(reply.iter_lines()):
+            last = line
+            if number % 64 == 0:  # In all, twice as long as `slow_client`.
+                time.sleep(0.5)
+    assert json.loads(last)["type"] == "finished"
 
 
 def test_tls_and_http2(serve, tmp_path):

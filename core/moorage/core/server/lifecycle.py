@@ -5,14 +5,13 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from hypercorn.asyncio import serve as serve_http
-
 from moorage.core import VERSION
 from moorage.core.config.address import format_address
 from moorage.core.config.loading import Startup, reload
 from moorage.core.errors import MoorageError, Problem
 from moorage.core.logs import log, set_log_level
 from moorage.core.server.app import Application
+from moorage.core.server.connections import serving
 from moorage.core.server.keys import Keyring
 from moorage.core.server.listener import hypercorn_config, listen
 from moorage.core.server.origins import is_loopback
@@ -25,15 +24,17 @@ _FIXED_KEYS = ("listen", "tls_certificate", "tls_key", "spare_child")
 async def run_server(startup: Startup, address: str) -> None:
     config = startup.config
     set_log_level(config.server.log_level)
-    with listen(address, config.limits.slow_client) as listener:
+    with listen(address) as listener:
         host, port = listener.getsockname()[:2]
         async with Service(startup) as service:
             lifecycle = _Lifecycle(service, host)
-            http = hypercorn_config(config, listener)
+            http = hypercorn_config(config)
             url = f"{'https' if http.ssl_enabled else 'http'}://{format_address(host, port)}"
-            lifecycle.start()
-            log.info("listening", url=url, version=VERSION, config=config.path)
-            await serve_http(lifecycle.application.asgi, http, shutdown_trigger=lifecycle.stopped)  # type: ignore[arg-type]
+            app = lifecycle.application.asgi
+            async with serving(app, listener, http, lambda: service.config.limits.slow_client):
+                lifecycle.start()
+                log.info("listening", url=url, version=VERSION, config=config.path)
+                await lifecycle.stopped()
     log.info("stopped")
 
 
@@ -127,7 +128,6 @@ def _exposure(host: str) -> Problem:
 
 def _needing_restart(first: Config, config: Config) -> list[Problem]:
     changed = [key for key in _FIXED_KEYS if getattr(first.server, key) != getattr(config.server, key)]
-    changed += ["slow_client"] if first.limits.slow_client != config.limits.slow_client else []
     return [
         Problem(
             code="restart_needed",

@@ -13,13 +13,10 @@ from moorage.core.logs import log
 from moorage.core.types.settings import Config
 
 _BACKLOG = 1024
-_LAST_WRITES_SECONDS = 2  # after draining, only the terminal events are left to send
-_LONGEST_TIMEOUT_SECONDS = 86400
 _IDLE_SECONDS = 10
-"""Short, because Hypercorn holds a connection's descriptor this long even after the client has closed it."""
 
 
-def listen(address: str, slow_client: float) -> socket.socket:
+def listen(address: str) -> socket.socket:
     host, port = parse_listen(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -27,23 +24,17 @@ def listen(address: str, slow_client: float) -> socket.socket:
     except OSError as error:
         raise _cannot_listen(format_address(host, port), error) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # the kernel drops a client that has stopped reading
-        milliseconds = int(min(slow_client, _LONGEST_TIMEOUT_SECONDS) * 1000)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
 
 
-def hypercorn_config(config: Config, listener: socket.socket) -> hypercorn.Config:
-    """Hypercorn takes the socket over."""
+def hypercorn_config(config: Config) -> hypercorn.Config:
     settings = hypercorn.Config()
     settings.certfile, settings.keyfile = config.server.tls_certificate, config.server.tls_key
     if settings.ssl_enabled:
         _check_tls(settings)
-    settings.bind = [f"fd://{listener.detach()}"]
     settings.backlog = _BACKLOG
     settings.include_server_header = False
-    settings.keep_alive_timeout = min(config.limits.slow_client, _IDLE_SECONDS)
-    settings.graceful_timeout = _LAST_WRITES_SECONDS
+    settings.keep_alive_timeout = _IDLE_SECONDS
     settings.errorlog = logging.Logger("hypercorn", logging.WARNING)
     settings.errorlog.addHandler(_Forward())
     return settings
