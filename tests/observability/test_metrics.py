@@ -3,6 +3,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from moorage.sdk.testing import wait_until
 from tests.core import talk
 
 
@@ -19,10 +20,11 @@ def test_metrics_follow_what_the_server_did(serve, toy):
     server = serve(talk.LEAN + "max_loaded_models = 1\n" + talk.TOY_ONLY + models, toy.env)
     talk.chat(server, "a", "count 5")
     talk.chat(server, "invented-by-a-client", "a private matter")
-    with talk.streaming(server, "b", "endless") as events, talk.streaming(server, "b", "queued"):
-        talk.until(events, "text")
-        talk.wait_for_requests(server, 2)
-        value = scrape(server)
+    with talk.streaming(server, "b", "endless") as events:
+        talk.until(events, "text")  # It has the only slot.
+        with talk.streaming(server, "b", "queued"):
+            wait_until(lambda: scrape(server)("queue_depth"))
+            value = scrape(server)
     assert (
         value("requests_total", model="a", outcome="ok") == value("requests_total", outcome="not_found") == 1
     )
