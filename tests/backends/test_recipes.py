@@ -43,6 +43,13 @@ def test_cuda_is_built_as_machine_code_from_one_toolkit(cuda):
     assert recipe.definitions["CUDAToolkit_ROOT"] == str(cuda)
 
 
+def test_a_module_looks_for_the_toolkits_libraries_but_not_its_stub_of_the_driver(cuda):
+    libraries = cuda / "targets/x86_64-linux/lib"
+    (libraries / "stubs").mkdir(parents=True)
+    (cuda / "lib64").symlink_to(libraries)
+    assert make_recipe("cuda", ("8.6",), cuda).libraries == (libraries,)
+
+
 def test_a_toolkit_is_found_by_its_customary_variable(cuda, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(cuda))
     assert make_recipe("cuda", ("8.6",), None).definitions["CMAKE_CUDA_COMPILER"] == str(cuda / "bin/nvcc")

@@ -26,10 +26,7 @@ _COMMON = {
     "GGML_CPU": "OFF",
     "GGML_CCACHE": "OFF",
     "GGML_ALL_WARNINGS": "OFF",
-    # The module must find its toolkit's libraries, and any put beside it, but never the build folder's.
-    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-    "CMAKE_INSTALL_RPATH": "$ORIGIN",
-    "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",  # or the module would look for libraries in the build folder
     **{f"LLAMA_BUILD_{part}": "OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")},
 }
 
@@ -48,7 +45,10 @@ class Build:
     def __init__(self, recipe: Recipe, source: Path, cache: Path) -> None:
         self._recipe = recipe
         generator = ["-G", "Ninja"] if os.name == "posix" and shutil.which("ninja") else []
-        definitions = [f"-D{name}={value}" for name, value in (_COMMON | recipe.definitions).items()]
+        search_path = {"CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, recipe.libraries)])}
+        definitions = [
+            f"-D{key}={value}" for key, value in (_COMMON | search_path | recipe.definitions).items()
+        ]
         self._arguments = ["-S", str(source), *generator, *definitions]
         key = hashlib.sha256(repr((self._arguments, recipe.toolkit)).encode()).hexdigest()[:12]
         self.folder = cache / f"build-{recipe.kind}-{key}"

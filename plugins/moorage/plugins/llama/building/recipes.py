@@ -21,6 +21,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     architectures: tuple[str, ...] = ()
     toolkit: str = ""
     """Its name and version, for the record."""
+    libraries: tuple[Path, ...] = ()
+    """The folders in which the module is to look for the toolkit's libraries when it is loaded."""
 
 
 class Toolchain:
@@ -118,6 +120,7 @@ def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
         definitions=definitions,
         architectures=tuple(architectures),
         toolkit=f"CUDA {version}",
+        libraries=_libraries_beside(nvcc),
     )
 
 
@@ -151,6 +154,7 @@ def _rocm(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
         definitions=definitions,
         architectures=tuple(architectures),
         toolkit=f"HIP {version}",
+        libraries=_libraries_beside(hipconfig),
     )
 
 
@@ -166,12 +170,27 @@ def _vulkan(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     if glslc:
         version = _search(r"(\d+\.\d+)", glslc, "--version")
         definitions |= {"CMAKE_PREFIX_PATH": str(glslc.parent.parent), "Vulkan_GLSLC_EXECUTABLE": str(glslc)}
-    return Recipe(kind="vulkan", target="ggml-vulkan", definitions=definitions, toolkit=f"shaderc {version}")
+    return Recipe(
+        kind="vulkan",
+        target="ggml-vulkan",
+        definitions=definitions,
+        toolkit=f"shaderc {version}",
+        libraries=_libraries_beside(glslc),
+    )
 
 
 def _rpc(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     # RDMA would carry traffic around the worker's supervisor.
     return Recipe(kind="rpc", target="ggml-rpc", definitions={"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"})
+
+
+def _libraries_beside(program: Path | None) -> tuple[Path, ...]:
+    """Not every folder that the linker reads: CUDA's `lib/stubs` has a driver that must never be loaded."""
+    if program is None:
+        return ()
+    root = program.resolve().parent.parent
+    folders = (path for pattern in ("lib64", "lib", "targets/*/lib") for path in sorted(root.glob(pattern)))
+    return () if root == Path("/usr") else tuple(dict.fromkeys(folder.resolve() for folder in folders))
 
 
 def _search(pattern: str, program: Path, option: str) -> str:
