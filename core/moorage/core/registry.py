@@ -150,7 +150,7 @@ def describe(error: BaseException) -> str:
 
 def unexpected(error: BaseException, **details: int | str) -> MoorageError:
     """What a user is told of an exception that was not meant for them. Its traceback must reach the log."""
-    return MoorageError(describe(error), "The server's log has the traceback.", **details)
+    return MoorageError(describe(error), "The log, on standard error, has the traceback.", **details)
 
 
 @cache  # each look at a distribution's name parses its whole README again

@@ -44,7 +44,7 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     origins: tuple[str, ...] = ()
     """Further web origins whose pages may call the server. `*` is a wildcard."""
     pull_hosts: tuple[str, ...] = ("hf.co", "registry.ollama.ai")
-    """Where an HTTP client may have the server pull from."""
+    """Where an HTTP client may have the server pull from. An entry with no port allows each port."""
     strict_requests: bool = False
     """Refuse a request that would earn a warning about its fields."""
     default_context: Count | None = None

@@ -1,6 +1,5 @@
 """Ollama's environment variables, as config keys. Core checks the values, as it does the file's."""
 
-import ipaddress
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,20 +13,12 @@ def _address(text: str) -> str:
     """A host, a port, both, or a URL. As in Ollama, a scheme brings its own port."""
     scheme, _, rest = text.rpartition("://")
     place = rest.partition("/")[0]
-    if _is_ipv6(place):
+    if place.count(":") > 1 and not place.startswith("["):  # a bare IPv6 address
         place = f"[{place}]"
     host, colon, port = place.rpartition(":")
     if not colon or place.endswith("]"):
         host, port = place or "127.0.0.1", ""
     return f"{host or '0.0.0.0'}:{port or _PORTS.get(scheme, '11434')}"
-
-
-def _is_ipv6(text: str) -> bool:
-    try:
-        ipaddress.IPv6Address(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _count(text: str) -> int | str | None:
