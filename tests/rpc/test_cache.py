@@ -1,6 +1,7 @@
 """The worker's cache of weights. Writing a file into the tray is what ggml's server does."""
 
 import os
+import shutil
 
 import pytest
 
@@ -63,8 +64,42 @@ def test_beyond_the_limit_the_least_recently_used_goes(cache):
     assert [look_up(cache, content_hash) for content_hash in (1, 2, 3)] == [[b"abcd"], [], [b"efgh"]]
 
 
-def test_a_tray_left_by_a_killed_worker_is_cleared_but_not_one_in_use(cache, tmp_path):
-    abandoned, in_use = Tray(cache), Tray(cache)
-    os.utime(abandoned.folder, (0, 0))
+def test_a_full_cache_frees_a_margin_so_that_it_is_not_measured_for_every_file(tmp_path):
+    cache = WeightCache(tmp_path, limit=64)
+    tray = Tray(cache)
+    counts = []
+    for content_hash in range(70):
+        send(tray, content_hash, b"a")
+        tray.settle()
+        counts.append(len(list(cache.folder.glob("[0-9a-f]*"))))
+    assert counts[63:] == [64, 60, 61, 62, 63, 64, 60]
+
+
+def test_a_tray_left_by_a_killed_worker_is_cleared_but_not_one_in_use_however_old(cache, tmp_path):
+    (cache.folder / ".tray-abandoned").mkdir()
+    (cache.folder / ".tray-abandoned.lock").touch()
+    in_use = Tray(cache)
+    os.utime(in_use.folder, (0, 0))
     WeightCache(tmp_path, limit=10)
-    assert list(cache.folder.iterdir()) == [in_use.folder]
+    assert in_use.folder.is_dir()
+    in_use.remove()
+    assert list(cache.folder.iterdir()) == []
+
+
+def test_the_cache_may_be_deleted_under_a_running_worker(cache):
+    shutil.rmtree(cache.folder)
+    tray = Tray(cache)
+    send(tray, 1, b"abcd")
+    tray.settle()
+    assert look_up(cache, 1) == [b"abcd"]
+
+
+def test_a_child_goes_without_a_cache_that_cannot_be_written(cache):
+    cache.folder.rmdir()
+    cache.folder.touch()
+    tray = Tray(cache)
+    tray.asked_for(1)
+    tray.sending(4)
+    assert not tray.enabled
+    assert not tray.unsettled
+    tray.remove()

@@ -6,18 +6,20 @@ is lent to it when its client asks for one, and taken from it only once it is kn
 """
 
 import os
+import secrets
 import shutil
-import tempfile
-import time
+import threading
 from contextlib import suppress
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
 
 from moorage.sdk import MoorageError, log
 from moorage.sdk.files import move_durably
 
 _FORMAT = "v1"
 _TRAY = ".tray-"
-_ABANDONED_SECONDS = 86_400
+_SCANS_PER_FILL = 16
 
 
 class WeightCache:
@@ -26,6 +28,9 @@ class WeightCache:
     def __init__(self, root: Path, limit: int) -> None:
         self.folder = root / _FORMAT
         self.limit = limit
+        self._allowance = 0
+        """How many bytes may be added before the folder is measured again."""
+        self._counting = threading.Lock()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned_trays()
@@ -43,34 +48,44 @@ class WeightCache:
         return True
 
     def keep(self, file: Path) -> None:
+        size = file.stat().st_size
         move_durably(file, self.folder / file.name)
-        self._evict()
+        with self._counting:
+            self._allowance -= size
+            if self._allowance < 0:
+                self._evict()
 
     def _evict(self) -> None:
+        """Frees a margin too, or a full cache would be measured again for every file."""
         files = []
         for file in self.folder.glob("[0-9a-f]*"):
             with suppress(FileNotFoundError):  # another worker may share the folder
                 files.append((file.stat(), file))
-        excess = sum(stat.st_size for stat, _ in files) - self.limit
-        for stat, file in sorted(files, key=lambda entry: entry[0].st_mtime_ns):
-            if excess <= 0:
-                break
-            file.unlink(missing_ok=True)
-            excess -= stat.st_size
+        margin = self.limit // _SCANS_PER_FILL
+        room = self.limit - sum(stat.st_size for stat, _ in files)
+        if room < 0:
+            for stat, file in sorted(files, key=lambda entry: entry[0].st_mtime_ns):
+                file.unlink(missing_ok=True)
+                room += stat.st_size
+                if room >= margin:
+                    break
+        self._allowance = min(room, margin)
 
     def _remove_abandoned_trays(self) -> None:
-        for tray in self.folder.glob(f"{_TRAY}*"):
-            with suppress(FileNotFoundError):
-                if time.time() - tray.stat().st_mtime > _ABANDONED_SECONDS:
-                    shutil.rmtree(tray, ignore_errors=True)
+        for folder in self.folder.glob(f"{_TRAY}*/"):
+            lock = _lock_of(folder)
+            with suppress(OSError):  # which includes finding the lock held
+                lock.acquire(blocking=False)
+                _remove_tray(folder, lock)
 
 
 class Tray:
     """One child's cache folder, which follows that child's conversation with its client."""
 
     def __init__(self, cache: WeightCache) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=_TRAY, dir=cache.folder))
-        self.enabled = cache.limit > 0
+        self.folder = cache.folder / f"{_TRAY}{secrets.token_hex(8)}"
+        self._lock = _lock_of(self.folder)
+        self.enabled = cache.limit > 0 and self._make()
         self._cache = cache
         self._missed: Path | None = None
         self._lent: list[Path] = []
@@ -82,6 +97,8 @@ class Tray:
 
     def asked_for(self, content_hash: int) -> None:
         """The client is about to ask whether the child has a tensor."""
+        if not self.enabled:
+            return
         file = self.folder / f"{content_hash:016x}"
         if file in self._arriving:
             return  # it was sent a moment ago, and the child will find it where it wrote it
@@ -112,4 +129,26 @@ class Tray:
                 file.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove_tray(self.folder, self._lock)
+
+    def _make(self) -> bool:
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)  # deleting it is how a cache is cleared
+            self._lock.acquire()  # first, so that the folder is never seen unlocked
+            self.folder.mkdir(mode=0o700)
+        except OSError as error:
+            log.warning("weights_not_cached", cause=str(error))
+            return False
+        return True
+
+
+def _lock_of(tray: Path) -> BaseFileLock:
+    """Held while the tray is in use. It ends with its process."""
+    return FileLock(f"{tray}.lock", thread_local=False)
+
+
+def _remove_tray(folder: Path, lock: BaseFileLock) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
