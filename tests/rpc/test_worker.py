@@ -39,6 +39,14 @@ def test_each_connection_has_a_child_of_its_own_up_to_the_limit(start_worker):
     assert "Traceback" not in worker.log.read_text()
 
 
+def test_the_last_free_connection_can_be_closed_and_opened_again_at_once(start_worker):
+    """As the engine does for each question that it asks."""
+    worker = start_worker(config="connections = 1")
+    for _ in range(30):
+        worker.greet().close()
+    assert worker.status()["connections"] == 0
+
+
 def test_a_cpu_is_offered_with_the_memory_that_is_really_free(start_worker, tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemTotal: 8388608 kB\nMemAvailable: 1048576 kB\n")

@@ -17,6 +17,7 @@ from moorage.sdk import Device, Host, Inventory, Problem, log
 from moorage.sdk.backends import engine_version
 
 _GREETING_SECONDS = 10
+_HANDOVER_SECONDS = 1
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
@@ -27,6 +28,7 @@ class Supervisor:
         self._pool = pool
         self._max_connections = max_connections
         self._connections = 0
+        self._departure = asyncio.Event()
         self._instance = secrets.token_hex(4)
 
     async def serve(self, reader: StreamReader, writer: StreamWriter) -> None:
@@ -40,7 +42,7 @@ class Supervisor:
                 writer.write(await self._respond(head))
 
     async def _serve_rpc(self, reader: StreamReader, writer: StreamWriter) -> None:
-        if self._connections >= self._max_connections:
+        if not await self._has_room():
             log.warning("worker_busy", connections=self._connections)
             return
         _tune(writer.get_extra_info("socket"))
@@ -49,11 +51,21 @@ class Supervisor:
             await self._pool.serve((reader, writer))
         finally:
             self._connections -= 1
+            self._departure.set()
+
+    async def _has_room(self) -> bool:
+        """Waits a moment for it: a client often connects again before it is seen to have left."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                while self._connections >= self._max_connections:
+                    self._departure.clear()
+                    await self._departure.wait()
+        return self._connections < self._max_connections
 
     async def _respond(self, head: bytes) -> bytes:
         if not head.startswith(b"GET /status "):
             return _response("404 Not Found", {"error": "This is a Moorage worker. It answers GET /status."})
-        inventory = await self._host.inventory()
+        inventory, _ = await asyncio.gather(self._host.inventory(), self._has_room())
         status = WorkerStatus(
             version=STATUS_VERSION,
             engine_version=engine_version(),
