@@ -1,6 +1,7 @@
 from contextlib import ExitStack, closing
 
 import pytest
+from filelock import FileLock
 
 from moorage.sdk.testing import run_cli
 from tests.rpc.workers import Worker
@@ -10,7 +11,8 @@ from tests.rpc.workers import Worker
 def rpc_config(tmp_path_factory):
     """Names the real RPC module, built by the real command. Only a machine's first run compiles it."""
     home = tmp_path_factory.mktemp("rpc")
-    built = run_cli("backend", "build", "rpc", home=home)
+    with FileLock(home.parent.parent / "rpc-build.lock"):  # a build refuses to run beside another
+        built = run_cli("backend", "build", "rpc", home=home)
     assert built.returncode == 0, built.stderr
     return f'[backends]\npaths = ["{home / "backends"}"]\n'
 
