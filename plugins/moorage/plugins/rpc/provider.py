@@ -89,7 +89,7 @@ def _ask(endpoint: str, seconds: float) -> Answer:
             code="worker_unreachable",
             message=f"The worker at {endpoint} cannot be reached: {getattr(error, 'strerror', '') or error}.",
             remedy="Start `moorage worker` there (llama.cpp's own rpc-server will not do), and check any "
-            "tunnel. It is taken back as soon as it answers.",
+            "tunnel. It is asked again before each load.",
         )
     except HTTPException:
         return _foreign(endpoint)
@@ -137,14 +137,14 @@ def _silent(endpoint: str, seconds: float) -> Problem:
         code="worker_silent",
         message=f"The worker at {endpoint} gave no answer in {seconds:g} s.",
         remedy="It may be frozen, or behind a firewall. If it is only slow, raise `timeout` under "
-        "[plugins.rpc]. It is taken back as soon as it answers.",
+        "[plugins.rpc]. It is asked again before each load.",
     )
 
 
 def _busy(endpoint: str, status: WorkerStatus) -> Problem:
     return Problem(
         code="worker_busy",
-        message=f"The worker at {endpoint} is busy: it serves {status.max_connections} clients at most.",
+        message=f"The worker at {endpoint} is busy: it is at its limit of clients, {status.max_connections}.",
         remedy="Unload a model that uses it, or raise `connections` under [plugins.rpc.worker] there.",
     )
 
