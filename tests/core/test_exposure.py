@@ -1,5 +1,6 @@
 """Keys, senders and limits, against a server of our own on loopback."""
 
+import asyncio
 import json
 import socket
 import ssl
@@ -7,10 +8,13 @@ import time
 from contextlib import suppress
 
 import h2.connection
+import h2.events
 import httpx
+import hypercorn
 import pytest
 import trustme
 
+from moorage.core.server.connections import serving
 from moorage.core.server.keys import Keyring
 from moorage.sdk import ConfigError, ServerSettings
 from moorage.sdk.testing import LiveServer, wait_until
@@ -173,6 +177,97 @@ def test_a_client_that_stops_sending_is_dropped(server):
         assert b"200" not in in_headers.makefile("rb").read()
 
 
+class Http2:
+    """A client that leaves every frame to the test."""
+
+    def __init__(self, connection):
+        self.connection = connection
+        self.frames = h2.connection.H2Connection()
+        self.frames.initiate_connection()
+
+    def ask(self, method, path, body=None, headers=ANN, *, end=True):
+        stream = self.frames.get_next_available_stream_id()
+        head = {":method": method, ":path": path, ":scheme": "http", ":authority": "localhost"}
+        self.frames.send_headers(stream, list((head | headers).items()))
+        self.frames.send_data(stream, json.dumps(body).encode() if body else b"", end_stream=end)
+        return stream
+
+    def flush(self):
+        self.connection.sendall(self.frames.data_to_send())
+
+    def wait_for(self, kind, stream):
+        while True:
+            self.flush()
+            data = self.connection.recv(2**16)
+            assert data, "The server hung up."
+            events = self.frames.receive_data(data)
+            for event in events:
+                if isinstance(event, h2.events.DataReceived):
+                    self.frames.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            if any(isinstance(event, kind) and event.stream_id == stream for event in events):
+                return
+
+
+def test_an_idle_http2_connection_is_closed(server):
+    with connect(server) as first, connect(server) as second:
+        unused, cancelled = Http2(first), Http2(second)
+        unused.flush()
+        stream = cancelled.ask("POST", "/moorage/chat", talk.body("toy", "endless"))
+        cancelled.wait_for(h2.events.DataReceived, stream)
+        cancelled.frames.reset_stream(stream)
+        cancelled.flush()
+        for connection in (first, second):
+            connection.makefile("rb").read()
+
+
+def test_an_http2_connection_serves_any_number_of_requests(server):
+    with connect(server) as connection:
+        client = Http2(connection)
+        for _ in range(1002):
+            client.wait_for(h2.events.StreamEnded, client.ask("GET", "/api/version"))
+
+
+def test_a_body_that_arrives_after_its_answer_harms_no_other_http2_request(server):
+    asking = {"origin": "http://localhost", "access-control-request-method": "POST"}
+    with connect(server) as connection:
+        client = Http2(connection)
+        early = client.ask("OPTIONS", "/api/chat", headers=asking, end=False)
+        client.wait_for(h2.events.StreamEnded, early)
+        client.frames.send_data(early, b"late", end_stream=True)
+        client.wait_for(h2.events.StreamEnded, client.ask("GET", "/api/version"))
+
+
+def test_a_body_that_no_route_reads_does_not_block_the_connection(server):
+    head = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    with connect(server) as connection:
+        connection.sendall(
+            head
+            + b"Transfer-Encoding: chunked\r\n\r\n"
+            + b"1\r\na\r\n" * 30
+            + b"0\r\n\r\n"
+            + head
+            + b"Connection: close\r\n\r\n"
+        )
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+
+
+async def test_a_reply_cut_short_with_another_request_behind_it_leaves_no_task():
+    async def gives_up(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        async with serving(gives_up, listener, hypercorn.Config(), lambda: 0.5):
+            before = asyncio.all_tasks()
+            reader, writer = await asyncio.open_connection(*address)
+            writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2)
+            with suppress(ConnectionError):
+                await reader.read()
+            writer.close()
+            while left := asyncio.all_tasks() - before:
+                await asyncio.wait(left)
+
+
 def is_cut(connection, chatter):
     """Whatever a client sends also holds off the kernel's own timeout."""
     try:
@@ -190,18 +285,15 @@ def test_a_client_that_stops_reading_stalls_nobody_and_is_dropped(server):
 
 
 def test_an_http2_client_that_keeps_its_window_shut_is_dropped(server):
-    client = h2.connection.H2Connection()
-    client.initiate_connection()
-    head = {":method": "POST", ":path": "/moorage/chat", ":scheme": "http", ":authority": "localhost"}
-    client.send_headers(1, list((head | ANN).items()))
-    client.send_data(1, json.dumps(talk.body("toy", "flood")).encode(), end_stream=True)
     with connect(server) as deaf:
-        deaf.sendall(client.data_to_send())
+        client = Http2(deaf)
+        client.ask("POST", "/moorage/chat", talk.body("toy", "flood"))
+        client.flush()
         received = 0
         while received < 2**15:
             received += len(deaf.recv(2**15))
-        client.increment_flow_control_window(1)  # Of the connection; the stream's own stays shut.
-        nudge = client.data_to_send()
+        client.frames.increment_flow_control_window(1)  # Of the connection; the stream's own stays shut.
+        nudge = client.frames.data_to_send()
 
         def drained_and_cut():
             with suppress(BlockingIOError, ConnectionError):
@@ -228,13 +320,17 @@ def test_tls_and_http2(serve, tmp_path):
     issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     issued.private_key_pem.write_to_path(tmp_path / "key.pem")
     tls = f'tls_certificate = "{tmp_path}/cert.pem"\ntls_key = "{tmp_path}/key.pem"\n'
-    server = serve(talk.LEAN + tls + talk.TOY_ONLY)
+    server = serve(talk.LEAN + tls + "[limits]\nslow_client = 2\n" + talk.TOY_ONLY)
+    silent = connect(server)
     trust = ssl.create_default_context()
     authority.configure_trust(trust)
     with httpx.Client(verify=trust, http2=True, trust_env=False) as client:
         reply = client.get(f"{server.url}/api/version")
     assert (reply.status_code, reply.http_version, reply.url.scheme) == (200, "HTTP/2", "https")
     assert server.cli("ps").returncode == 0
+    with silent, suppress(ConnectionError):
+        silent.settimeout(30)  # under the event loop's own deadline for a handshake
+        assert silent.recv(1) == b""
 
 
 @pytest.mark.parametrize(("text", "fault"), [("", "holds no key"), ("a\nsecret with four words\n", "line 2")])

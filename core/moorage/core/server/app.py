@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from starlette import routing
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moorage.core import VERSION
@@ -55,8 +55,9 @@ class Application:
         except ClientDisconnect:
             return
         except Exception as error:
-            await body.discard()
             response = _failure(error, route or self._nearest(scope["path"], headers))
+        if not isinstance(response, StreamingResponse):  # which may still be reading the body
+            await body.discard()
         response.raw_headers += [(b"server", _SERVER), (b"x-request-id", identifier.encode())]
         await response(scope, receive, send)
 

@@ -45,7 +45,7 @@ class BoundedBody:
         return message
 
     async def discard(self) -> None:
-        """Before a refusal: a client that is still sending would see a reset in place of the reason."""
+        """Before an answer: an unread body would block the connection, or reset it and hide the answer."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while not self._complete:

@@ -5,7 +5,6 @@ import socket
 from asyncio import StreamReader, StreamWriter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from copy import copy
 from typing import Any, cast
 
 import hypercorn
@@ -13,6 +12,7 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.events import Event, RawData
+from hypercorn.protocol.h2 import H2Protocol
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moorage.core.logs import log
@@ -38,12 +38,17 @@ async def serving(
         connection.task.add_done_callback(lambda _: connections.discard(connection))
 
     tls = settings.create_ssl_context()
-    server = await asyncio.start_server(accept, sock=listener, backlog=settings.backlog, ssl=tls)
+    handshake = min(settings.keep_alive_timeout, slow_client()) if tls else None
+    server = await asyncio.start_server(
+        accept, sock=listener, backlog=settings.backlog, ssl=tls, ssl_handshake_timeout=handshake
+    )
     try:
         yield
     finally:
         server.close()
         await context.terminated.set()
+        for connection in connections:
+            connection.close_when_idle()
         if connections:
             await asyncio.wait([each.task for each in connections], timeout=_LAST_WRITES_SECONDS)
         for connection in connections:
@@ -51,7 +56,10 @@ async def serving(
 
 
 class _Connection(TCPServer):
-    """Is cut when a reply has waited for `patience` seconds, and the client has taken none of it."""
+    """Is cut when a reply has waited for `patience` seconds, and the client has taken none of it.
+
+    It keeps its own idle timer: Hypercorn's is not started after an HTTP/2 preface or a cancelled stream.
+    """
 
     def __init__(
         self,
@@ -62,12 +70,11 @@ class _Connection(TCPServer):
         writer: StreamWriter,
         patience: float,
     ) -> None:
-        settings = copy(settings)
-        settings.keep_alive_timeout = min(settings.keep_alive_timeout, patience)
         watched = ASGIWrapper(cast(Any, self._serve))
         super().__init__(watched, asyncio.get_running_loop(), settings, context, {}, reader, writer)
         self._app = app
         self._patience = patience
+        self._requests = 0
         self._written = 0
         self._sending = 0
         """How many replies are waiting on the client. Under HTTP/2 there may be several."""
@@ -76,6 +83,13 @@ class _Connection(TCPServer):
                 option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
                 writer.get_extra_info("socket").setsockopt(*option, int(patience * 1000))
         self.task = asyncio.create_task(self.run())
+        self.task.add_done_callback(self._ended)
+        self._idle = self._start_idling()
+
+    def close_when_idle(self) -> None:
+        self._idle.cancel()
+        if not self._requests:
+            self._idle = self._start_idling()
 
     def cut(self) -> None:
         self.writer.transport.abort()
@@ -86,9 +100,18 @@ class _Connection(TCPServer):
             self._written += len(event.data)
         await super().protocol_send(event)
 
-    async def _read_data(self) -> None:
-        await super()._read_data()
-        await self.idle_task.stop()  # or the descriptor of a client that has left is held until it runs out
+    async def _idle_timeout(self) -> None:
+        """Hypercorn's timer, which does nothing here."""
+
+    def _start_idling(self) -> asyncio.TimerHandle:
+        """Cancelling closes the socket in good order, and also ends a wait behind a pipelined request."""
+        seconds = min(self.config.keep_alive_timeout, self._patience)
+        return self.loop.call_later(0 if self.context.terminated.is_set() else seconds, self.task.cancel)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._idle.cancel()
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("http_trouble", message="A connection failed.", exc_info=error)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watched_send(message: Message) -> None:
@@ -102,7 +125,16 @@ class _Connection(TCPServer):
                 if not self._sending:
                     self._deadline.cancel()
 
-        await self._app(scope, receive, watched_send)
+        protocol = self.protocol.protocol
+        if isinstance(protocol, H2Protocol) and not isinstance(protocol.streams, _Streams):
+            protocol.streams = _Streams(protocol.streams)
+        self._requests += 1
+        self._idle.cancel()
+        try:
+            await self._app(scope, receive, watched_send)
+        finally:
+            self._requests -= 1
+            self.close_when_idle()
 
     def _watch(self) -> None:
         self._deadline = self.loop.call_later(self._patience, self._check, self._taken())
@@ -116,3 +148,15 @@ class _Connection(TCPServer):
 
     def _taken(self) -> int:
         return self._written - self.writer.transport.get_write_buffer_size()
+
+
+class _Streams(dict[int, Any]):
+    """Hypercorn drops a whole HTTP/2 connection if data comes for a stream that it has already answered."""
+
+    def __missing__(self, stream_id: int) -> "_AnsweredStream":
+        return _AnsweredStream()
+
+
+class _AnsweredStream:
+    async def handle(self, event: object) -> None:
+        pass

@@ -4,6 +4,7 @@ import errno
 import logging
 import socket
 import ssl
+import sys
 
 import hypercorn
 
@@ -35,6 +36,7 @@ def hypercorn_config(config: Config) -> hypercorn.Config:
     settings.backlog = _BACKLOG
     settings.include_server_header = False
     settings.keep_alive_timeout = _IDLE_SECONDS
+    settings.keep_alive_max_requests = sys.maxsize  # at the limit, HTTP/2 replies under way are lost
     settings.errorlog = logging.Logger("hypercorn", logging.WARNING)
     settings.errorlog.addHandler(_Forward())
     return settings
