@@ -10,6 +10,7 @@ import pytest
 from msgspec import structs
 
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
+from moorage.plugins.llama.generation.kernels import KernelChoice
 from moorage.sdk import ModelSettings, Plain
 from moorage.sdk.batcher import Batcher, Span
 from moorage.sdk.batcher.logprobs import log_softmax
@@ -82,7 +83,7 @@ class Trial(Driver):
 def eager(session):
     """A decoder on which guessing is priced as nearly free."""
     decoder = LlamaDecoder(session)
-    decoder.traits = structs.replace(decoder.traits, step_cost=0.01, token_cost=0.01, tile=1)
+    decoder.traits = structs.replace(decoder.traits, step_cost=0.01, token_cost=0.01, batch_cost=0, tile=1)
     return decoder
 
 
@@ -203,6 +204,15 @@ def test_forced_tokens_among_guesses(tiny):
     assert trial.error() < tiny.tolerance
 
 
+def test_either_kernel(tiny):
+    session = tiny.loaded.session
+    trial = Trial(tiny, LlamaDecoder(session, kernels=KernelChoice.of(session)))
+    for seed in range(3):
+        trial.say(tiny.text(seed, 50), tiny.text(seed + 9, 20))
+    trial.drain()
+    assert trial.error() < tiny.tolerance
+
+
 def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
     prompt, reply = tiny.text(0, 100), []
     decoder = eager(tiny.loaded.session)
@@ -270,7 +280,8 @@ def test_the_real_model_with_every_technique_at_once(chat_model):
         "The harbour master keeps a list of every boat, its berth and its draught. When a gale is forecast,"
         " she walks the quay at dusk, doubles the lines on the visitors, and notes the height of the tide."
     )
-    trial = Trial(real)
+    session = real.loaded.session
+    trial = Trial(real, LlamaDecoder(session, kernels=KernelChoice.of(session)))
     edit = trial.say(
         [*passage, *real.text(" Again:")], [*passage[:20], *real.text(" storm"), *passage[21:30]]
     )

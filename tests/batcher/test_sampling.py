@@ -16,8 +16,8 @@ from tests.batcher.paper import Driver
 from tests.batcher.tiny import write_tiny
 from tests.engine.loading import load
 
-VOCABULARY = 2003
-CHANCES = {2002: 0.4, 7: 0.3, 519: 0.15, 1234: 0.1, 0: 0.05}
+VOCABULARY = 4099
+CHANCES = {4098: 0.4, 7: 0.3, 2055: 0.15, 1234: 0.1, 0: 0.05}
 """One lies in the tail that the groups leave over, and two share a group."""
 
 
@@ -63,10 +63,10 @@ def test_draws_follow_the_options(options, weights):
 
 
 def test_narrowing_the_vocabulary_first_draws_what_the_engine_alone_would():
-    chain = Chain(Recipe(seed=5), 3000)
+    chain = Chain(Recipe(seed=5), 32_000)
     links = [llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_top_p(0.9, 1)]
     links += [llama.llama_sampler_init_temp(0.8), llama.llama_sampler_init_dist(5)]
-    for logits in np.random.default_rng(1).normal(0, 2, (30, 3000)).astype(np.float32):
+    for logits in np.random.default_rng(1).normal(0, 2, (30, 32_000)).astype(np.float32):
         data, selected = natively(links, logits)
         assert chain.draw(logits) == data[selected].id
         assert len(contenders(logits, 40)) < 60

@@ -146,6 +146,8 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     """Guess tokens ahead, and check them together. Replies keep their distribution."""
     fast_forward: bool = True
     """Skip sampling where a grammar leaves no choice."""
+    kernel_trials: bool = True
+    """Time the CPU's two matrix kernels on small batches, and use the quicker."""
 
 
 class Config(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,7 @@ _GNU_ONLY = "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model"
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
 _TOKEN_ROWS = "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf"
+_BACKEND_OF = "_ZNK13llama_context16backend_from_devEP19ggml_backend_device"
 _DELETE = "_ZdlPv"
 _MOST_ENTRIES = 256
 
@@ -75,6 +76,12 @@ def copy_token_rows(model: int, tokens: int, count: int, target: int) -> bool:
     """Write the input embeddings of `count` tokens as floats. `tokens` and `target` are addresses."""
     function = _function(_TOKEN_ROWS, c_uint32, c_void_p, c_void_p, c_uint32, c_void_p)
     return function is not None and bool(function(model, tokens, count, target))
+
+
+def backend_of(context: int, device: int) -> int | None:
+    """The ggml backend with which a context computes on a device."""
+    function = _function(_BACKEND_OF, c_void_p, c_void_p, c_void_p)
+    return None if function is None else function(context, device)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The parts of ggml that llama-cpp-python does not bind. Pointers are plain integers, and NULL is None."""
 
 from collections.abc import Callable
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 
 from moorage.plugins.llama.native import bind, llama
@@ -85,6 +85,12 @@ compute: Callable[[int, int], int] = bind("ggml_backend_graph_compute", c_int, _
 stop: Callable[[int], None] = bind("ggml_backend_free", None, _P)
 
 _BF16 = 30  # The bindings leave it out.
+
+
+def plain_kernel_switch(cpu: int) -> Callable[[int, bool], None] | None:
+    """What has a backend of the CPU device use its reference kernels, or go back to its own choice."""
+    address = registry_function(device_registry(cpu), b"ggml_backend_cpu_set_use_ref")
+    return CFUNCTYPE(None, _P, c_bool)(address) if address else None
 
 
 def type_named(name: str) -> int:

@@ -77,6 +77,12 @@ class Session:
             adapters = (llama.llama_adapter_lora_p_ctypes * count)(*weights.adapters)
             llama.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
 
+    @property
+    def computes_on_cpu(self) -> bool:
+        """Whether the CPU has any layer, or any experts."""
+        on_gpus = sum(share.layers for share in self.layout.gpus)
+        return bool(self.layout.cpu_experts or on_gpus <= llama.llama_model_n_layer(self.model))
+
     def decode_media(self, media: Media, sequence: int, position: int) -> int | None:
         """Append an image to a sequence, with no logits. Call it on the decode thread.
 

@@ -5,7 +5,7 @@ here reads a clock: a seeded request is batched the same way each time, and so i
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -14,14 +14,12 @@ from moorage.sdk.batcher.primitives import Traits
 _CHECKPOINT_COST = 1.0
 """In steps: copying a recurrent state out, and perhaps back in."""
 
-_LONGEST_MATCH = 24
-_MEMORY = 0.12
-"""The weight of the latest outcome in a running rate."""
+_SHORTEST_MATCH = 3
+_LONGEST_SOUGHT = 24
+"""A match this long is followed until it fails, with no search for a longer one."""
 
-_PRIORS = {3: 0.4, 4: 0.55, 6: 0.7, 10: 0.85, _LONGEST_MATCH: 0.95}
-"""The chance that a match of at least this length goes on, until the reply itself has shown otherwise."""
-
-_BANDS = [max(sum(least <= length for least in _PRIORS) - 1, 0) for length in range(_LONGEST_MATCH + 1)]
+_MEMORY = 0.98
+"""How much of the evidence about a reply is left after each of its tokens."""
 
 
 class Price(Struct, frozen=True, gc=False):
@@ -37,15 +35,16 @@ class Price(Struct, frozen=True, gc=False):
         `drafting` is the time that it takes to make each guess.
         """
         cost, tile = self.traits.token_cost, self.traits.tile
+        fixed = 1 - cost + self.traits.batch_cost
         recurrent = self.traits.memory == "recurrent"
         tokens, holds = float(self.batch), 1.0
-        best, best_rate = 0, tokens / (1 - cost + cost * self.batch)
+        best, best_rate = 0, tokens / (fixed + cost * self.batch) if self.batch > 1 else 1.0
         for length, chance in enumerate(chances, 1):
             holds *= chance
             if holds <= best_rate * (cost + drafting) / tile:
                 break
             tokens += holds
-            time = 1 - cost + cost * math.ceil((self.batch + length) / tile) * tile + drafting * length
+            time = fixed + cost * math.ceil((self.batch + length) / tile) * tile + drafting * length
             if recurrent:  # One wrong guess undoes the whole step, and the right ones are decoded again.
                 time += _CHECKPOINT_COST + cost * (tokens - self.batch + 1 - holds * (length + 1))
             if tokens / time > best_rate:
@@ -68,49 +67,57 @@ class Guesses:
         self._source = 0
         """Where the next guess is; 0 if there is none."""
         self._matched = 0
-        self._rates = list(_PRIORS.values())
+        self._right = self._wrong = 0.0
 
     @property
     def chance(self) -> float:
         """That the first token of the last proposal is right."""
-        return self._rates[_BANDS[self._matched]]
+        return next(self._chances(1))
 
     def propose(self, limit: int, price: Price) -> list[int]:
         self._catch_up()
         if not self._source:
             return []
-        lengths = range(self._matched, self._matched + limit)
-        count = price.best_length(self._rates[_BANDS[min(length, _LONGEST_MATCH)]] for length in lengths)
+        count = price.best_length(self._chances(limit))
         guesses = self._tokens[self._source : self._source + count]
         # A source that runs into the present is a loop, which goes round again.
         guesses = (guesses * (count // max(len(guesses), 1) + 1))[:count]
         return guesses if min(guesses, default=0) >= 0 else []
 
+    def _chances(self, count: int) -> Iterator[float]:
+        """For each next guess, if those before it hold, by Laplace's rule of succession.
+
+        The evidence is the reply's recent guesses, and the tokens by which this match exceeds the shortest.
+        """
+        right, wrong = 1 + self._right + max(self._matched - _SHORTEST_MATCH, 0), 1 + self._wrong
+        return ((right + held) / (right + held + wrong) for held in range(count))
+
     def _catch_up(self) -> None:
         tokens = self._tokens
         for end in range(self._seen + 1, len(tokens) + 1):
+            self._right *= _MEMORY
+            self._wrong *= _MEMORY
             if self._source:
                 self._score(tokens[self._source] == tokens[end - 1])
-            if end >= 3:
+            if end >= _SHORTEST_MATCH:
                 trigram = tokens[end - 3], tokens[end - 2], tokens[end - 1]
                 earlier = self._after.get(trigram, 0)
                 self._after[trigram] = end
-                if earlier and earlier != self._source and self._matched < _LONGEST_MATCH:
+                if earlier and earlier != self._source and self._matched < _LONGEST_SOUGHT:
                     self._consider(earlier, end)
         self._seen = len(tokens)
 
     def _score(self, right: bool) -> None:
-        band = _BANDS[self._matched]
-        # Long matches are scored far more often than they fail, so each outcome counts for less.
-        weight = _MEMORY / 3 if self._matched == _LONGEST_MATCH else _MEMORY
-        self._rates[band] += weight * (right - self._rates[band])
         if right:
-            self._source, self._matched = self._source + 1, min(self._matched + 1, _LONGEST_MATCH)
+            self._right += 1
+            self._source += 1
+            self._matched += 1
         else:
+            self._wrong += 1
             self._source = self._matched = 0
 
     def _consider(self, source: int, end: int) -> None:
-        tokens, matched, most = self._tokens, 3, min(source, _LONGEST_MATCH)
+        tokens, matched, most = self._tokens, _SHORTEST_MATCH, min(source, _LONGEST_SOUGHT)
         while matched < most and tokens[source - matched - 1] == tokens[end - matched - 1]:
             matched += 1
         if matched > self._matched:

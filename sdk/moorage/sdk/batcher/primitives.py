@@ -33,6 +33,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """The time to decode one token. Only a draft model's differs from 1: it is relative to its target's."""
     token_cost: float = 0.25
     """The time that each further token adds to a decode, as a share of the first's."""
+    batch_cost: float = 0.0
+    """What it adds, on the same scale, to have more than one token at all: a batch takes other kernels."""
     tile: int = 1
     """The kernels work on this many tokens at once, so a batch costs as much as the next multiple of it."""
 
@@ -43,6 +45,8 @@ class Span(Struct, gc=False):
     sequence: int
     tokens: Sequence[int]
     outputs: int
+    repeatable: bool = False
+    """Its reply must be the same each time, so nothing that was timed may decide how it is computed."""
 
 
 class State(Protocol):

@@ -26,9 +26,10 @@ class Turn:
     """From before the step, where nothing else could undo a wrong guess."""
 
     def span(self) -> Span:
+        sequence, repeatable = self.seat.slot.sequence, self.seat.request.repeatable
         if self.guesses:
-            return Span(self.seat.slot.sequence, self.tokens + self.guesses, 1 + len(self.guesses))
-        return Span(self.seat.slot.sequence, self.tokens, int(self.samples))
+            return Span(sequence, self.tokens + self.guesses, 1 + len(self.guesses), repeatable)
+        return Span(sequence, self.tokens, int(self.samples), repeatable)
 
 
 class Composer:

@@ -4,6 +4,7 @@ import ctypes
 import secrets
 import weakref
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from moorage.plugins.llama.native import llama
 from moorage.sdk import Floats
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_GROUPS = 512
+_GROUPS = 2048
 _LOWEST = np.finfo(np.float32).min
 _MIROSTAT_ESTIMATE = 100
 """How many tokens Mirostat 1 estimates the distribution's slope from."""
@@ -58,14 +59,27 @@ def contenders(logits: Floats, top_k: int) -> NDArray[np.intp]:
     """Tokens among which the best `top_k` are, and not many more; with 0, all that are possible.
 
     The vocabulary is dealt into groups. At least k tokens reach the k-th highest of the groups' maxima, so
-    nothing below it can be among the best k. That takes two vectorised passes, and no sort of the whole.
+    nothing below it can be among the best k, and only the groups that reach it need be read again.
     """
-    depth, bar = len(logits) // _GROUPS, _LOWEST
-    if depth and 0 < top_k <= _GROUPS:
-        maxima = logits[: depth * _GROUPS].reshape(depth, _GROUPS).max(axis=0)
-        maxima.partition(-top_k)
-        bar = max(bar, maxima[-top_k])
-    return (logits >= bar).nonzero()[0]
+    depth = len(logits) // _GROUPS
+    if not depth or not 0 < top_k <= _GROUPS:
+        return (logits >= _LOWEST).nonzero()[0]
+    dealt = depth * _GROUPS
+    maxima = np.fmax.reduce(logits[:dealt].reshape(depth, _GROUPS))
+    ranked = maxima.copy()
+    ranked.partition(-top_k)
+    bar = max(_LOWEST, ranked[-top_k])
+    tokens = (_offsets(depth) + (maxima >= bar).nonzero()[0]).ravel()
+    tokens = tokens[logits.take(tokens) >= bar]
+    if dealt < len(logits) and len(rest := (logits[dealt:] >= bar).nonzero()[0]):
+        return np.concatenate((tokens, rest + dealt))
+    return tokens
+
+
+@cache
+def _offsets(depth: int) -> NDArray[np.intp]:
+    """A column of the distances from a group's first token to each of its others."""
+    return np.arange(depth, dtype=np.intp)[:, None] * _GROUPS
 
 
 def _links(recipe: Recipe, vocabulary: int) -> Iterator[Any]:

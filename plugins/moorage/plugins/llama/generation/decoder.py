@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.generation.batch import Batch
+from moorage.plugins.llama.generation.kernels import KernelChoice
 from moorage.plugins.llama.generation.traits import describe
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
@@ -41,9 +43,12 @@ class _Copy:
 class LlamaDecoder:
     """Implements `moorage.sdk.batcher.Decoder`. The batcher counts tokens; positions are known only here."""
 
-    def __init__(self, session: Session, target: Session | None = None) -> None:
+    def __init__(
+        self, session: Session, target: Session | None = None, kernels: KernelChoice | None = None
+    ) -> None:
         self.traits = describe(session, target)
         self._session = session
+        self._kernels = kernels
         self._context = session.context
         self._memory: Any = llama.llama_get_memory(session.context)
         self._window: int = llama.llama_model_n_swa(session.model)
@@ -57,6 +62,12 @@ class LlamaDecoder:
 
     def decode(self, spans: Sequence[Span]) -> Floats | None:
         rows = self._batch.fill(spans, self._positions)
+        if kernels := self._kernels:
+            if len(spans) == 1 and spans[0].repeatable:
+                kernels.leave_to_engine()
+            else:
+                kernels.choose(self._batch.native.n_tokens, rows)
+        started = time.perf_counter()
         status = llama.llama_decode(self._context, self._batch.native)
         if status == _NO_ROOM:
             return None
@@ -64,9 +75,14 @@ class LlamaDecoder:
             raise MoorageError(f"The engine failed to decode (status {status}).", "Run `moorage doctor`.")
         for span in spans:
             self._positions[span.sequence] += len(span.tokens)
-        return self._logits(rows)
+        logits = self._logits(rows)  # This waits for any GPU.
+        if kernels:
+            kernels.record(time.perf_counter() - started)
+        return logits
 
     def decode_media(self, sequence: int, media: Media) -> bool:
+        if self._kernels:
+            self._kernels.leave_to_engine()
         length = self._length(sequence) + media.tokens
         position = self._session.decode_media(media, sequence, self._positions[sequence])
         if position is None:

@@ -1,16 +1,27 @@
 """What the batcher must know of a session."""
 
+from typing import NamedTuple
+
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
 from moorage.sdk.batcher import Memory, Traits
 
-_CPU_TOKEN_COST, _CPU_TILE = 0.55, 4
-"""One x86 core, which arithmetic limits, measures a little more. Several wait for memory, and do better."""
 
-_EXPERTS_TOKEN_COST = 0.4
-"""On a GPU. Each further token wakes further experts, whose weights must be read too."""
+class _Costs(NamedTuple):
+    """As in `Traits`. They are fixed, not timed: a seeded reply is then batched, and so rounded, the same."""
 
-_GPU_TOKEN_COST = 0.1
+    token: float
+    batch: float = 0.0
+    tile: int = 1
+
+
+_ON_CPU = _Costs(0.3, batch=1.2, tile=4)
+"""As measured on two x86 cores. More cores wait for memory, and do better."""
+
+_EXPERTS_ON_GPU = _Costs(0.4)
+"""Each further token wakes further experts, whose weights must be read too."""
+
+_ON_GPU = _Costs(0.1)
 """A GPU reads the weights once for a few tokens at almost no further cost. This leaves a wide margin."""
 
 _LEAST_STEP_COST = 0.1
@@ -24,7 +35,7 @@ def describe(session: Session, target: Session | None = None) -> Traits:
         step_cost = max(
             _LEAST_STEP_COST, llama.llama_model_size(session.model) / llama.llama_model_size(target.model)
         )
-    token_cost, tile = _costs(session)
+    costs = _costs(session)
     return Traits(
         sequences=session.parallel,
         context=session.n_ctx,
@@ -34,20 +45,16 @@ def describe(session: Session, target: Session | None = None) -> Traits:
         vocabulary=session.n_vocab,
         memory=_memory(session),
         step_cost=step_cost,
-        token_cost=token_cost,
-        tile=tile,
+        token_cost=costs.token,
+        batch_cost=costs.batch,
+        tile=costs.tile,
     )
 
 
-def _costs(session: Session) -> tuple[float, int]:
-    """Fixed figures, not timings: a seeded reply is then batched, and so rounded, the same each time."""
-    layout = session.layout
-    if layout.cpu_experts or sum(share.layers for share in layout.gpus) <= llama.llama_model_n_layer(
-        session.model
-    ):
-        return _CPU_TOKEN_COST, _CPU_TILE
-    experts = session.metadata.get(f"{session.metadata.get('general.architecture')}.expert_count", "0")
-    return _GPU_TOKEN_COST if experts == "0" else _EXPERTS_TOKEN_COST, 1
+def _costs(session: Session) -> _Costs:
+    if session.computes_on_cpu:
+        return _ON_CPU
+    return _EXPERTS_ON_GPU if session.weights.has_experts else _ON_GPU
 
 
 def _memory(session: Session) -> Memory:
