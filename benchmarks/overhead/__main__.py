@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from moorage.sdk.testing import LiveServer, install_plugin
 
 BUDGETS = {1: 0.2, 16: 1.0}
 """Milliseconds a step, by the number of streams."""
+_WAITS = ("spins", "sleeps")
 
 
 def time_steps(client: Client, timings: Path, streams: int, steps: int) -> list[float]:
@@ -27,10 +29,14 @@ def time_steps(client: Client, timings: Path, streams: int, steps: int) -> list[
     return [1000 * float(seconds) for tokens, seconds in records if int(tokens) == streams]
 
 
-def measure(folder: Path, vocabulary: int, steps: int) -> None:
+def measure(folder: Path, vocabulary: int, wait: str, steps: int) -> None:
     timings = folder / "timings"
     env = install_plugin(folder / "plugin", "idle-engine", Path(idle_engine.__file__).read_text())
-    env |= {idle_engine.TIMINGS: str(timings), idle_engine.VOCABULARY: str(vocabulary)}
+    env |= {
+        idle_engine.TIMINGS: str(timings),
+        idle_engine.VOCABULARY: str(vocabulary),
+        idle_engine.WAIT: wait,
+    }
     source = json.dumps(str(write_model(folder / "model.gguf", vocabulary)))
     # Guesses are looked for in every step, as by default. They are seldom found: the text is random.
     config = f'[models.{CHAT}]\nsource = {source}\nplacement = "cpu"\nparallel = 16\ncontext = 32768\n'
@@ -38,20 +44,29 @@ def measure(folder: Path, vocabulary: int, steps: int) -> None:
         client = Client(urlsplit(server.url).port or 0)
         for streams, budget in BUDGETS.items():
             times = time_steps(client, timings, streams, steps)
-            figures = statistics.median(times), statistics.mean(times), statistics.quantiles(times, n=100)[-1]
-            cells = [f"{vocabulary:,}", str(streams), *(f"{figure:.3f}" for figure in figures), str(budget)]
+            figures = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+            cells = [
+                wait,
+                f"{vocabulary:,}",
+                str(streams),
+                *(f"{figure:.2f}" for figure in figures),
+                str(budget),
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     parser.add_argument("--vocabulary", type=int, nargs="+", default=[2048, 49_152, 151_936])
+    parser.add_argument("--wait", nargs="+", choices=_WAITS, default=_WAITS)
     parser.add_argument("--steps", type=int, default=600)
     arguments = parser.parse_args()
-    print("| vocabulary | streams | median, ms | mean | 99th percentile | budget |\n" + "|---" * 6 + "|")
-    for vocabulary in arguments.vocabulary:
+    print(
+        "| the engine | vocabulary | streams | median, ms | 99th percentile | budget |\n" + "|---" * 6 + "|"
+    )
+    for wait, vocabulary in product(arguments.wait, arguments.vocabulary):
         with tempfile.TemporaryDirectory(prefix="moorage-overhead-") as folder:
-            measure(Path(folder), vocabulary, arguments.steps)
+            measure(Path(folder), vocabulary, wait, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ the server, and whatever the runner's other threads take from the decode thread.
 """
 
 import ctypes
+import hashlib
 import os
 import time
+from collections.abc import Callable
 
 from moorage.sdk import hookimpl
 
@@ -15,7 +17,10 @@ STEP_SECONDS = 0.005
 TIMINGS = "IDLE_ENGINE_TIMINGS"
 """The variable that names a file for each step's record: its tokens, and the seconds since the last."""
 VOCABULARY = "IDLE_ENGINE_VOCABULARY"
+WAIT = "IDLE_ENGINE_WAIT"
+"""How a step waits. CUDA's driver keeps the core busy by default; a sleep also leaves its caches cold."""
 _MOST_ROWS = 64
+_TRIAL_ROUNDS = 20_000
 
 
 @hookimpl(tryfirst=True)
@@ -29,13 +34,22 @@ def moorage_load_backend() -> None:
     logits[:, :1024] = -20  # Control tokens and bare bytes: no reply ends early.
     pointer = logits.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
     timings = os.open(os.environ[TIMINGS], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    wait = _spinner() if os.environ[WAIT] == "spins" else lambda: time.sleep(STEP_SECONDS)
     returned = time.perf_counter()
 
     def decode(context: object, batch: llama.llama_batch) -> int:
         nonlocal returned
         os.write(timings, f"{batch.n_tokens} {time.perf_counter() - returned}\n".encode())
-        time.sleep(STEP_SECONDS)
+        wait()
         returned = time.perf_counter()
         return 0
 
     vars(llama).update(llama_decode=decode, llama_get_logits=lambda context: pointer)
+
+
+def _spinner() -> Callable[[], object]:
+    """A loop of about one step, outside the interpreter and its lock."""
+    started = time.perf_counter()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", _TRIAL_ROUNDS)
+    rounds = int(_TRIAL_ROUNDS * STEP_SECONDS / (time.perf_counter() - started))
+    return lambda: hashlib.pbkdf2_hmac("sha256", b"", b"", rounds)

@@ -69,7 +69,7 @@ def contenders(logits: Floats, top_k: int) -> NDArray[np.intp]:
     ranked = maxima.copy()
     ranked.partition(-top_k)
     bar = max(_LOWEST, ranked[-top_k])
-    tokens = (_offsets(depth) + (maxima >= bar).nonzero()[0]).ravel()
+    tokens: NDArray[np.intp] = (_offsets(depth) + (maxima >= bar).nonzero()[0]).ravel()
     tokens = tokens[logits.take(tokens) >= bar]
     if dealt < len(logits) and len(rest := (logits[dealt:] >= bar).nonzero()[0]):
         return np.concatenate((tokens, rest + dealt))
