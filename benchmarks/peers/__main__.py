@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
-    add("--rounds", type=int, default=7, help="the most for each row")
+    add("--rounds", type=int, default=15, help="the most for each row")
     add("--row-seconds", type=float, default=45, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags: llama-server with speculation")

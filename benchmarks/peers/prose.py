@@ -1,6 +1,8 @@
 """Prompts that no server has seen, made from a seed so that each is given the same ones."""
 
 import random
+from functools import cache
+from pydoc_data.topics import topics
 
 _NAMES = ("Ada", "Bruno", "Clara", "Dev", "Elif", "Farid", "Greta", "Hugo")
 _TRADES = ("baker", "pilot", "teacher", "farmer", "doctor", "painter", "sailor", "miner")
@@ -32,8 +34,19 @@ class Prose:
             words -= len(sentences[-1].split())
         return " ".join(sentences)
 
+    def paragraph(self) -> str:
+        """Real prose, which a small model can copy: it loses its place among the look-alike sentences."""
+        return self._pick(_paragraphs())
+
     def story_request(self) -> str:
         return f"Write a long story about {self.person()} and {self.thing()}."
 
     def question(self) -> str:
         return f"Who {self._pick(_VERBS)} {self.thing()}?"
+
+
+@cache
+def _paragraphs() -> list[str]:
+    """From the language reference that comes with Python, of 70 to 130 words each."""
+    blocks = (block for topic in topics.values() for block in topic.split("\n\n") if block[:1].isalpha())
+    return sorted({" ".join(words) for block in blocks if 70 <= len(words := block.split()) <= 130})

@@ -80,11 +80,15 @@ def _shared_prompt(server: Server, prose: Prose) -> float:
     return SLOTS / _together(server, [chat(prose.question(), system) for _ in range(SLOTS)], 8)[1]
 
 
-def _edit(server: Server, prose: Prose) -> float:
+def _edit(text: Callable[[Prose], str]) -> Callable[[Server, Prose], float]:
     """Timed from the first token: reading the prompt has a row of its own."""
-    request = f"Repeat this text exactly, correcting any spelling mistakes:\n\n{prose.passage(130)}"
-    answer = server.client.chat(chat(request), 150, temperature=0)
-    return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
+
+    def run(server: Server, prose: Prose) -> float:
+        request = f"Repeat this text exactly, correcting any spelling mistakes:\n\n{text(prose)}"
+        answer = server.client.chat(chat(request), 150, temperature=0)
+        return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
+
+    return run
 
 
 def _objects(server: Server, prose: Prose) -> float:
@@ -169,7 +173,21 @@ WORKLOADS = (
     Workload(
         "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
     ),
-    Workload("edit", "a reply that mostly repeats its prompt", "tokens/s", _edit, 1.6, generates=True),
+    Workload(
+        "edit",
+        "a reply that mostly repeats its prompt",
+        "tokens/s",
+        _edit(Prose.paragraph),
+        1.6,
+        generates=True,
+    ),
+    Workload(
+        "muddle",
+        "a reply that muddles its prompt's look-alike sentences",
+        "tokens/s",
+        _edit(lambda prose: prose.passage(130)),
+        generates=True,
+    ),
     Workload(
         "json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True, warms_up=True
     ),

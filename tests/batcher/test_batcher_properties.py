@@ -37,8 +37,9 @@ switches = st.fixed_dictionaries(
 
 
 @seeded
-@given(traits, switches, st.booleans(), st.lists(actions, min_size=4, max_size=16))
-def test_every_job_gets_the_right_reply(traits, switches, drafted, actions):
+@given(traits, st.sampled_from([0, 3]), switches, st.booleans(), st.lists(actions, min_size=4, max_size=16))
+def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, actions):
+    traits = traits | {"sequences": traits["sequences"] + spare, "spare_sequences": spare}
     draft = PaperDecoder(copycat, step_cost=0.1, **traits) if drafted else None
     driver = PaperDriver(PaperDecoder(copycat, **traits), draft=draft, **switches)
     calls, cancelled = [], {}

@@ -274,6 +274,26 @@ class Real(Tiny):
         return float(np.abs(np.exp(log_softmax(first)) - np.exp(log_softmax(second))).sum() / 2)
 
 
+def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ram(tmp_path):
+    class Flash(Tiny):
+        tolerance = 5e-2
+
+        def load(self):
+            return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32")
+
+    tiny = Flash(write_tiny(tmp_path / "model.gguf", "full"), "full")
+    trial = Trial(tiny)
+    prompts, in_ram = [tiny.text(seed, 100) for seed in range(6)], []
+    for turn in range(3):
+        calls = [trial.said(prompt, tiny.text(10 + turn, 5)) for prompt in prompts]
+        assert not turn or all(len(call.prompt) - call.cached == 21 for call in calls)
+        prompts = [[*call.prompt, *call.finished.tokens, *tiny.text(20 + turn, 20)] for call in calls]
+        in_ram.append(trial.batcher.cache.shelf.size > 0)
+    assert in_ram == [False, True, True]
+    assert trial.error() < tiny.tolerance
+    tiny.loaded.close()
+
+
 def test_the_real_model_with_every_technique_at_once(chat_model):
     real = Real(chat_model, "full")
     passage = real.text(
@@ -289,8 +309,7 @@ def test_the_real_model_with_every_technique_at_once(chat_model):
         [*passage, *real.text(" In short,")], real.text(" she is careful."), grammar="scripted"
     )
     trial.drain()
-    trial.said(real.text("One"), real.text(" two"))
-    trial.said(real.text("Two"), real.text(" three"))
+    trial.batcher.vacate()
     back = trial.said(
         [*edit.prompt, *edit.finished.tokens, *real.text(" and")], real.text(" doubles the lines")
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.batcher.paper import PaperDecoder, PaperDriver, babble, checksum, copycat, reciting, words
+from tests.batcher.paper import END, PaperDecoder, PaperDriver, babble, checksum, copycat, reciting, words
 
 MEMORIES = ["full", "window", "recurrent"]
 PASSAGE = words(1, 300)
@@ -34,6 +34,19 @@ def test_drafts_stop_where_matches_keep_misleading():
     speculator = driver.batcher.speculator
     time = len(driver.decoder.steps) + 0.3 * speculator.guessed
     assert time <= 800 * 1.02
+
+
+def test_nothing_is_guessed_beyond_a_token_that_ends_the_reply():
+    prompt = [*PASSAGE[:100], END, *PASSAGE[100:]]
+    driver = PaperDriver(PaperDecoder(reciting(prompt, PASSAGE[:100]), batch=512))
+    assert list(driver.run(prompt, None).finished.tokens) == PASSAGE[:100]
+    assert driver.batcher.speculator.guessed == driver.batcher.speculator.confirmed > 70
+
+
+def test_a_dear_batch_is_begun_only_for_a_long_draft():
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, token_cost=0.3, batch_cost=1.7))
+    driver.run(PASSAGE, 200)
+    assert min(step[0] for step in driver.decoder.steps[1:-1] if step[0] > 1) > 4
 
 
 def test_guesses_fill_the_kernels_tiles():

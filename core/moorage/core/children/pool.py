@@ -17,6 +17,8 @@ class Children:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._spare: Child | None = None
+        self._due: asyncio.TimerHandle | None = None
+        """Set while the spare is missing, and the next has yet to be started."""
         self._restocking: asyncio.Task[None] | None = None
 
     async def call(
@@ -49,16 +51,34 @@ class Children:
         spare.config = self.config
         return spare
 
-    def keep_spare(self, after: float = 0) -> None:
-        async def restock() -> None:
-            await asyncio.sleep(after)
-            self._spare = await Child.spawn(self.config, spare=True)
+    async def give_back(self, child: Child) -> None:
+        """Return what `take` gave, if it has been asked nothing."""
+        if self._due is None:
+            await child.close()
+        else:
+            self._due.cancel()
+            self._spare, self._due = child, None
 
-        self._restocking = asyncio.create_task(restock())
+    def keep_spare(self, after: float = 0) -> None:
+        self._due = asyncio.get_running_loop().call_later(after, self._restock)
+
+    def hasten_spare(self) -> None:
+        """A model has left, so another may be wanted soon, and no core is needed for the last."""
+        if self._due is not None:
+            self._due.cancel()
+            self._restock()
 
     async def close(self) -> None:
+        if self._due is not None:
+            self._due.cancel()
         if self._restocking:
             self._restocking.cancel()
             await asyncio.wait([self._restocking])
         if self._spare:
             await self._spare.close()
+
+    def _restock(self) -> None:
+        async def spawn() -> None:
+            self._spare = await Child.spawn(self.config, spare=True)
+
+        self._due, self._restocking = None, asyncio.create_task(spawn())

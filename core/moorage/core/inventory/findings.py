@@ -91,7 +91,7 @@ def _judge_device(device: Device, outcomes: Sequence[Outcome], recall: Recall, s
         problems += _unused_features(device, passed)
     elif is_fit(device) and all(o.problem and o.problem.code == "backend_missing" for o in outcomes):
         problems.append(_missing(device, recall(device)))
-    elif device.wanted and (before := recall(device)):
+    elif device.wanted and device.kind != "remote" and (before := recall(device)):
         problems.append(_worked_before(device, before))
     if spare:
         problems = [_notice(problem) for problem in problems]

@@ -22,6 +22,7 @@ from moorage.core.types.hardware import Backend, Device, Inventory, has_fault
 from moorage.core.types.settings import Config
 
 _PLAIN_SURVEY_SECONDS = 600
+_FAULT_SECONDS = 30
 
 
 class _Look(Struct, frozen=True, kw_only=True):
@@ -49,19 +50,26 @@ class Machine:
         self._last: _Look | None = None
         self._lock = asyncio.Lock()
         self._begun = self._finished = 0
+        self._asked_at = 0.0
 
     async def refresh(self) -> Inventory:
         """Read free memory, and validate what is new, changed, distrusted or due another try.
 
         The figures are never older than the call. Callers who wait together share one refresh.
         """
-        asked_after = self._begun
+        asked_after, self._asked_at = self._begun, time.monotonic()
         async with self._lock:
             if self._finished <= asked_after:
                 self._begun += 1
                 await self._refresh()
                 self._finished = self._begun
         return self.current
+
+    @property
+    def due_another_look(self) -> bool:
+        """Whether a fault has stood for long enough that it may have been mended."""
+        waited = time.monotonic() - self._asked_at
+        return waited > _FAULT_SECONDS and has_fault(self.current.all_problems())
 
     def distrust(self, backend_name: str) -> None:
         """Have the next refresh validate this backend again, as after a load that failed."""

@@ -115,6 +115,8 @@ def explain(error: MoorageError, attempt: Attempt, symptoms: Sequence[Symptom]) 
         subject = f'Backend "{backend.name}" cannot be opened'
     remedy = error.remedy or f"{_REMEDIES.get(code, '')} {rebuild}".strip()
     cause = last_words(error) if code == "device_not_shown" else error.cause
+    if device and device.kind == "remote" and code in ("device_not_shown", "driver_unusable"):
+        cause, remedy = error.cause, "Check that its machine is reachable, and read the log there."
     return Problem(code=code, message=f"{subject}. {cause}", remedy=remedy)
 
 

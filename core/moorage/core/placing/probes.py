@@ -83,7 +83,7 @@ class Probes:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.gather(self._close(), *(child.close() for child in self._unused))
+        await asyncio.gather(self._close(), *map(self._children.give_back, self._unused))
 
     async def ask(self, candidate: Candidate, wish: Wish, budgets: Mapping[str, int]) -> Answer | None:
         """None if the backend cannot serve the model at all."""

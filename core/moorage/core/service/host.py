@@ -37,7 +37,7 @@ from moorage.core.types.options import Options
 from moorage.core.types.placement import Plan
 from moorage.core.types.requests import Caller, EmbedRequest, GenerateRequest, Request, RerankRequest
 from moorage.core.types.settings import CacheType, Config
-from moorage.core.types.status import LoadedStatus, ModelLoaded, Observation, Status
+from moorage.core.types.status import LoadedStatus, ModelLoaded, ModelUnloaded, Observation, Status
 
 _A = TypeVar("_A")
 _R = TypeVar("_R")
@@ -65,6 +65,7 @@ class Service:
         self._fetches = Fetches()
         self._failed_preloads: dict[str, Problem] = {}
         self._first_look: asyncio.Future[Inventory] | None = None
+        self._later_look: asyncio.Future[Inventory] | None = None
         self._planning = asyncio.Semaphore(_CONCURRENT_PLANS)
 
     async def __aenter__(self) -> "Service":
@@ -72,9 +73,9 @@ class Service:
 
     async def __aexit__(self, *_: object) -> None:
         await self.drain(0)
-        if self._first_look:
-            self._first_look.cancel()
-            await asyncio.wait([self._first_look])
+        for look in filter(None, (self._first_look, self._later_look)):
+            look.cancel()
+            await asyncio.wait([look])
         await self.children.close()
 
     @property
@@ -172,9 +173,11 @@ class Service:
         return await self.machine.refresh()
 
     async def surveyed(self) -> None:
-        """Wait until the machine has been looked at once."""
+        """Wait until the machine has been looked at once. While a fault stands, begin another look."""
         self._first_look = self._first_look or asyncio.ensure_future(self.machine.refresh())
         await asyncio.shield(self._first_look)
+        if self.machine.due_another_look and (self._later_look is None or self._later_look.done()):
+            self._later_look = asyncio.ensure_future(self.machine.refresh())
 
     def cancel(self, request_id: str, caller: Caller) -> bool:
         own = (visit for visit in self.activity.visits if caller.admin or visit.caller.key == caller.key)
@@ -306,5 +309,7 @@ class Service:
     def _observe(self, event: Observation) -> None:
         if isinstance(event, ModelLoaded):
             self._failed_preloads.pop(canonical(event.model), None)
+        elif isinstance(event, ModelUnloaded) and event.cause != "shutdown":
+            self.children.hasten_spare()
         for _ in self.registry.each("moorage_observe", event=event):
             pass

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct, convert
 
 from moorage.core.types.options import Options
-from moorage.core.types.units import GIB, MIB, Address, Bytes, Count, FilePath, Reference, Seconds
+from moorage.core.types.units import GIB, MIB, Address, Bytes, Count, Deadline, FilePath, Reference, Seconds
 
 Policy = Literal["auto", "gpu", "cpu"]
 Overflow = Literal["error", "truncate"]
@@ -59,7 +59,7 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     """The longest that a request may wait."""
     drain_timeout: Seconds = 30
     """How long running requests get to finish after SIGTERM."""
-    stall_timeout: Seconds = 120
+    stall_timeout: Deadline = 120
     """How long a model may make no progress before its process is ended."""
     spare_child: bool = True
     """Keep a process ready, so that a load starts sooner."""
@@ -80,14 +80,14 @@ class Limits(Settings, frozen=True, kw_only=True):
     """Stop strings in a request."""
     stop_length: Count = 1024
     """Characters in a stop string."""
-    slow_client: Seconds = 60
+    slow_client: Deadline = 60
     """How long a client may take to send, or to read, before it is dropped."""
 
 
 class BackendSettings(Settings, frozen=True, kw_only=True):
     paths: tuple[FilePath, ...] = ()
     """Folders that hold a folder for each backend, beside those in `MOORAGE_HOME`."""
-    probe_timeout: Seconds = 30
+    probe_timeout: Deadline = 30
     """How long discovery, or a backend's trial on a device, may take."""
 
 

@@ -10,6 +10,9 @@ Bytes = Annotated[int, Meta(ge=0, extra={"unit": "bytes"})]
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "seconds"})]
 """`"30s"`, `"1h30m"`, `"forever"` (infinity), or a number of seconds."""
 
+Deadline = Annotated[float, Meta(ge=0.1, extra={"unit": "seconds"})]
+"""`Seconds` within which something must happen, and which nothing could meet if there were none."""
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1, extra={"unit": "count"})]
 """`"32k"` (32,768), or a number."""
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 DEFAULT_BATCH = 512
 SPECULATIVE_ROWS = 32
 """Rows of logits beyond one a sequence, for checking proposed tokens. Each costs a vocabulary of floats."""
+SPARE_SEQUENCES = 12
+"""For idle prefixes. Where all state is in the pool, a sequence takes next to no memory of its own."""
 PACKED_INPUTS = 64
 """The most inputs that one batch of an embedder or a reranker holds."""
 
@@ -45,8 +47,11 @@ class Session:
     def __init__(self, weights: Weights, layout: Layout, settings: ModelSettings, pooling: int | None = None):
         """With a `pooling` it embeds or reranks; without, it generates. May raise `OutOfMemoryError`."""
         params = _parameters(layout, settings)
+        spare = 0
         if pooling is None:
             _size_for_generating(params, layout)
+            if settings.prefix_cache and weights.memory == "full":
+                spare = _add_spare_sequences(params)
         else:
             # A position beyond the trained length would index past a learned table of positions.
             layout = structs.replace(layout, context=min(layout.context, weights.trained_context))
@@ -69,7 +74,8 @@ class Session:
         self.n_ctx: int = min(layout.context, llama.llama_n_ctx(context))
         self.n_batch: int = llama.llama_n_batch(context)
         self.n_ubatch: int = llama.llama_n_ubatch(context)
-        self.parallel: int = llama.llama_n_seq_max(context)
+        self.parallel: int = llama.llama_n_seq_max(context) - spare
+        self.spare_sequences = spare
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
         self.draft: Session | None = None
         self.projector: Projector | None = None
@@ -149,11 +155,18 @@ def _size_for_generating(params: llama.llama_context_params, layout: Layout) -> 
     params.n_outputs_max = min(params.n_batch, layout.parallel + SPECULATIVE_ROWS)
 
 
+def _add_spare_sequences(params: llama.llama_context_params) -> int:
+    """Return how many. The engine sets a row of logits aside for each sequence."""
+    room = min(params.n_outputs_max, llama.llama_max_parallel_sequences()) - params.n_seq_max
+    spare: int = max(0, min(SPARE_SEQUENCES, room))
+    params.n_seq_max += spare
+    return spare
+
+
 def _size_for_pooling(
     params: llama.llama_context_params, layout: Layout, weights: Weights, pooling: int
 ) -> None:
-    has_state = llama.llama_model_is_recurrent(weights.model) or llama.llama_model_is_hybrid(weights.model)
-    sequences = layout.parallel if has_state else PACKED_INPUTS
+    sequences = layout.parallel if weights.memory == "recurrent" else PACKED_INPUTS
     in_pieces = weights.fact("attention.causal") != "false" and pools_last_token(weights, pooling)
     at_once = min(layout.context, layout.batch or DEFAULT_BATCH) if in_pieces else layout.context
     # The engine aborts unless a full batch divides evenly among the sequences.

@@ -6,12 +6,15 @@ import re
 from collections.abc import Sequence
 from ctypes import Structure, c_char_p, c_float, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.failures import explain
 from moorage.plugins.llama.native import llama
 from moorage.sdk import MoorageError
+
+if TYPE_CHECKING:
+    from moorage.sdk.batcher import Memory
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _LONGEST_KEY = 127
@@ -74,6 +77,12 @@ class Weights:
     @property
     def has_experts(self) -> bool:
         return self.fact("expert_count") not in ("", "0")
+
+    @property
+    def memory(self) -> "Memory":
+        if llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model):
+            return "recurrent"
+        return "window" if llama.llama_model_n_swa(self.model) else "full"
 
     def add_adapter(self, path: str) -> None:
         """Load a LoRA adapter, for every context that is made from now on."""

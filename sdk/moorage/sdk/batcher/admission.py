@@ -46,6 +46,7 @@ class Admission:
         """Whether anything has happened that may let a waiting request in."""
         self._cache = cache
         self._traits = traits
+        self._most_seats = traits.sequences - traits.spare_sequences
         self._on_seated = on_seated
 
     def enqueue(self, request: Request) -> None:
@@ -56,7 +57,7 @@ class Admission:
         """Seat whoever can be. A follower keeps its place, and a slot, while its leader reads for both."""
         self.stale = False
         self.waiting = [request for request in self.waiting if not request.over]
-        for request in self.waiting[: self._traits.sequences - len(self.seats)]:
+        for request in self.waiting[: self._most_seats - len(self.seats)]:
             match = self._cache.find(request.scope, request.tokens)
             request.following = self._follows(request, match)
             if request.following:

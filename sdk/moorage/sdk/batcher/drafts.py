@@ -5,7 +5,8 @@ here reads a clock: a seeded request is batched the same way each time, and so i
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import cycle, islice, takewhile
 
 from msgspec import Struct
 
@@ -20,6 +21,9 @@ _LONGEST_SOUGHT = 24
 
 _MEMORY = 0.98
 """How much of the evidence about a reply is left after each of its tokens."""
+
+_FIRST_DOUBT = 1.0
+"""Wrong guesses that a reply starts with: many open with a stock phrase from before, and then part ways."""
 
 
 class Price(Struct, frozen=True, gc=False):
@@ -58,16 +62,17 @@ class Guesses:
     It scores itself on every token, drafted or not, so learning that guesses are poor costs nothing.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], ends: Container[int]) -> None:
         self._tokens = tokens
         """The request's own list, which grows."""
+        self._ends = ends
         self._seen = len(tokens) - 1
         trigrams = zip(tokens, tokens[1:], tokens[2 : self._seen], strict=False)
         self._after = {trigram: end for end, trigram in enumerate(trigrams, 3)}
         self._source = 0
         """Where the next guess is; 0 if there is none."""
         self._matched = 0
-        self._right = self._wrong = 0.0
+        self._right, self._wrong = 0.0, _FIRST_DOUBT
 
     @property
     def chance(self) -> float:
@@ -78,11 +83,11 @@ class Guesses:
         self._catch_up()
         if not self._source:
             return []
-        count = price.best_length(self._chances(limit))
-        guesses = self._tokens[self._source : self._source + count]
         # A source that runs into the present is a loop, which goes round again.
-        guesses = (guesses * (count // max(len(guesses), 1) + 1))[:count]
-        return guesses if min(guesses, default=0) >= 0 else []
+        ahead = islice(cycle(self._tokens[self._source : self._source + limit]), limit)
+        # A reply goes on neither into an image nor past a token that ends it.
+        guesses = list(takewhile(lambda token: token >= 0 and token not in self._ends, ahead))
+        return guesses[: price.best_length(self._chances(len(guesses)))]
 
     def _chances(self, count: int) -> Iterator[float]:
         """For each next guess, if those before it hold, by Laplace's rule of succession.

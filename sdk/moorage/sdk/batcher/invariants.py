@@ -16,6 +16,9 @@ def _check_seats(batcher: Batcher) -> Iterator[str]:
     busy = [slot.sequence for slot in batcher.cache.slots if slot.busy]
     if sorted(seat.slot.sequence for seat in seats) != busy:
         yield "the busy slots are not those of the running jobs"
+    traits = batcher.decoder.traits
+    if len(seats) > traits.sequences - traits.spare_sequences:
+        yield "a job runs in a spare sequence"
     for seat in seats:
         slot, request = seat.slot, seat.request
         if request in batcher.admission.waiting:

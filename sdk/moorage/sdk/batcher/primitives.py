@@ -21,6 +21,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """A decoder's limits and costs."""
 
     sequences: int
+    spare_sequences: int = 0
+    """How many of them must stay idle. They keep prefixes in the pool, and so spare a copy to RAM."""
     context: int
     """The tokens in the one pool that all sequences share."""
     batch: int

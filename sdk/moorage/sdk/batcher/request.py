@@ -41,7 +41,7 @@ class Request:
         self._warned = False
         if self._fast_forward and self.room > 1:
             self.tokens += sampler.fast_forward(self.room - 1)
-        self.guesses = Guesses(self.tokens) if settings.speculation else None
+        self.guesses = Guesses(self.tokens, job.tokenizer.vocabulary.ends) if settings.speculation else None
 
     @property
     def room(self) -> int:

@@ -52,10 +52,10 @@ class LlamaDecoder:
         self._context = session.context
         self._memory: Any = llama.llama_get_memory(session.context)
         self._window: int = llama.llama_model_n_swa(session.model)
-        self._batch = Batch(self.traits.batch, session.parallel)
-        self._positions = [0] * session.parallel
+        self._batch = Batch(self.traits.batch, self.traits.sequences)
+        self._positions = [0] * self.traits.sequences
         """Of each sequence's next token."""
-        self._lags: list[Lags] = [()] * session.parallel
+        self._lags: list[Lags] = [()] * self.traits.sequences
         self._address = 0
         self._rows: Floats = np.empty((0, session.n_vocab), np.float32)
         """A view of the engine's buffer of logits, which is at `_address`."""

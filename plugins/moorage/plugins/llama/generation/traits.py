@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
-from moorage.sdk.batcher import Memory, Traits
+from moorage.sdk.batcher import Traits
 
 
 class _Costs(NamedTuple):
@@ -15,14 +15,16 @@ class _Costs(NamedTuple):
     tile: int = 1
 
 
-_ON_CPU = _Costs(0.3, batch=1.2, tile=4)
-"""As measured on two x86 cores. More cores wait for memory, and do better."""
+_ON_CPU = _Costs(0.3, batch=1.7, tile=4)
+"""As measured on two x86 cores, rebuilding the graph included. More cores wait for memory, and do better."""
 
 _EXPERTS_ON_GPU = _Costs(0.4)
 """Each further token wakes further experts, whose weights must be read too."""
 
 _ON_GPU = _Costs(0.1)
 """A GPU reads the weights once for a few tokens at almost no further cost. This leaves a wide margin."""
+
+_ATTENDS_BY_SEQUENCE = "Flash Attention over K/V rows enabled"
 
 _LEAST_STEP_COST = 0.1
 """However small a draft model is, a step of it pays for launching its layers."""
@@ -36,14 +38,16 @@ def describe(session: Session, target: Session | None = None) -> Traits:
             _LEAST_STEP_COST, llama.llama_model_size(session.model) / llama.llama_model_size(target.model)
         )
     costs = _costs(session)
+    spare = _usable_spare_sequences(session)
     return Traits(
-        sequences=session.parallel,
+        sequences=session.parallel + spare,
+        spare_sequences=spare,
         context=session.n_ctx,
         # Across several micro-batches a sliding window may drop what undoing the decode would need.
         batch=session.n_ubatch,
         outputs=session.n_outputs_max,
         vocabulary=session.n_vocab,
-        memory=_memory(session),
+        memory=session.weights.memory,
         step_cost=step_cost,
         token_cost=costs.token,
         batch_cost=costs.batch,
@@ -51,13 +55,14 @@ def describe(session: Session, target: Session | None = None) -> Traits:
     )
 
 
+def _usable_spare_sequences(session: Session) -> int:
+    """Where attention spans the whole pool, each idle prefix would slow every step. A draft may have none."""
+    if session.draft is None and _ATTENDS_BY_SEQUENCE in session.log.text:
+        return session.spare_sequences
+    return 0
+
+
 def _costs(session: Session) -> _Costs:
     if session.computes_on_cpu:
         return _ON_CPU
     return _EXPERTS_ON_GPU if session.weights.has_experts else _ON_GPU
-
-
-def _memory(session: Session) -> Memory:
-    if llama.llama_model_is_recurrent(session.model) or llama.llama_model_is_hybrid(session.model):
-        return "recurrent"
-    return "window" if llama.llama_model_n_swa(session.model) else "full"
