@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from array import array
 
 import msgspec
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from moorage import sdk
 from moorage.plugins.ollama.environment import VARIABLES, settings_from
-from moorage.sdk.web import decode_json, inline_image, reply_headers
+from moorage.sdk.web import decode_json, floats, inline_image, reply_headers
 from tests.dialects import agents
 from tests.dialects.clients import GENERATING, HELLO, WEATHER_NESTED
 from tests.dialects.wire.scripted import call, says, server_events
@@ -76,6 +77,12 @@ def test_any_javascript_string_is_read_as_text_that_can_be_encoded(text):
 def test_any_text_is_an_image_or_a_bad_request(text):
     with contextlib.suppress(sdk.BadRequestError):
         assert inline_image(text, "images").data
+
+
+@given(st.lists(st.floats(-2, 2, width=32) | st.floats(allow_nan=False, allow_infinity=False, width=32)))
+def test_any_vector_reads_back_from_json_to_the_bit(numbers):
+    vector = array("f", numbers).tobytes()
+    assert array("f", json.loads(msgspec.json.encode(floats(vector)))).tobytes() == vector
 
 
 @given(st.text())

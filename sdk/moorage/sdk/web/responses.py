@@ -16,9 +16,14 @@ def json_response(value: object, headers: Mapping[str, str] | None = None, statu
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-def floats(vector: bytes) -> tuple[float, ...]:
-    """One of `Embeddings.vectors`, as numbers."""
-    return struct.unpack(f"<{len(vector) // 4}f", vector)
+def floats(vector: bytes) -> list[float]:
+    """One of `Embeddings.vectors`, as numbers that read back as the same 32 bits.
+
+    Most are rounded to 12 places. Their JSON is then a quarter shorter, and several times quicker to parse.
+    """
+    whole = 1.5 * 2**52  # Adding this drops a fraction, in a third of the time that `round` takes.
+    numbers = struct.unpack(f"<{len(vector) // 4}f", vector)
+    return [x if -1e-4 < x < 1e-4 else (x * 1e12 + whole - whole) / 1e12 for x in numbers]
 
 
 def plain_error(error: MoorageError) -> Response:
