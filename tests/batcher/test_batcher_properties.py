@@ -1,13 +1,11 @@
 """Whatever comes, in whatever order, every job gets the one right reply and the books balance."""
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.sdk.batcher.text import ReplyText
 from moorage.sdk.batcher.tokens import common_prefix
 from tests.batcher.paper import PaperDecoder, PaperDriver, Picture, copycat, words
-
-seeded = settings(derandomize=True, deadline=None)
 
 PARTS = [words(1, 40), words(2, 45), words(3, 3), [7] * 20, [Picture(b"a", 12)], [Picture(b"b", 30)]]
 prompts = st.lists(st.sampled_from(PARTS), max_size=3).map(lambda parts: [*sum(parts, []), 5])  # noqa: RUF017
@@ -36,7 +34,6 @@ switches = st.fixed_dictionaries(
 )
 
 
-@seeded
 @given(traits, st.sampled_from([0, 3]), switches, st.booleans(), st.lists(actions, min_size=4, max_size=16))
 def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, actions):
     traits = traits | {"sequences": traits["sequences"] + spare, "spare_sequences": spare}
@@ -66,7 +63,6 @@ def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, action
 texts = st.text("ab.é☃😀", max_size=20)
 
 
-@seeded
 @given(texts, st.lists(st.text("ab.é😀", max_size=4), max_size=3), st.lists(st.integers(0, 80)))
 def test_stop_strings_and_characters_survive_any_split(text, stops, cuts):
     want = text, None
@@ -80,7 +76,6 @@ def test_stop_strings_and_characters_survive_any_split(text, stops, cuts):
     assert (got + reply.finish(), reply.stop) == want
 
 
-@seeded
 @given(st.lists(st.binary(max_size=4)))
 def test_any_bytes_become_text_that_can_be_sent(pieces):
     reply = ReplyText(())
@@ -88,7 +83,6 @@ def test_any_bytes_become_text_that_can_be_sent(pieces):
     assert b"".join(pieces).decode(errors="replace").startswith(text)
 
 
-@seeded
 @given(st.integers(0, 700), st.integers(0, 300), st.integers(0, 300))
 def test_the_common_prefix_is_exact(shared, first, second):
     start = list(range(shared))

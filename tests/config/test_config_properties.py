@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
@@ -24,8 +24,6 @@ from moorage.sdk.quantities import (
 )
 from moorage.sdk.text import decode_text
 
-seeded = settings(derandomize=True, deadline=None)
-
 spellings = st.text("0123456789.,_ -+eEkmgibshd:[]/") | st.text()
 scalars = spellings | st.integers() | st.floats() | st.booleans() | st.dates()
 values = st.recursive(
@@ -38,7 +36,6 @@ def registry():
     return Registry()
 
 
-@seeded
 @given(st.sampled_from([parse_seconds, parse_bytes, parse_count]), values)
 def test_a_quantity_is_a_number_that_reads_as_itself_or_is_refused(parse, value):
     with contextlib.suppress(QuantityError):
@@ -47,7 +44,6 @@ def test_a_quantity_is_a_number_that_reads_as_itself_or_is_refused(parse, value)
         assert parse(number) == number
 
 
-@seeded
 @given(st.integers(0, 999), st.integers(0, 999), st.integers(0, 999))
 def test_the_parts_of_a_duration_add_up(hours, minutes, millis):
     assert math.isclose(
@@ -55,7 +51,6 @@ def test_the_parts_of_a_duration_add_up(hours, minutes, millis):
     )
 
 
-@seeded
 @given(spellings | st.ip_addresses().map(str))
 def test_an_address_reads_back_as_it_is_written_or_is_refused(text):
     try:
@@ -65,7 +60,6 @@ def test_an_address_reads_back_as_it_is_written_or_is_refused(text):
     assert parse_listen(format_address(*address)) == address
 
 
-@seeded
 @given(
     st.lists(st.text(st.characters(exclude_categories=["Cs", "Cc"]))),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
@@ -75,7 +69,6 @@ def test_text_survives_any_way_of_saving_it(lines, encoding, newline):
     assert decode_text(newline.join(["#", *lines]).encode(encoding)) == "\n".join(["#", *lines])
 
 
-@seeded
 @given(st.binary())
 def test_any_bytes_are_text_or_are_refused(data):
     with contextlib.suppress(BadRequestError):
@@ -109,7 +102,6 @@ def keys_of(value, key=()):
     return {found for name, item in members for found in {(*key, name), *keys_of(item, (*key, name))}}
 
 
-@seeded
 @given(st.dictionaries(awkward, st.dictionaries(awkward, toml_values, max_size=3), max_size=3))
 def test_every_key_is_found_on_its_own_line(tables):
     text, expected = "", {}
@@ -132,7 +124,6 @@ PLACES = [
 ]
 
 
-@seeded
 @given(st.sampled_from(PLACES), values)
 def test_any_value_of_any_key_is_a_fault_there_or_reaches_a_child_intact(registry, place, value):
     for name in reversed(place):

@@ -1,6 +1,6 @@
 """The search, held against trying everything."""
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.plugins.planner.boundary import Trial, find_boundary
@@ -8,8 +8,6 @@ from moorage.plugins.planner.budget import Budget
 from moorage.plugins.planner.display import apportion
 from moorage.sdk import CPU, GIB, MIB, Layout, ModelSettings
 from tests.planner.paper import PaperModel, card
-
-seeded = settings(derandomize=True, deadline=None)
 
 models = st.builds(
     PaperModel,
@@ -22,7 +20,6 @@ machines = st.lists(st.floats(2.4, 5) | st.just(1.01), min_size=1, max_size=3).m
 )
 
 
-@seeded
 @given(models, machines)
 def test_a_plan_fits_and_no_split_holds_more(model, cards):
     plan = model.plan(*cards, parallel=1)
@@ -32,7 +29,6 @@ def test_a_plan_fits_and_no_split_holds_more(model, cards):
     assert plan.placement.gpu_layers >= model.most_layers(budget.rooms(budget.cards))
 
 
-@seeded
 @given(models, machines)
 def test_an_alternative_keeps_its_promise(model, cards):
     for alternative in model.plan(*cards).placement.alternatives:
@@ -40,7 +36,6 @@ def test_an_alternative_keeps_its_promise(model, cards):
         assert placement.gpu_layers == alternative.gpu_layers == placement.layers
 
 
-@seeded
 @given(st.integers(0, 999), st.sampled_from([0, 1, 3]), st.booleans())
 def test_a_boundary_is_exact_and_quick_however_misleading_the_slack(edge, power, downwards):
     tried = []
@@ -55,7 +50,6 @@ def test_a_boundary_is_exact_and_quick_however_misleading_the_slack(edge, power,
     assert len(tried) <= (5 if power == 1 else 22)
 
 
-@seeded
 @given(st.lists(st.integers(0, 2**40), min_size=1, max_size=5).filter(any), st.integers(5, 80))
 def test_a_bar_has_its_width_and_hides_no_part(sizes, width):
     cells = apportion(sizes, width)
