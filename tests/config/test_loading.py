@@ -95,6 +95,7 @@ def test_every_fault_is_listed_with_its_line(refusal):
         ("[server]\nplacement = 'gpu'", "It belongs in [defaults] or [models.NAME]."),
         ("[models.qwen2.5]\ncontext = 1", 'needs quotes: [models."qwen2.5"]'),
         ("[models.a]\noptions = { temprature = 1 }", 'in [models.a.options]. Did you mean "temperature"?'),
+        ("[limits]\nslow_client = 0", "It must be a number, at least 0.1."),
         ("[models.a]\nparallel = 0", "0 will not do. It must be a whole number, at least 1 and at most 64."),
         ("[models.a]\nparallel = true", "true will not do"),
         ("[models.a]\noptions.top_p = nan", "nan will not do"),

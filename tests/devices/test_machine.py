@@ -10,8 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.core.children.pool import Children
+from moorage.core.config.loading import Startup
 from moorage.core.inventory.machine import Machine
 from moorage.core.registry import Registry
+from moorage.core.service import Service
 from moorage.sdk import GIB, Backend, BackendSettings, Config, has_fault
 from moorage.sdk.testing import install_plugin
 from tests.devices.trees import host, write
@@ -157,6 +159,24 @@ async def test_a_card_keeps_its_id_while_the_one_before_it_is_lost(stage):
     assert stage.proofs() == ["one on A"]
 
 
+async def test_asking_after_health_finds_a_fault_mended_but_costs_a_sound_machine_no_probe(
+    stage, monkeypatch
+):
+    monkeypatch.setattr("moorage.core.inventory.machine._FAULT_SECONDS", 0)
+    stage.two_cards()
+    stage.set(backends=[])
+    config = stage.machine().config
+    async with Service(Startup(config, Registry(config.disabled_plugins))) as service:
+        await service.surveyed()
+        assert has_fault(service.status().problems)
+        stage.two_cards()
+        while has_fault(service.status().problems):
+            await service.surveyed()
+            await asyncio.sleep(0.05)
+        await service.inventory()
+        assert not service.machine.due_another_look
+
+
 async def test_a_device_that_goes_with_a_change_of_settings_is_not_lost(stage):
     stage.set(discovery={"devices": [card("A", 0)]})
     machine = stage.machine()
@@ -216,6 +236,13 @@ async def test_a_backend_that_does_not_show_a_card_is_not_trusted_with_it(stage)
     inventory = await stage.machine().refresh()
     assert usable(inventory) == {"acme:1": ("one",)}
     assert codes(inventory.devices[0]) == ["device_not_shown"]
+
+
+async def test_a_remote_device_is_not_blamed_on_a_driver(stage):
+    stage.set(discovery={"devices": [card("A", 0, kind="remote")]}, backends=[backend("one", 0)])
+    stage.set(shows={"one": []})
+    (problem,) = (await stage.machine().refresh()).devices[0].problems
+    assert "reachable" in problem.remedy and "driver" not in problem.remedy
 
 
 async def test_a_runtime_that_only_logs_why_it_shows_no_card_is_understood(stage):
