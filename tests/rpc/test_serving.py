@@ -163,6 +163,19 @@ def test_a_killed_worker_ends_the_reply_is_left_out_and_is_taken_back(
 
 
 @pytest.mark.slow
+def test_a_worker_that_dies_while_its_model_is_idle_costs_no_request(
+    serve, rpc_config, chat_model, start_worker
+):
+    worker = start_worker()
+    server = serve(config(rpc_config, chat_model, [worker]))
+    assert generate(server).headers["X-Moorage-Placement"] == "31/31"
+    worker.close()
+    reply = generate(server)
+    assert (reply.status_code, reply.headers["X-Moorage-Placement"]) == (200, "0/31")
+    assert "reloaded" in " ".join(reply.json()["warnings"])
+
+
+@pytest.mark.slow
 def test_a_frozen_worker_ends_the_reply_and_never_hangs_the_server(
     serve, rpc_config, chat_model, start_worker
 ):

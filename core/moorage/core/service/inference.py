@@ -1,7 +1,7 @@
 """Serves a request: finds its model, takes a lease, and runs it on the runner."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from msgspec import structs
@@ -15,7 +15,8 @@ from moorage.core.service.berth import Berth
 from moorage.core.service.fleet import Claim, Fleet, RecalledError
 from moorage.core.service.growth import Growth
 from moorage.core.service.loader import refusal
-from moorage.core.types.events import Embeddings, Event, Finished, Result, Scores, Started, Usage, Warned
+from moorage.core.service.relay import Relay
+from moorage.core.types.events import Embeddings, Event, Finished, Result, Scores, Usage, Warned
 from moorage.core.types.models import Model
 from moorage.core.types.requests import Caller, EmbedRequest, GenerateRequest, Request, RerankRequest
 from moorage.core.types.settings import Limits
@@ -56,22 +57,16 @@ class Inference:
         self, request: GenerateRequest, caller: Caller, emit: Callable[[Event], None]
     ) -> Finished:
         async def work(visit: Visit, model: Model, berth: Berth) -> Finished:
-            def relay(event: Event) -> None:
-                if isinstance(event, Warned):
-                    self._activity.warn(visit, event)
-                elif isinstance(event, Started):
-                    visit.started, visit.usage = True, Usage(prompt_tokens=event.prompt_tokens)
-                    emit(structs.replace(event, placement=berth.placement))
-                else:
-                    self._activity.count_piece(visit)
-                    emit(event)
-
             task = messages.Generate(wishes.completed(request, model), caller.key, berth.max_context)
-            while isinstance(outcome := await berth.runner.generate(task, relay), messages.Outgrown):
-                if not await self._grow(berth, outcome.context, "prompt"):
-                    message = f"The context stays at {berth.placement.context:,}: no memory is free for more."
-                    self._activity.warn(visit, Warned("context_not_grown", message))
-                task = structs.replace(task, max_context=0)  # grown or not, it must now make do
+            with closing(Relay(self._activity, visit, berth, emit)) as relay:
+                while isinstance(outcome := await berth.runner.generate(task, relay), messages.Outgrown):
+                    if not await self._grow(berth, outcome.context, "prompt"):
+                        cause = (
+                            f"The context stays at {berth.placement.context:,}: no memory is free for more."
+                        )
+                        self._activity.warn(visit, Warned("context_not_grown", cause))
+                    task = structs.replace(task, max_context=0)  # grown or not, it must now make do
+                relay.release()
             return structs.replace(outcome, usage=self._activity.settle(visit, outcome.usage))
 
         return await self._serve(request, caller, "generate", work, emit)
