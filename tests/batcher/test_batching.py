@@ -242,6 +242,23 @@ def test_forced_tokens_stop_at_the_end_token():
     assert (call.text, call.finished.reason) == ("ok", "stop")
 
 
+def test_a_long_forced_run_is_read_in_chunks_beside_the_other_replies():
+    class Forcing(Greedy):
+        def __init__(self, job):
+            self.runs = iter([[], words(3, 600)])
+
+        def fast_forward(self, limit):
+            return next(self.runs, [])
+
+    driver = PaperDriver(sampler=Forcing, speculation=False)
+    forced, other = driver.start(words(1, 10), 610, grammar="any"), driver.start(words(2, 10), 20)
+    for tokens in range(1, 21):
+        driver.step()
+        assert len(other.text) == tokens
+    assert max(sum(step.values()) for step in driver.decoder.steps) <= 65
+    assert len(forced.finished.tokens) == 610 and driver.is_right(other)
+
+
 def test_the_invariants_notice_a_slot_that_does_not_match_its_job():
     driver = PaperDriver()
     driver.start(words(1, 10))

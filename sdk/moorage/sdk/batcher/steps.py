@@ -44,11 +44,11 @@ class Composer:
         turns: list[Turn] = []
         reading = []
         for seat in seats:
-            if not seat.flowing:
+            tokens, start = seat.request.tokens, len(seat.slot.tokens)
+            # A long run that a grammar forced is read like a prompt, or it would hold up the other replies.
+            if not seat.flowing or len(tokens) - start > _LEAST_CHUNK:
                 reading.append(seat)
             elif budget:
-                tokens = seat.request.tokens
-                start = len(seat.slot.tokens)
                 turn = Turn(seat, tokens[start : start + budget], start + budget >= len(tokens))
                 turns.append(turn)
                 budget -= len(turn.tokens)
