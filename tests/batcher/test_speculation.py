@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.batcher.paper import END, PaperDecoder, PaperDriver, babble, checksum, copycat, reciting, words
+from tests.batcher.paper import (
+    END,
+    Greedy,
+    PaperDecoder,
+    PaperDriver,
+    babble,
+    checksum,
+    copycat,
+    reciting,
+    words,
+)
 
 MEMORIES = ["full", "window", "recurrent"]
 PASSAGE = words(1, 300)
@@ -104,3 +114,17 @@ def test_an_engine_that_cannot_take_a_guess_back_recomputes_once():
     driver = PaperDriver(decoder)
     assert driver.is_right(driver.run(words(1, 20), 200))
     assert decoder.decoded < 400
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_draft_model_may_be_asked_twice_about_the_same_tokens(memory):
+    class Cramped(PaperDecoder):
+        def decode(self, spans):
+            return None if len(spans[0].tokens) > 3 else super().decode(spans)
+
+    class Forcing(Greedy):
+        def fast_forward(self, limit):
+            return [*b"forced"][:limit]
+
+    driver = PaperDriver(Cramped(), draft=PaperDecoder(step_cost=0.1, memory=memory), sampler=Forcing)
+    assert len(driver.run([1], 40, grammar="any").finished.tokens) == 40

@@ -68,7 +68,8 @@ class DraftModel:
     def _catch_up(self, sequence: int, tokens: list[int]) -> Floats | None:
         """Return the logits after `tokens`, or None if that takes another step or cannot be done."""
         decoder, track = self._decoder, self._tracks[sequence]
-        length = track.agreed + common_prefix(track.tokens[track.agreed :], tokens[track.agreed : -1])
+        agreed = min(track.agreed, len(tokens) - 1)  # A step that was cut short asks again with no new token.
+        length = agreed + common_prefix(track.tokens[agreed:], tokens[agreed:-1])
         if length >= decoder.floor(sequence) and decoder.rewind(sequence, length):
             del track.tokens[length:]
         else:
