@@ -98,6 +98,19 @@ def test_logits_that_are_no_numbers_give_an_error_and_not_a_token(temperature, v
         sampler.sample(np.full(VOCABULARY, value, np.float32))
 
 
+@pytest.mark.parametrize("mirostat", [0, 1, 2])
+@pytest.mark.parametrize("temperature", [1e-6, 1e-38, 1e-44])
+def test_a_vanishing_temperature_picks_the_likeliest_token(temperature, mirostat):
+    sampler = LlamaSampler(Recipe(temperature=temperature, mirostat=mirostat, seed=1), VOCABULARY, {})
+    assert sampler.sample(logits_of() + 20) == 4098
+
+
+def test_a_vanishing_repeat_penalty_picks_the_likeliest_repeated_token():
+    recipe = Recipe(repeat_penalty=1e-45, seed=1)
+    sampler = LlamaSampler(recipe, VOCABULARY, {}, Penalties(recipe, [0, 2055], context=100))
+    assert sampler.sample(logits_of() + 20) == 2055
+
+
 @pytest.mark.parametrize("seed", [0, 2**32 - 1, -7, 2**63 - 1])
 def test_any_seed_but_minus_one_repeats(seed):
     def draws(seed):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moorage.plugins.llama.generation.recipe import Recipe
+from moorage.plugins.llama.generation.recipe import LEAST_DIVISOR, Recipe
 from moorage.sdk import Floats
 
 
@@ -13,6 +13,7 @@ class Penalties:
 
     def __init__(self, recipe: Recipe, prompt: Sequence[int], context: int) -> None:
         self._recipe = recipe
+        self._repeat = recipe.repeat_penalty and max(recipe.repeat_penalty, LEAST_DIVISOR)
         self._span = context if recipe.repeat_last_n < 0 else min(recipe.repeat_last_n, context)
         self._history = np.empty(2 * self._span, np.intp)
         self._end = 0
@@ -36,7 +37,7 @@ class Penalties:
         recipe = self._recipe
         recent = self._history[max(self._end - self._span, 0) : self._end]
         values = logits[recent]
-        if repeat := recipe.repeat_penalty:
+        if repeat := self._repeat:
             values = np.where(values > 0, values / repeat, values * repeat)
         logits[recent] = values - recipe.presence_penalty  # Once for each token, however often it occurs.
         if recipe.frequency_penalty:

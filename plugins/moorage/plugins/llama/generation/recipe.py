@@ -6,6 +6,9 @@ from msgspec import Struct, ValidationError, convert, structs
 
 from moorage.sdk import Options, log
 
+LEAST_DIVISOR = 1e-6
+"""Of logits. Far smaller ones overflow a float, and the draw among infinities is then arbitrary."""
+
 _METADATA_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -38,7 +41,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def greedy(self) -> bool:
-        return self.temperature == 0 or (self.top_k == 1 and not self.mirostat)
+        return self.temperature < LEAST_DIVISOR or (self.top_k == 1 and not self.mirostat)
 
     def under(self, options: Options) -> "Recipe":
         """This recipe, wherever `options` is silent."""
