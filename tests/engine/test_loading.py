@@ -162,7 +162,7 @@ def test_a_model_that_lacks_a_tensor_is_refused_with_its_name(tmp_path, tiny_mod
 
 
 def test_a_cache_type_that_cannot_work_is_refused_with_one_that_can(tiny_model):
-    with pytest.raises(MoorageError, match=r'requires flash_attn.*kv_cache = "f16"'):
+    with pytest.raises(MoorageError, match=r'requires flash_attn.*`flash_attention = false`.*"f16"'):
         measure(tiny_model, kv_cache="q4_0", flash_attention=False)
 
 

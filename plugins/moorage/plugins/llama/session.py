@@ -59,9 +59,8 @@ class Session:
         with engine_log.capture(echo=not weights.dry) as self.log:
             context = llama.llama_init_from_model(weights.model, params)
         if not context:
-            raise explain(
-                self.log, f"A context of {layout.context:,} tokens could not be made", _remedy(layout)
-            )
+            what = f"A context of {layout.context:,} tokens could not be made"
+            raise explain(self.log, what, _remedy(layout, settings))
         self.weights = weights
         self.model = weights.model
         self.vocab = weights.vocab
@@ -184,7 +183,9 @@ def pools_last_token(weights: Weights, pooling: int | None) -> bool:
     return bool(pooling == llama.LLAMA_POOLING_TYPE_LAST or ranks_as_a_chat)
 
 
-def _remedy(layout: Layout) -> str:
+def _remedy(layout: Layout, settings: ModelSettings) -> str:
+    if layout.kv_cache.startswith("q") and settings.flash_attention is False:
+        return 'Remove `flash_attention = false`, or set kv_cache = "f16".'
     if layout.kv_cache != "f16":
         return f'Try kv_cache = "f16": not every model and device can use "{layout.kv_cache}".'
     return "Check the model's `context`, `batch` and `flash_attention` settings."
