@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from moorage.core.children.process import Child
+from moorage.core.logs import log
 from moorage.core.types.models import Progress
 from moorage.core.types.settings import Config
 
 _A = TypeVar("_A")
 _R = TypeVar("_R")
 _RESTOCK_SECONDS = 3.0  # so that the next spare's imports take no core from the load that used the last
+_RETRY_SECONDS = 60.0
 
 
 class Children:
@@ -69,16 +71,21 @@ class Children:
             self._restock()
 
     async def close(self) -> None:
-        if self._due is not None:
-            self._due.cancel()
         if self._restocking:
             self._restocking.cancel()
             await asyncio.wait([self._restocking])
-        if self._spare:
-            await self._spare.close()
+        if self._due is not None:
+            self._due.cancel()
+        spare, self._spare, self._due = self._spare, None, None
+        if spare:
+            await spare.close()
 
     def _restock(self) -> None:
         async def spawn() -> None:
-            self._spare = await Child.spawn(self.config, spare=True)
+            try:
+                self._spare = await Child.spawn(self.config, spare=True)
+            except OSError as error:
+                log.warning("spare_child_failed", error=str(error), effect="the next load may be slower")
+                self.keep_spare(after=_RETRY_SECONDS)
 
         self._due, self._restocking = None, asyncio.create_task(spawn())
