@@ -85,6 +85,11 @@ def test_num_predict_ends_a_reply_with_length(limit, text):
 def test_a_reply_that_reaches_the_end_of_the_context_stops_with_length(limit):
     call = PaperDriver(PaperDecoder(context=64)).run(words(1, 50), limit)
     assert (call.finished.reason, len(call.finished.tokens)) == ("length", 14)
+    assert call.warnings == ["reply_truncated"]
+
+
+def test_a_reply_that_has_all_the_tokens_asked_for_earns_no_warning():
+    assert PaperDriver(PaperDecoder(context=64)).run(words(1, 50), 14).warnings == []
 
 
 def test_a_stop_string_is_cut_off_across_tokens_and_named():

@@ -33,6 +33,7 @@ class Request:
         self._clock = clock
         room, wanted = traits.context - self.prompt_length, job.options.num_predict
         self._reply = Reply(job, room if wanted is None or wanted < 0 else min(wanted, room))
+        self._context = traits.context
         # A forced token has no row of logits, and so no log-probability to report.
         self._fast_forward = settings.fast_forward and job.grammar is not None and job.logprobs is None
         self._cached: int | None = None
@@ -103,6 +104,12 @@ class Request:
             reason = "stop"
         if reason and not self.over:
             self.over = True
+            if reason == "length" and reply.limit != self._job.options.num_predict:
+                message = (
+                    f"The reply was cut off at the end of the context of {self._context:,} tokens. "
+                    "Raise `context`, or shorten the prompt."
+                )
+                self._job.emit(Warned("reply_truncated", message))
             reply.finish(reason, self._usage())
 
     def _usage(self) -> Usage:
