@@ -1,5 +1,6 @@
 """The results as a Markdown table."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -19,20 +20,26 @@ def row(workload: Workload, figures: Figures) -> str:
     """Figures are medians, give or take half the range. A ratio is above 1 where Moorage is the better."""
     ratios = {name: _ratio(workload, figures["Moorage"], theirs) for name, theirs in figures.items()}
     plain, ollama = ratios.get("llama-server"), ratios.get("Ollama")
-    flagged = [ratio for name, ratio in ratios.items() if name.startswith("llama-server ") and ratio]
-    best = min(plain or flagged[0], *flagged) if flagged else None
+    flagged = [
+        ratio for name, ratio in ratios.items() if name.startswith("llama-server ") and ratio is not None
+    ]
+    best = min(flagged if plain is None else [plain, *flagged]) if flagged else None
     bars = {"target": (plain, workload.target), "best flags": (best, _AGAINST_FLAGS), "Ollama": (ollama, 1)}
-    short = [name for name, (ratio, bar) in bars.items() if ratio and bar and round(ratio, 2) < bar]
+    short = [
+        name for name, (ratio, bar) in bars.items() if ratio is not None and bar and round(ratio, 2) < bar
+    ]
     cells = [workload.title, workload.unit, str(len(figures["Moorage"]))]
     cells += [_spread(figures.get(name, ())) for name in ("Moorage", "llama-server", "Ollama")]
-    cells += [f"{ratio:.2f}" if ratio else "" for ratio in (plain, workload.target, best, ollama)]
+    cells += ["" if ratio is None else f"{ratio:.2f}" for ratio in (plain, workload.target, best, ollama)]
     return f"| {' | '.join([*cells, ', '.join(short)])} |"
 
 
 def _ratio(workload: Workload, ours: Sequence[float], theirs: Sequence[float]) -> float | None:
     """The median over rounds, each compared within itself, so that a drift in the machine's speed cancels."""
+    if not workload.is_rate and not any(theirs):  # A server that has stopped has no size to compare.
+        return None
     pairs = zip(ours, theirs, strict=True) if workload.is_rate else zip(theirs, ours, strict=True)
-    ratios = [above / below for above, below in pairs if below]
+    ratios = [above / below if below else math.inf for above, below in pairs if above or below]
     return statistics.median(ratios) if ratios else None
 
 

@@ -115,17 +115,20 @@ def _embeddings(server: Server, prose: Prose) -> float:
 
 
 @cache
-def _conversations(server: Server) -> list[list[dict[str, str]]]:
+def _conversations(server: Server, count: int) -> list[list[dict[str, str]]]:
     """Begun in the warm-up, and carried on by every later round."""
-    return [chat("Hello.", Prose(f"conversation {index}").passage(500)) for index in range(2 * SLOTS)]
+    return [chat("Hello.", Prose(f"conversation {index} of {count}").passage(500)) for index in range(count)]
 
 
-def _turns(server: Server, prose: Prose) -> float:
-    conversations, started = _conversations(server), time.perf_counter()
-    for messages in conversations:
-        messages.append({"role": "assistant", "content": server.client.chat(messages, 12).text})
-        messages.append({"role": "user", "content": prose.question()})
-    return len(conversations) / (time.perf_counter() - started)
+def _turns(count: int) -> Callable[[Server, Prose], float]:
+    def run(server: Server, prose: Prose) -> float:
+        conversations, started = _conversations(server, count), time.perf_counter()
+        for messages in conversations:
+            messages.append({"role": "assistant", "content": server.client.chat(messages, 12).text})
+            messages.append({"role": "user", "content": prose.question()})
+        return count / (time.perf_counter() - started)
+
+    return run
 
 
 def _first_token(server: Server, prose: Prose) -> float:
@@ -191,7 +194,8 @@ WORKLOADS = (
     Workload(
         "json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True, warms_up=True
     ),
-    Workload("turns", "eight long conversations over four slots", "turns/s", _turns, 1.0, warms_up=True),
+    Workload("turns", "eight long conversations over four slots", "turns/s", _turns(8), 1.0, warms_up=True),
+    Workload("overflow", "sixteen of them, which overflow the context", "turns/s", _turns(16), warms_up=True),
     Workload("first", "first token, a short prompt", "ms", _first_token),
     Workload("gap", "worst gap while another prompt is read", "ms", _worst_gap),
     Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.25, warms_up=True),

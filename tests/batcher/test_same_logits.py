@@ -274,13 +274,16 @@ class Real(Tiny):
         return float(np.abs(np.exp(log_softmax(first)) - np.exp(log_softmax(second))).sum() / 2)
 
 
+class Flash(Tiny):
+    """With flash attention, and so with spare sequences."""
+
+    tolerance = 5e-2
+
+    def load(self):
+        return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32")
+
+
 def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ram(tmp_path):
-    class Flash(Tiny):
-        tolerance = 5e-2
-
-        def load(self):
-            return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32")
-
     tiny = Flash(write_tiny(tmp_path / "model.gguf", "full"), "full")
     trial = Trial(tiny)
     prompts, in_ram = [tiny.text(seed, 100) for seed in range(6)], []
@@ -291,6 +294,18 @@ def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ra
         in_ram.append(trial.batcher.cache.shelf.size > 0)
     assert in_ram == [False, True, True]
     assert trial.error() < tiny.tolerance
+    tiny.loaded.close()
+
+
+def test_a_repeatable_request_gets_the_same_bits_again_in_a_pool_that_has_filled(tmp_path, monkeypatch):
+    monkeypatch.setattr(Scripted, "repeatable", True)
+    tiny = Flash(write_tiny(tmp_path / "model.gguf", "full"), "full")
+    trial = Trial(tiny)
+    for seed in range(12):
+        for _ in range(2):
+            trial.said(tiny.text(seed, 70 + 7 * seed), tiny.text(seed + 20, 60))
+        first, again = (np.array(list(sampler.seen.values())) for sampler in trial.samplers[-2:])
+        assert np.array_equal(first, again)
     tiny.loaded.close()
 
 

@@ -108,7 +108,7 @@ def test_every_fault_is_listed_with_its_line(refusal):
         ("[[server.api_keys]]\nname = 'a'", 'server.api_keys[0] has no "key".'),
         ("[server]\napi_keys = ['']", "server.api_keys[0] could never be sent"),
         ("[server]\ntls_key = 'k'", "TLS needs both"),
-        ("[backends]\nprobe_timeout = 0", "fails every device"),
+        ("[backends]\nprobe_timeout = 0", "at least 0.1"),
         ("[defaults]\nsource = 'a'", 'every model cannot have the same "source"'),
         ("[defaults]\nplacement = 'gpu'\n[models.a]\ngpu_layers = 0", '"gpu_layers" contradicts placement'),
         ("[models.a]\nplacement = 'cpu'\ndevices = ['cuda:0']", '"devices" contradicts placement'),

@@ -29,6 +29,21 @@ def test_killing_the_server_leaves_no_child_behind(serve, toy):
     assert wait_until(lambda: all(map(gone, children)))
 
 
+def test_a_load_takes_the_spare_child_and_there_is_never_more_than_one(serve, toy):
+    server = serve(talk.TOY_ONLY + toy.model("a"), toy.env)
+    server.http.get("/health")
+
+    def children():
+        return {child.pid for child in psutil.Process(server.process.pid).children()}
+
+    for _ in range(2):
+        (spare,) = wait_until(children)
+        talk.chat(server, "a", "hi")
+        assert talk.loaded(server)["a"]["pid"] == spare
+        server.http.post("/moorage/unload", json={"model": "a"})
+        assert spare not in children()
+
+
 def test_sigterm_lets_work_finish_then_ends_the_rest_with_an_error(serve, toy):
     gate = toy.folder / "gate"
     config = (

@@ -43,6 +43,8 @@ class Children:
 
     async def take(self) -> Child:
         """A child for the caller to keep and close: the spare, if there is one."""
+        if self._restocking:
+            await asyncio.wait([self._restocking])
         spare, self._spare = self._spare, None
         if spare is None:
             return await Child.spawn(self.config, spare=True)

@@ -21,8 +21,6 @@ def find_conflicts(config: Config) -> Iterator[Fault]:
             )
     if not config.defaults.aliases:
         yield from _among_names(config)
-    if config.backends.probe_timeout == 0:
-        yield Fault(("backends", "probe_timeout"), "a probe_timeout of 0 fails every device.", 'Try "30s".')
     preloaded, limit = sum(model.preload for model in config.models.values()), config.server.max_loaded_models
     if limit is not None and preloaded > limit:
         yield Fault(

@@ -12,6 +12,9 @@ from moorage.sdk.batcher.tokens import common_prefix
 _HEADROOM = 32
 """Free cells for each running job before another may join, so that it is not suspended at once."""
 
+_REPEATABLE_ROOM = 2048
+"""Of a reply that must repeat, this much is given room before it begins."""
+
 _TAIL = 8
 """A template's next turn often rewrites the last few tokens of this one's prompt."""
 
@@ -105,6 +108,12 @@ class Admission:
         seat.pauses = {length for length in self._pauses(request, match) if length > len(slot.tokens)}
         self.waiting.remove(request)
         self.seats.append(seat)
+        if request.repeatable and len(self.seats) == 1:
+            # Attention adds up its cells in the pool's order. Cells that were freed in mid-reply would be
+            # free from the start the next time, and the reply would be rounded differently.
+            wanted = seat.pending + min(request.room, _REPEATABLE_ROOM)
+            while self._cache.free_cells() < wanted and self._cache.evict():
+                pass
         request.seated(slot)
         self._on_seated(seat)
 
