@@ -93,6 +93,10 @@ class ToyModel(sdk.LoadedModel):
     def resize(self, context):
         self.context = context
 
+    def tidy(self):
+        chore = next(Path(self.spec["chores"]).iterdir(), None) if "chores" in self.spec else None
+        return chore is not None and chore.unlink() is None
+
     def prepare(self, job):
         return Recital(job, self.running)
 

@@ -21,6 +21,8 @@ from benchmarks.peers.workloads import WORKLOADS, Workload, chat
 from moorage.sdk import MoorageError
 
 _FLAGS = (("--spec-type", "ngram-simple"), ("--spec-default",))
+_PAUSE_SECONDS = 0.4
+"""What a server does after its reply, such as saving a conversation, must not slow the next one's turn."""
 _PEERS = ("llama-server", "flags", "ollama")
 
 
@@ -31,8 +33,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
-    add("--rounds", type=int, default=15, help="the most for each row")
-    add("--row-seconds", type=float, default=45, help="a row starts no further round after this long")
+    add("--rounds", type=int, default=31, help="the most for each row")
+    add("--row-seconds", type=float, default=70, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags: llama-server with speculation")
     add("--llama-server", type=Path, help="otherwise built from the engine's source")
@@ -69,6 +71,7 @@ def measure(workload: Workload, servers: Sequence[Server], arguments: argparse.N
     for number in range(arguments.rounds if workload.repeats else 1):
         first = number % len(servers)
         for server in (*servers[first:], *servers[:first]):
+            time.sleep(_PAUSE_SECONDS)
             figures[server.name].append(
                 workload.run(server, Prose(f"{arguments.seed} {workload.key} {number}"))
             )

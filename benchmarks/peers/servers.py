@@ -18,7 +18,8 @@ from benchmarks.peers.client import CHAT, EMBEDDER, BenchmarkError, Client
 from moorage.sdk.testing import wait_until
 
 SLOTS = 4
-_SETTLE_SECONDS = 2
+_SETTLE_SECONDS = 4
+"""By then Moorage has started its next spare child, which must not slow another server's turn."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ class LlamaServer(Server):
 
     def unload(self) -> None:
         self.stop()
+        time.sleep(_SETTLE_SECONDS)
 
     def wake(self) -> None:
         self.start()

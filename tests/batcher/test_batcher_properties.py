@@ -53,7 +53,8 @@ def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, action
                 cancelled[index] = len(calls[index].events)
             case ("step", count):
                 for _ in range(count):
-                    driver.step()
+                    if not driver.step():
+                        driver.batcher.tidy()
     driver.drain()
     for index, call in enumerate(calls):
         assert len(call.events) == cancelled[index] if index in cancelled else driver.is_right(call)

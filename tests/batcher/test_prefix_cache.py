@@ -81,6 +81,30 @@ def test_conversations_beyond_the_slots_come_back_from_ram(driver):
     assert sum(entry.whole for entry in driver.batcher.cache.shelf) == 4
 
 
+@pytest.mark.parametrize("traits", [{"sequences": 4, "context": 4096}, {"sequences": 16, "context": 900}])
+def test_after_a_lull_a_new_prompt_waits_for_no_copy_and_the_evicted_one_still_comes_back(traits):
+    driver = PaperDriver(PaperDecoder(**traits))
+    first = driver.run(words(0, 200))
+    driver.run(words(1, 200))
+    assert not driver.batcher.tidy(), "there is room to spare"
+    for seed in (2, 3):
+        driver.run(words(seed, 200))
+    assert [driver.batcher.tidy() for _ in range(3)] == [True, False, False]
+    save, driver.decoder.save = driver.decoder.save, lambda *_: pytest.fail("It copied again.")
+    driver.run(words(4, 200))
+    driver.decoder.save = save
+    assert not any(slot.tokens[:1] == [0] for slot in driver.batcher.cache.slots)
+    back = driver.run(next_turn(first, 1))
+    assert back.cached == 207 and driver.is_right(back)
+
+
+def test_tidying_ends_even_if_ram_keeps_nothing():
+    driver = PaperDriver(PaperDecoder(sequences=16, context=900), prefix_cache_ram=1000)
+    for seed in range(8):
+        driver.run(words(seed, 100))
+    assert [driver.batcher.tidy() for _ in range(4)] == [True, True, False, False]
+
+
 def test_ram_is_bounded_and_the_oldest_conversation_goes_first():
     driver = PaperDriver(PaperDecoder(sequences=1), prefix_cache_ram=90_000)  # Room for three.
     calls = [driver.run(words(seed, 200)) for seed in range(5)]

@@ -44,6 +44,17 @@ def test_a_load_takes_the_spare_child_and_there_is_never_more_than_one(serve, to
         assert spare not in children()
 
 
+def test_an_engine_does_all_its_chores_in_a_lull(serve, toy, tmp_path):
+    chores = tmp_path / "chores"
+    chores.mkdir()
+    server = serve(talk.LEAN + talk.TOY_ONLY + toy.model("a", chores=str(chores)), toy.env)
+    talk.chat(server, "a", "load")
+    for name in "abc":
+        (chores / name).touch()
+    talk.chat(server, "a", "hi")
+    assert wait_until(lambda: not any(chores.iterdir()))
+
+
 def test_sigterm_lets_work_finish_then_ends_the_rest_with_an_error(serve, toy):
     gate = toy.folder / "gate"
     config = (

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from moorage.core.children.context import failure
@@ -11,6 +12,9 @@ from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.pooling import Pool, Work
 from moorage.core.runner.pulse import Pulse
 from moorage.core.types.engine import Floats, Generation, LoadedModel
+
+_LULL_SECONDS = 0.05
+"""A program's next request comes sooner than this, and should find no chore under way."""
 
 
 class Decoder:
@@ -35,10 +39,7 @@ class Decoder:
         while True:
             self._pulse.steps += 1
             if not busy:
-                self._pulse.idle = True
-                action = self._posted.get()
-                self._pulse.idle = False
-                action()
+                self._await_action()()
             while not self._posted.empty():
                 self._posted.get()()
             generator = self._loaded.generator
@@ -64,6 +65,16 @@ class Decoder:
             generation.cancel()
         self.embeddings.waiting.pop(task, None)
         self.rerankings.waiting.pop(task, None)
+
+    def _await_action(self) -> Callable[[], object]:
+        with suppress(Empty):
+            return self._posted.get(timeout=_LULL_SECONDS)
+        while self._posted.empty() and self._loaded.tidy():
+            self._pulse.steps += 1
+        self._pulse.idle = True
+        action = self._posted.get()
+        self._pulse.idle = False
+        return action
 
     def _resize(self, task: int, context: int) -> None:
         try:

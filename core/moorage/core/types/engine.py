@@ -139,6 +139,13 @@ class LoadedModel(ABC):
         """
         raise MoorageError("This engine cannot resize a context.", "Set `context` in the config.")
 
+    def tidy(self) -> bool:
+        """Do one short chore that a later request would wait for, and return whether there was any.
+
+        Called on the decode thread, again and again, once there has been no work for a moment.
+        """
+        return False
+
     def prepare_image(self, image: Image) -> Media | None:
         """Return None if the model cannot see; raise `BadRequestError` for a bad image. Any thread."""
         return None

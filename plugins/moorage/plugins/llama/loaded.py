@@ -67,6 +67,9 @@ class LlamaModel(LoadedModel):
             self._restart(before, shelf)
             raise
 
+    def tidy(self) -> bool:
+        return self._batcher is not None and self._batcher.tidy()
+
     def prepare_image(self, image: Image) -> Media | None:
         return None if self._projector is None else self._projector.prepare(image)
 

@@ -72,6 +72,10 @@ class Batcher:
         admission.reap()
         return bool(admission.seats or admission.waiting)
 
+    def tidy(self) -> bool:
+        """For `LoadedModel.tidy`."""
+        return self.cache.copy_ahead()
+
     def vacate(self) -> Shelf:
         """Move the cached prefixes to RAM, for the batcher of a resized context. No job may be running."""
         while self.cache.evict():

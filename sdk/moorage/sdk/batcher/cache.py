@@ -14,6 +14,9 @@ WORTH_KEEPING = 32
 _COPIES_PER_DECODE = 50
 """A token's state is copied at least this many times faster than it is computed."""
 
+_READY_SHARE = 0.25
+"""Of the pool: a new prompt up to this long should have to wait for no copy."""
+
 
 @dataclass(frozen=True, slots=True)
 class Match:
@@ -91,7 +94,7 @@ class PrefixCache:
         return slot
 
     def release(self, slot: Slot) -> None:
-        slot.busy = False
+        slot.busy = slot.copied_ahead = False
         slot.released = next(self._releases)
         if not self.enabled:
             self.clear(slot)
@@ -105,6 +108,24 @@ class PrefixCache:
         self._shelve(slot)
         self.clear(slot)
         return True
+
+    def copy_ahead(self) -> bool:
+        """Copy to RAM one slot that a new prompt would evict, and leave it in the pool. False if none is due.
+
+        The latest is left out: it is the likeliest to go on, which would make its copy useless.
+        """
+        idle = sorted((s for s in self.slots if s.tokens and not s.busy), key=lambda slot: slot.released)
+        lacking = int(self._decoder.traits.context * _READY_SHARE) - self.free_cells()
+        lacks_slot = all(slot.tokens for slot in self.slots)
+        for slot in idle[:-1]:
+            if lacking <= 0 and not lacks_slot:
+                break
+            if not slot.copied_ahead:
+                slot.copied_ahead = True
+                self._shelve(slot)
+                return True
+            lacking, lacks_slot = lacking - len(slot.tokens), False
+        return False
 
     def clear(self, slot: Slot) -> None:
         self._decoder.clear(slot.sequence)
@@ -161,12 +182,15 @@ class PrefixCache:
         """Copy to RAM a slot that is about to lose all but its first `keeping` tokens."""
         if len(slot.tokens) - keeping < WORTH_KEEPING or not self.shelf.capacity:
             return
+        own = [entry for entry in self.shelf if entry.whole and entry.scope == slot.scope]
+        if copy := next((entry for entry in own if entry.tokens == slot.tokens), None):
+            self.shelf.add(copy)
+            return
         state = self._decoder.save(slot.sequence, self.shelf.capacity)
         if state is None:
             return
-        for entry in self.shelf:
-            if entry.whole and entry.scope == slot.scope:
-                shared = common_prefix(entry.tokens, slot.tokens)
-                if shared == len(entry.tokens) and shared >= state.floor:
-                    self.shelf.discard(entry)
+        for entry in own:
+            shared = common_prefix(entry.tokens, slot.tokens)
+            if shared == len(entry.tokens) and shared >= state.floor:
+                self.shelf.discard(entry)
         self.shelf.add(Saved(slot.scope, slot.tokens.copy(), state, whole=True))

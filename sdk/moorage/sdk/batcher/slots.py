@@ -24,6 +24,8 @@ class Slot:
     busy: bool = False
     released: int = 0
     """Orders the idle slots by when they were last used."""
+    copied_ahead: bool = False
+    """Since it was last used. The copy may have been forgotten again."""
 
     def inherit(self, source: "Slot", length: int) -> None:
         """Note that this now shares the first `length` tokens of `source`, which may be itself."""
