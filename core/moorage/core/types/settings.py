@@ -105,7 +105,7 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     backend: str | None = None
     """The only backend that it may use."""
     context: Count | None = None
-    """Tokens that its requests share. Set, it is pinned; unset, it grows on demand."""
+    """Tokens that its requests share. Set, it is pinned; unset, it grows when a prompt needs it."""
     parallel: Annotated[int, Meta(ge=1, le=64)] = 4
     """How many requests it serves at once."""
     kv_cache: CacheType = "f16"
