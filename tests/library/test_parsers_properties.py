@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import structs
 
@@ -139,6 +139,7 @@ def test_a_manifest_that_parses_names_only_blobs(data):
 
 
 @given(st.dictionaries(st.sampled_from(modelfile.OPTION_NAMES) | st.text(max_size=3), JSON))
+@example({"temperature": "NULL"})
 def test_every_parameter_is_taken_or_explained(parameters):
     options, faults = modelfile.read_options(parameters)
     taken = {name for name, value in structs.asdict(options).items() if value is not None}

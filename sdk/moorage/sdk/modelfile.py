@@ -20,10 +20,14 @@ def read_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, str]
             continue
         given = [value] if name == "stop" and isinstance(value, str) else value
         try:
-            options = msgspec.convert({name: given}, Options, strict=False).over(options)
+            read = msgspec.convert({name: given}, Options, strict=False)
         except msgspec.ValidationError as error:
             reason = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
             faults[name] = f"{value!r:.60} is not valid ({reason[0].lower()}{reason[1:]})"
+            continue
+        if value is not None and getattr(read, name) is None:  # The text "null" is read as no value.
+            faults[name] = f"{value!r} is not valid (leave the option out instead)"
+        options = read.over(options)
     return options, faults
 
 
