@@ -73,14 +73,17 @@ class Soak:
         model = chance.choice(_MODELS)
         if model == "embedder":
             return await self._embed(client, chance.choice(_TEXTS))
-        marker, name = str(chance.randrange(10**5, 10**6)), chance.choice(list(DIALECTS))
+        marker, name = str(chance.randrange(10**8, 10**9)), chance.choice(list(DIALECTS))
         self._markers.add(marker)
         prompt = f"Repeat this number: {marker}"
         text = await chat(client, DIALECTS[name], model, prompt, stream=chance.random() < 0.7)
         if text is None:
             return "errors"
-        if strays := (set(re.findall(r"\d{6}", text)) & self._markers) - {marker}:
+        # The model also makes numbers up. With nine digits, one of those is no other's marker by chance.
+        others = set(re.findall(r"\d{9}", text)) - {marker}
+        if strays := others & self._markers:
             raise ViolationError(f"The reply about {marker} holds another request's {strays}.")
+        self.counts["replies with a made-up number"] += bool(others)
         self.counts["replies that hold their own marker"] += marker in text
         return f"{name} replies"
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 Event = dict[str, Any]
-_TOKENS = 12
+_TOKENS = 16
 
 
 class ViolationError(Exception):
