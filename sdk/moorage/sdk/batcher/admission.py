@@ -111,9 +111,7 @@ class Admission:
         if request.repeatable and len(self.seats) == 1:
             # Attention adds up its cells in the pool's order. Cells that were freed in mid-reply would be
             # free from the start the next time, and the reply would be rounded differently.
-            wanted = seat.pending + min(request.room, _REPEATABLE_ROOM)
-            while self._cache.free_cells() < wanted and self._cache.evict():
-                pass
+            self._cache.free_up(seat.pending + min(request.room, _REPEATABLE_ROOM))
         request.seated(slot)
         self._on_seated(seat)
 

@@ -131,8 +131,7 @@ class Batcher:
         for seat in reading:
             slot, request = seat.slot, seat.request
             if image := request.images.get(len(slot.tokens)):
-                while self.cache.free_cells() < image.tokens and self.cache.evict():
-                    pass
+                self.cache.free_up(image.tokens)
                 if self.decoder.decode_media(slot.sequence, image):
                     slot.tokens += request.tokens[len(slot.tokens) : len(slot.tokens) + image.tokens]
                     self._pass_pauses(seat)

@@ -101,23 +101,26 @@ class PrefixCache:
 
     def evict(self) -> bool:
         """Move the least recently used idle slot out of the pool. Return False if there is none."""
-        idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        idle = self._evictable()
         if not idle:
             return False
-        slot = min(idle, key=lambda slot: slot.released)
-        self._shelve(slot)
-        self.clear(slot)
+        self._shelve(idle[0])
+        self.clear(idle[0])
         return True
+
+    def free_up(self, cells: int) -> None:
+        """Evict until this many cells are free, or no idle slot is left."""
+        while self.free_cells() < cells and self.evict():
+            pass
 
     def copy_ahead(self) -> bool:
         """Copy to RAM one slot that a new prompt would evict, and leave it in the pool. False if none is due.
 
         The latest is left out: it is the likeliest to go on, which would make its copy useless.
         """
-        idle = sorted((s for s in self.slots if s.tokens and not s.busy), key=lambda slot: slot.released)
         lacking = int(self._decoder.traits.context * _READY_SHARE) - self.free_cells()
         lacks_slot = all(slot.tokens for slot in self.slots)
-        for slot in idle[:-1]:
+        for slot in self._evictable()[:-1]:
             if lacking <= 0 and not lacks_slot:
                 break
             if not slot.copied_ahead:
@@ -138,6 +141,11 @@ class PrefixCache:
             return
         if state := self._decoder.checkpoint(slot.sequence, self.shelf.capacity):
             self.shelf.add(Saved(slot.scope, slot.tokens.copy(), state, whole=False))
+
+    def _evictable(self) -> list[Slot]:
+        """The idle slots that hold anything, least recently used first."""
+        idle = (slot for slot in self.slots if slot.tokens and not slot.busy)
+        return sorted(idle, key=lambda slot: slot.released)
 
     def _match(self, source: Slot | Saved, tokens: list[int], checkpoints: list[Saved]) -> Match:
         shared = common_prefix(source.tokens, tokens)

@@ -33,7 +33,6 @@ class Request:
         self._clock = clock
         room, wanted = traits.context - self.prompt_length, job.options.num_predict
         self._reply = Reply(job, room if wanted is None or wanted < 0 else min(wanted, room))
-        self._context = traits.context
         # A forced token has no row of logits, and so no log-probability to report.
         self._fast_forward = settings.fast_forward and job.grammar is not None and job.logprobs is None
         self._cached: int | None = None
@@ -105,8 +104,9 @@ class Request:
         if reason and not self.over:
             self.over = True
             if reason == "length" and reply.limit != self._job.options.num_predict:
+                context = self.prompt_length + reply.limit
                 message = (
-                    f"The reply was cut off at the end of the context of {self._context:,} tokens. "
+                    f"The reply was cut off at the end of the context of {context:,} tokens. "
                     "Raise `context`, or shorten the prompt."
                 )
                 self._job.emit(Warned("reply_truncated", message))
