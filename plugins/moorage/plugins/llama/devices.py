@@ -66,9 +66,11 @@ def describe(device: int) -> EngineDevice:
 
 
 def _features(registry: int) -> tuple[str, ...] | None:
-    getter = ggml.registry_function(registry, b"ggml_backend_get_features")
+    getter = ggml.registry_function(
+        registry, "ggml_backend_get_features", ctypes.POINTER(_Feature), ctypes.c_void_p
+    )
     if getter is None:
         return None
-    features = ctypes.CFUNCTYPE(ctypes.POINTER(_Feature), ctypes.c_void_p)(getter)(registry)
+    features = getter(registry)
     end = next(index for index in count() if features[index].name is None)
     return tuple(feature.name.decode().lower() for feature in features[:end] if feature.value != b"0")

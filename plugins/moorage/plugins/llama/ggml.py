@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
+from typing import Any
 
 from moorage.plugins.llama.native import bind, llama
 
@@ -40,7 +41,7 @@ registry_at: Callable[[int], int] = bind("ggml_backend_reg_get", _P, c_size_t)
 registry_name: Callable[[int], bytes] = bind("ggml_backend_reg_name", c_char_p, _P)
 registry_device_count: Callable[[int], int] = bind("ggml_backend_reg_dev_count", c_size_t, _P)
 registry_device: Callable[[int, int], int] = bind("ggml_backend_reg_dev_get", _P, _P, c_size_t)
-registry_function: Callable[[int, bytes], int | None] = bind(
+_registry_address: Callable[[int, bytes], int | None] = bind(
     "ggml_backend_reg_get_proc_address", _P, _P, c_char_p
 )
 
@@ -87,10 +88,10 @@ stop: Callable[[int], None] = bind("ggml_backend_free", None, _P)
 _BF16 = 30  # The bindings leave it out.
 
 
-def plain_kernel_switch(cpu: int) -> Callable[[int, bool], None] | None:
-    """What has a backend of the CPU device use its reference kernels, or go back to its own choice."""
-    address = registry_function(device_registry(cpu), b"ggml_backend_cpu_set_use_ref")
-    return CFUNCTYPE(None, _P, c_bool)(address) if address else None
+def registry_function(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    """One of the functions that a backend offers by name, or None if it has no such one."""
+    address = _registry_address(registry, name.encode())
+    return None if address is None else CFUNCTYPE(result, *arguments)(address)
 
 
 def type_named(name: str) -> int:

@@ -1,7 +1,7 @@
 """One matrix product on one device, which core checks before it trusts a backend."""
 
 from contextlib import ExitStack
-from ctypes import CFUNCTYPE, c_int, c_void_p
+from ctypes import c_int, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,7 @@ def _stored_as(weights: Floats, kind: int) -> NDArray[np.uint8]:
 
 def _use_one_thread(device: int, backend: int) -> None:
     """The CPU's default is four, which spin against each other where the process may use fewer."""
-    setter = ggml.registry_function(ggml.device_registry(device), b"ggml_backend_set_n_threads")
+    registry = ggml.device_registry(device)
+    setter = ggml.registry_function(registry, "ggml_backend_set_n_threads", None, c_void_p, c_int)
     if setter is not None:
-        CFUNCTYPE(None, c_void_p, c_int)(setter)(backend, 1)
+        setter(backend, 1)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_size_t, c_void_p
 from typing import Any
 
 from moorage.plugins.llama import ggml
@@ -35,8 +35,8 @@ def serve(registry: int, devices: Sequence[int], endpoint: str, cache: str | Non
 
 
 def _function(registry: int, name: str, result: Any, *arguments: Any) -> Any:
-    address = ggml.registry_function(registry, name.encode())
-    if address is None:
+    function = ggml.registry_function(registry, name, result, *arguments)
+    if function is None:
         remedy = "Build it again with `moorage backend build rpc`."
         raise BackendError(f"The RPC module has no {name}.", remedy, problem="backend_stale")
-    return CFUNCTYPE(result, *arguments)(address)
+    return function

@@ -9,6 +9,7 @@ and the number of tokens, so it is not assumed.
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from ctypes import c_bool, c_void_p
 from dataclasses import dataclass
 from functools import partial
 
@@ -66,7 +67,8 @@ class KernelChoice:
         cpu = ggml.device_of_type(ggml.DeviceType.CPU)
         if cpu is None or not session.computes_on_cpu:
             return None
-        backend, switch = abi.backend_of(session.context, cpu), ggml.plain_kernel_switch(cpu)
+        backend, registry = abi.backend_of(session.context, cpu), ggml.device_registry(cpu)
+        switch = ggml.registry_function(registry, "ggml_backend_cpu_set_use_ref", None, c_void_p, c_bool)
         return cls(partial(switch, backend)) if backend and switch else None
 
     def choose(self, tokens: int, rows: int) -> None:
