@@ -37,6 +37,12 @@ def chat_model():
 
 
 @pytest.fixture(scope="session")
+def granite():
+    """A model that was trained to call tools, write JSON and fill in the middle."""
+    return pulled("hf.co/ibm-granite/granite-4.0-350m")
+
+
+@pytest.fixture(scope="session")
 def embedding_model():
     return pulled("hf.co/sentence-transformers/all-MiniLM-L6-v2:F16")
 

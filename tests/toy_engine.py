@@ -86,6 +86,7 @@ class ToyModel(sdk.LoadedModel):
         self.spec, self.context, self.running = spec, layout.context, []
         self.tokenizer, self.generator, self.embedder = ByteTokenizer(), self, self
         self.max_tokens = 16
+        self.warnings = [sdk.Warned("toy_in_doubt", text) for text in spec.get("doubts", ())]
 
     def placement(self):
         return placement(self.spec, self.context)

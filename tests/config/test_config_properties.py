@@ -1,7 +1,6 @@
 import contextlib
 import json
 import math
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,9 +9,9 @@ from hypothesis import strategies as st
 from msgspec import msgpack
 
 from moorage.core.config.conflicts import find_conflicts
-from moorage.core.config.lines import find_lines
+from moorage.core.config.document import find_lines
 from moorage.core.config.tables import build_config, check_tables
-from moorage.core.registry import Registry
+from moorage.core.plugins import PluginManager
 from moorage.sdk import BadRequestError, Config, ConfigError, Limits, ModelSettings, Options, ServerSettings
 from moorage.sdk.quantities import (
     QuantityError,
@@ -33,7 +32,7 @@ values = st.recursive(
 
 @pytest.fixture(scope="module")
 def registry():
-    return Registry()
+    return PluginManager()
 
 
 @given(st.sampled_from([parse_seconds, parse_bytes, parse_count]), values)
@@ -95,13 +94,6 @@ toml_values = st.recursive(
 )
 
 
-def keys_of(value, key=()):
-    members = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
-    return {found for name, item in members for found in {(*key, name), *keys_of(item, (*key, name))}}
-
-
 @given(st.dictionaries(awkward, st.dictionaries(awkward, toml_values, max_size=3), max_size=3))
 def test_every_key_is_found_on_its_own_line(tables):
     text, expected = "", {}
@@ -110,9 +102,7 @@ def test_every_key_is_found_on_its_own_line(tables):
         for key, value in pairs.items():
             expected[table, key] = text.count("\n") + 1
             text += f"{quote(key)} = {value}\n"
-    lines = find_lines(text)
-    assert lines.keys() == keys_of(tomllib.loads(text))
-    assert expected.items() <= lines.items()
+    assert find_lines(text, list(expected)) == list(expected.values())
 
 
 PLACES = [

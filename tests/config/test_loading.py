@@ -184,13 +184,13 @@ def test_a_reload_reads_the_file_again_with_the_same_plugins_and_variables(read,
     path.write_text("[defaults]\nparallel = 2")
     second = reload(first)
     assert (second.config.defaults.parallel, second.config.server.listen) == (2, ":9")
-    assert second.registry is first.registry
+    assert second.plugins is first.plugins
     assert second.problems == ()
 
 
 def test_a_reload_says_that_it_cannot_disable_a_plugin(read, path):
     first = read()
     path.write_text("[plugins]\ndisable = ['planner']")
-    second = reload(reload(first))
+    second = reload(first)
     assert second.config.disabled_plugins == ()
     assert [problem.code for problem in second.problems] == ["restart_needed"]

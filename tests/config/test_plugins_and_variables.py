@@ -1,6 +1,6 @@
 import pytest
 
-from moorage.core.config.schema import config_schema
+from moorage.plugins.diagnostics.schema import config_schema
 
 GADGET = '''
 from moorage.sdk import Bytes, DefaultSettings, Manifest, Settings, hookimpl
@@ -32,7 +32,7 @@ def gadget(install):
 
 def test_a_plugin_gets_its_own_table_with_units_resolved(read):
     startup = read("[plugins.gadget]\nbuffer = '2KiB'")
-    kind = startup.registry.manifests["gadget"].settings
+    kind = startup.plugins.manifests["gadget"].settings
     assert startup.config.plugin_settings("gadget", kind) == kind(buffer=2048)
 
 
@@ -46,13 +46,13 @@ def test_a_plugins_table_is_checked_by_its_own_type(refusal):
 
 
 def test_a_plugins_table_is_in_the_schema(read):
-    tables = config_schema(read().registry.manifests)["properties"]["plugins"]["properties"]
+    tables = config_schema(read().plugins.manifests)["properties"]["plugins"]["properties"]
     assert tables["gadget"]["properties"]["buffer"]["description"] == "How much to keep."
 
 
 def test_a_disabled_plugin_is_not_loaded_and_may_keep_its_table(read):
     startup = read("[plugins]\ndisable = ['gadget']\n[plugins.gadget]\nlow = 1", GADGET_SLOTS="7")
-    assert "gadget" not in startup.registry.manifests
+    assert "gadget" not in startup.plugins.manifests
     assert startup.config.disabled_plugins == ("gadget",)
     assert startup.config.defaults.parallel == 4
 
@@ -73,7 +73,7 @@ def test_a_bad_variable_is_reported_and_costs_only_itself(read):
 
 def test_a_plugin_that_answers_nonsense_is_named(read, install):
     install("odd", "from moorage.sdk import hookimpl\n@hookimpl\ndef moorage_default_settings(): return {}")
-    assert any('"odd" gave a dict' in problem.message for problem in read().registry.problems)
+    assert any('"odd" gave a dict' in problem.message for problem in read().plugins.problems)
 
 
 @pytest.mark.parametrize(

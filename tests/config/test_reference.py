@@ -9,8 +9,9 @@ import pytest
 from msgspec import structs
 
 from moorage.core.config.environment import VARIABLES
-from moorage.core.config.schema import config_schema
-from moorage.core.registry import Registry
+from moorage.core.plugins import PluginManager
+from moorage.plugins.diagnostics.schema import config_schema
+from moorage.plugins.upstream.settings import UpstreamSettings
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "examples/moorage.toml").read_text(encoding="utf-8")
@@ -20,8 +21,8 @@ MANUAL = (ROOT / "docs/config.md").read_text(encoding="utf-8")
 
 @pytest.fixture(scope="module")
 def schema():
-    registry = Registry()
-    built_in = [p.name for p in registry.plugins if p.distribution == "moorage"]
+    registry = PluginManager()
+    built_in = [p.name for p in registry.installed if p.distribution == "moorage"]
     return config_schema({name: registry.manifests[name] for name in built_in})
 
 
@@ -39,7 +40,7 @@ def test_the_reference_as_it_stands_changes_nothing(read):
     startup, empty = read(REFERENCE), read().config
     assert structs.replace(startup.config, plugins={}) == empty
     for name in startup.config.plugins:
-        kind = startup.registry.manifests[name].settings
+        kind = startup.plugins.manifests[name].settings
         assert startup.config.plugin_settings(name, kind) == kind()
 
 
@@ -47,7 +48,9 @@ def test_the_reference_shows_every_key_with_a_value_that_is_valid(read, schema):
     assert "coder" in read(WITH_EXAMPLES).config.models
     tables = tomllib.loads(WITH_EXAMPLES)
     jsonschema.validate(tables, schema)
-    tables["defaults"] |= tables["models"].pop("coder")
+    for table in tables.pop("models").values():
+        tables["defaults"] |= table
+    tables |= {"models": {}, "defaults": tables["defaults"] | {"env": {}}}
     assert {key for key in keys_in(schema) - keys_of(tables) if "options" not in key} == set()
 
 
@@ -76,9 +79,9 @@ def test_the_manual_gives_each_key_with_its_meaning_and_its_default(read, schema
     assert {key: meaning for key, _, meaning in rows} == {key: keys[key]["description"] for key in keys}
     defaults = {key: default for key, default, _ in rows if default}
     assert defaults.keys() == {key for key in keys if "default" in keys[key]}
-    assert (
-        read("".join(f"{table}.{key} = {value}\n" for key, value in defaults.items())).config == read().config
-    )
+    config = read("".join(f"{table}.{key} = {value}\n" for key, value in defaults.items())).config
+    assert config.defaults.plugin_settings(UpstreamSettings) == UpstreamSettings()
+    assert structs.replace(config, defaults=structs.replace(config.defaults, extra={})) == read().config
 
 
 def test_the_manual_names_every_option_and_variable(schema):

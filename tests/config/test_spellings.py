@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from moorage.core.config.lines import find_lines
+from moorage.core.config.document import find_lines
 from moorage.sdk import GIB, ConfigError
 from moorage.sdk.quantities import QuantityError, parse_bytes, parse_count, parse_listen, parse_seconds
 
@@ -58,7 +58,7 @@ def test_a_bad_address_is_refused(text):
 
 
 def test_lines_are_not_fooled_by_strings_or_comments():
-    lines = find_lines(
+    text = (
         'a = """\n[fake]\nb = \\"""""\n'
         "# c = 1\n"
         '[ x . "y.z" ] # ]\n'
@@ -66,6 +66,5 @@ def test_lines_are_not_fooled_by_strings_or_comments():
         "list = [\n  '#', # ,\n  { b.c = [1] },\n]\n"
         "[[t]]\n[[t]]\n[t.u]\nv = ''\n"
     )
-    assert lines[("x", "y.z", "list", 1, "b", "c", 0)] == 9
-    assert lines[("t", 1, "u", "v")] == 14
-    assert {key[0] for key in lines} == {"a", "x", "t"}
+    keys = [("x", "y.z", "list", 1, "b", "c", 0), ("t", 1, "u", "v"), ("t", 1, "absent"), ("a",), ("fake",)]
+    assert find_lines(text, keys) == [9, 14, 12, 1, 0]

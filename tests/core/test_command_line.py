@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -17,6 +14,7 @@ HEAVY = {
     "huggingface_hub",
     "cuda.bindings",
     "llguidance",
+    "prompt_toolkit",
 }
 
 
@@ -62,20 +60,3 @@ def test_run_ps_and_stop_use_the_running_server(serve, toy):
     assert server.cli("ps").stdout.splitlines()[1].split()[0] == "toy"
     assert server.cli("stop", "toy").returncode == 0
     assert json.loads(server.cli("ps", "--json").stdout)["models"] == []
-
-
-def test_a_chat_remembers_its_turns_until_cleared(toy, tmp_path):
-    pty = pytest.importorskip("pty")
-    (tmp_path / "moorage.toml").write_text(talk.TOY_ONLY + toy.model("toy"))
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b'one\n"""two\nlines"""\n/clear\nthree\n/bye\n')
-    command = [sys.executable, "-m", "moorage.core.cli", "run", toy.folder / "toy.toy"]
-    env = (
-        os.environ
-        | toy.env
-        | {"MOORAGE_HOME": str(tmp_path), "MOORAGE_CONFIG": str(tmp_path / "moorage.toml")}
-    )
-    result = subprocess.run(command, stdin=terminal, capture_output=True, text=True, env=env, timeout=120)
-    os.close(keyboard)
-    os.close(terminal)
-    assert result.stdout == ">>> one\n>>> ... one\none\ntwo\nlines\n>>> >>> three\n>>> "

@@ -14,9 +14,9 @@ import hypercorn
 import pytest
 import trustme
 
+from moorage.core.config.keys import with_key_file
 from moorage.core.server.connections import serving
-from moorage.core.server.keys import Keyring
-from moorage.sdk import ConfigError, ServerSettings
+from moorage.sdk import Config, ConfigError, ServerSettings
 from moorage.sdk.testing import LiveServer, wait_until
 from tests.core import talk
 from tests.toy import Toy
@@ -257,7 +257,7 @@ async def test_a_reply_cut_short_with_another_request_behind_it_leaves_no_task()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = listener.getsockname()
-        async with serving(gives_up, listener, hypercorn.Config(), lambda: 0.5):
+        async with serving(gives_up, listener, hypercorn.Config(), None, lambda: 0.5):
             before = asyncio.all_tasks()
             reader, writer = await asyncio.open_connection(*address)
             writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2)
@@ -337,5 +337,5 @@ def test_tls_and_http2(serve, tmp_path):
 def test_a_bad_key_file_is_an_error_that_shows_no_key(tmp_path, text, fault):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(ConfigError, match=fault) as raised:
-        Keyring(ServerSettings(api_keys_file=str(tmp_path / "keys")))
+        with_key_file(Config(home="", server=ServerSettings(api_keys_file=str(tmp_path / "keys"))))
     assert "secret" not in str(raised.value).replace(str(tmp_path), "")

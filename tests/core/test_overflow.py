@@ -1,8 +1,8 @@
 import pytest
 
-from moorage.core.runner.messages import Outgrown
 from moorage.core.runner.overflow import fit
-from moorage.core.runner.prompting import Prompt
+from moorage.core.runner.prompt import Prompt
+from moorage.core.runner.protocol import Outgrown
 from moorage.sdk import Chat, GenerateRequest, Message, Options, Plain, PromptTooLongError, Rendered, ToolCall
 
 
@@ -56,10 +56,20 @@ def test_the_context_grows_before_anything_is_dropped():
 def test_what_cannot_fit_is_refused_with_both_numbers(overflow, tokens):
     with pytest.raises(PromptTooLongError) as raised:
         fit(request("system user1 assistant1 user2", overflow), build, 20, 20)
-    assert raised.value.details == {"prompt_tokens": tokens, "limit": 20}
+    assert raised.value.details == {"prompt_tokens": tokens, "limit": 20, "at_least": 0}
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenized():
     huge = GenerateRequest(model="m", input=Chat(messages=(message("user", "x" * 1_000_000),)))
     with pytest.raises(PromptTooLongError, match="at least 15,625 tokens"):
         fit(huge, lambda _: pytest.fail("it was tokenized"), 2048, 8192)
+
+
+def test_a_long_chat_keeps_its_start_for_many_turns_and_most_of_its_history():
+    def kept(turns):
+        script = "system " + "".join(f"user{n} assistant{n} " for n in range(turns)) + "user999"
+        return [segment.text for segment in fit(request(script), build, 1000, 1000)[0].rendered.segments]
+
+    prompts = [kept(turns) for turns in range(50, 150)]
+    assert len({prompt[1] for prompt in prompts}) <= 5
+    assert min(map(len, prompts)) >= 40

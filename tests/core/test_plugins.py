@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.core.registry import Registry
+from moorage.core.plugins import PluginManager
 from moorage.sdk.testing import install_plugin, run_cli
 from tests.core import talk
 
@@ -36,23 +36,42 @@ def install(tmp_path, monkeypatch, request):
         ("@hookimpl\ndef moorage_list_models(confg=None): ...", "never be given 'confg'"),
         ("@hookimpl\ndef moorage_list_models(*, config): ...", "never be given 'config'"),
         ("manifest = Manifest(requires='>=99')", "needs SDK >=99"),
+        ("@hookimpl(wrapper=True)\ndef moorage_resolve_model(): return (yield)", "would see nothing"),
+        ("@hookimpl(hookwrapper=True)\ndef moorage_observe(): yield", "would see nothing"),
+        (
+            "class Mine(Settings): context: int = 0\nmanifest = Manifest(model_settings=Mine)",
+            'the model key "context", which "core" already has',
+        ),
     ],
 )
 def test_a_broken_plugin_is_named_and_the_rest_load(install, source, cause):
     names = [install("a", LISTS.format("a")), install("b", source), install("c", LISTS.format("c"))]
-    registry = Registry()
+    registry = PluginManager()
     (problem,) = registry.problems
     assert problem.code == "plugin_failed"
     assert names[1] in problem.message and cause in problem.message
     assert registry.implementers("moorage_list_models")[:2] == [names[2], names[0]]
 
 
+def test_a_plugin_that_asks_for_an_earlier_sdk_runs(install):
+    name = install("a", "manifest = Manifest(requires='==0.1')")
+    assert name in PluginManager().manifests
+
+
+def test_a_wrapper_sees_what_the_other_plugins_answer(install):
+    install("a", "@hookimpl\ndef moorage_load_tokenizer(): return 'theirs'")
+    install("b", "@hookimpl(wrapper=True)\ndef moorage_load_tokenizer(): return f'around {(yield)}'")
+    assert PluginManager().call_first("moorage_load_tokenizer", config=None, model=None) == "around theirs"
+
+
 def test_a_hook_that_raises_costs_no_other_its_answer(install):
     good = install("a", LISTS.format("a"))
     bad = install("b", "@hookimpl\ndef moorage_list_models(): raise OSError('disk on fire')")
-    registry = Registry(disabled=[p.name for p in Registry().plugins if p.name not in (good, bad)])
-    assert list(registry.each("moorage_list_models", config=None)) == [(good, ["a"])]
-    assert "disk on fire" in registry.problems[0].message
+    registry = PluginManager(
+        disabled=[p.name for p in PluginManager().installed if p.name not in (good, bad)]
+    )
+    assert list(registry.call_each("moorage_list_models", config=None)) == [(good, ["a"])]
+    assert "disk on fire" in next(iter(registry.problems)).message
 
 
 def test_two_plugins_that_claim_one_route_or_command_are_reported(serve, tmp_path):
@@ -72,14 +91,14 @@ def moorage_register_commands(): return [Command(name="serve", help="", run=None
 
 
 @pytest.mark.parametrize(
-    ("layout", "objection"),
+    ("layout", "fault"),
     [
         ("Layout(context=demand.context, gpus=(Share('cuda:7', 1),))", "uses cuda:7, which was not offered"),
         ("Layout(context=1)", "its context of 1 is below"),
         ("Layout(context=demand.context)", "on cpu, which has"),
     ],
 )
-def test_core_rejects_a_planners_bad_plan(toy, tmp_path, layout, objection):
+def test_core_rejects_a_planners_bad_plan(toy, tmp_path, layout, fault):
     source = f"""
 @hookimpl
 def moorage_plan_memory(demand):
@@ -90,7 +109,7 @@ def moorage_plan_memory(demand):
     config = talk.TOY_ONLY + toy.model("giant", bytes=2**60)
     result = run_cli("run", "giant", "hi", home=tmp_path, config=config, env=toy.env)
     assert result.returncode == 1
-    assert 'plugin "optimist"' in result.stderr and objection in result.stderr
+    assert 'plugin "optimist"' in result.stderr and fault in result.stderr
 
 
 def test_a_bad_route_command_or_resolver_costs_only_its_plugin(serve, toy):

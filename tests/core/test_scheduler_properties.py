@@ -5,7 +5,17 @@ import math
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from moorage.core.scheduler import Abandon, Expire, Grant, Load, Scheduler, Ticket, Unload, choose_victims
+from moorage.core.scheduler import (
+    Admit,
+    CancelLoad,
+    Expire,
+    Load,
+    ScheduledModel,
+    ScheduledRequest,
+    Scheduler,
+    Unload,
+    choose_victims,
+)
 
 CAPACITY = 10
 SIZES = {"pinned": 2, "small": 3, "medium": 5, "large": 8, "huge": 9}
@@ -19,31 +29,32 @@ class Server(RuleBasedStateMachine):
         self.now = 0
         self.waiting, self.running = [], []
         self.in_memory, self.exiting = set(), set()
-        self.loading = None
+        self.loading = []
+        self.claims = set()
 
     def act(self):
-        for decision in self.scheduler.advance(self.now):
+        for decision in self.scheduler.schedule(self.now):
             match decision:
-                case Grant(ticket):
-                    assert ticket.model in self.in_memory - self.exiting
-                    self.waiting.remove(ticket)
-                    self.running.append(ticket)
-                case Expire(ticket):
-                    self.waiting.remove(ticket)
-                case Abandon(model):
-                    assert model == self.loading and all(ticket.model != model for ticket in self.waiting)
-                    self.loading = None
+                case Admit(request):
+                    assert request.model in self.in_memory - self.exiting
+                    self.waiting.remove(request)
+                    self.running.append(request)
+                case Expire(request):
+                    self.waiting.remove(request)
+                case CancelLoad(model):
+                    assert all(request.model != model for request in self.waiting)
+                    self.end_load(model)
                 case Load(model):
-                    assert self.loading is None and model not in self.in_memory
-                    self.loading = model
+                    assert model not in self.in_memory and self.claims >= set(self.loading)
+                    self.loading.append(model)
                 case Unload(model, cause):
-                    assert all(ticket.model != model for ticket in self.running), "a busy model was evicted"
+                    assert all(request.model != model for request in self.running), "a busy model was evicted"
                     assert (model, cause) != ("pinned", "evicted")
                     self.exiting.add(model)
 
     @rule(model=st.sampled_from(sorted(SIZES)), owner=st.sampled_from("xy"), slot=st.booleans())
     def request(self, model, owner, slot):
-        self.waiting.append(Ticket(model, owner, slot, deadline=self.now + 50))
+        self.waiting.append(ScheduledRequest(model, owner, slot, deadline=self.now + 50))
         if refused := self.scheduler.submit(self.waiting[-1], MAX_QUEUE):
             self.waiting.remove(refused)
         self.act()
@@ -51,31 +62,42 @@ class Server(RuleBasedStateMachine):
     @precondition(lambda self: self.waiting or self.running)
     @rule(choice=st.integers(0, 99))
     def finish_or_disconnect(self, choice):
-        tickets = self.running + self.waiting
-        ticket = tickets[choice % len(tickets)]
-        (self.running if ticket in self.running else self.waiting).remove(ticket)
-        self.scheduler.release(ticket, self.now)
+        requests = self.running + self.waiting
+        request = requests[choice % len(requests)]
+        (self.running if request in self.running else self.waiting).remove(request)
+        self.scheduler.release(request, self.now)
         self.act()
 
     @precondition(lambda self: self.loading)
-    @rule(crashes=st.sampled_from([False, False, False, True]), keep_alive=st.sampled_from([0, 20, math.inf]))
-    def go_on_loading(self, crashes, keep_alive):
-        need, free = {"gpu": SIZES[self.loading]}, CAPACITY - sum(SIZES[m] for m in self.in_memory)
-        holders = {name: {"gpu": SIZES[name]} for name in self.scheduler.evictable()}
+    @rule(
+        choice=st.integers(0, 99),
+        crashes=st.sampled_from([False, False, False, True]),
+        keep_alive=st.sampled_from([0, 20, math.inf]),
+    )
+    def go_on_loading(self, choice, crashes, keep_alive):
+        name = self.loading[choice % len(self.loading)]
+        need, free = {"gpu": SIZES[name]}, CAPACITY - sum(SIZES[m] for m in self.in_memory)
+        holders = {model.name: {"gpu": SIZES[model.name]} for model in self.scheduler.evictable()}
+        rivals = sorted(self.claims - {name})
         if crashes or need["gpu"] > free + sum(SIZES[name] for name in holders):
-            for ticket in self.scheduler.load_failed():
-                self.waiting.remove(ticket)
-            self.loading = None
+            for request in self.scheduler.load_failed(name):
+                self.waiting.remove(request)
+            self.end_load(name)
+        elif rivals and need["gpu"] + SIZES[rivals[0]] > free:
+            self.scheduler.defer(name, rivals[0])
+            self.end_load(name)
         elif victims := choose_victims(need, {"gpu": free}, holders):
-            for victim in victims:
-                self.scheduler.retire(victim, "evicted")
+            self.scheduler.evict(victims, name)
+            self.claims.add(name)
         else:
-            self.scheduler.loaded(
-                slots=2, keep_alive=keep_alive, pinned=self.loading == "pinned", now=self.now
-            )
-            self.in_memory.add(self.loading)
-            self.loading = None
+            self.scheduler.loaded(ScheduledModel(name, 2, keep_alive, pinned=name == "pinned"), self.now)
+            self.in_memory.add(name)
+            self.end_load(name)
         self.act()
+
+    def end_load(self, name):
+        self.loading.remove(name)
+        self.claims.discard(name)
 
     @precondition(lambda self: self.in_memory)
     @rule(choice=st.integers(0, 99))
@@ -85,9 +107,9 @@ class Server(RuleBasedStateMachine):
         self.in_memory.remove(model)
         self.exiting.discard(model)
         self.scheduler.unloaded(model)
-        for ticket in [ticket for ticket in self.running if ticket.model == model]:
-            self.running.remove(ticket)
-            self.scheduler.release(ticket, self.now)
+        for request in [request for request in self.running if request.model == model]:
+            self.running.remove(request)
+            self.scheduler.release(request, self.now)
         self.act()
 
     @precondition(lambda self: self.in_memory)
@@ -106,9 +128,9 @@ class Server(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overcommitted_or_lost(self):
         assert sum(SIZES[model] for model in self.in_memory) <= CAPACITY
-        assert self.scheduler.waiting == self.waiting
+        assert self.scheduler.waiting() == self.waiting
         assert len(self.waiting) <= MAX_QUEUE
-        assert {t for r in self.scheduler.residents.values() for t in r.leases} == set(self.running)
+        assert {t for r in self.scheduler.models.values() for t in r.running} == set(self.running)
         for model in SIZES:
             assert sum(t.takes_slot for t in self.running if t.model == model) <= 2
         assert self.scheduler.next_deadline() > self.now
@@ -121,7 +143,7 @@ class Server(RuleBasedStateMachine):
             elif self.exiting:
                 self.exit_or_crash(0)
             elif self.loading:
-                self.go_on_loading(crashes=False, keep_alive=20)
+                self.go_on_loading(0, crashes=False, keep_alive=20)
         assert not self.waiting
 
 

@@ -1,5 +1,6 @@
 """Failures that a user is meant to read. Each has a cause, then a remedy, and needs no traceback."""
 
+import traceback
 from typing import ClassVar, Literal
 
 from msgspec import Struct
@@ -12,6 +13,10 @@ class Problem(Struct, frozen=True, kw_only=True):
     message: str
     remedy: str
     severity: Literal["fault", "notice"] = "fault"
+
+
+def notice(code: str, message: str, remedy: str) -> Problem:
+    return Problem(code=code, message=message, remedy=remedy, severity="notice")
 
 
 class Failed(Struct, frozen=True, kw_only=True, tag="failed"):
@@ -52,7 +57,7 @@ class BadRequestError(MoorageError):
 
 
 class PromptTooLongError(BadRequestError):
-    """Its details are `prompt_tokens` and `limit`."""
+    """Its details are `prompt_tokens`, `limit`, and `at_least`, which is 1 if the count is a lower bound."""
 
     code = "prompt_too_long"
 
@@ -77,6 +82,12 @@ class CancelledRequestError(MoorageError):
 
 class TooLargeError(MoorageError):
     code, status = "too_large", 413
+
+
+class RateLimitError(MoorageError):
+    """The caller is over a quota. Its detail is `retry_after`, in seconds."""
+
+    code, status = "rate_limited", 429
 
 
 class UnavailableError(MoorageError):
@@ -123,3 +134,25 @@ class BackendError(MoorageError):
 
 class ConfigError(MoorageError):
     code = "bad_config"
+
+
+CHILD_FAILURES = (BackendError, ChildCrashedError, ChildTimeoutError)
+"""Failures that cast doubt on a backend or its devices, and call for another validation."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a person: our own errors as they are, others with their type."""
+    return str(error) if isinstance(error, MoorageError) else f"{type(error).__name__}: {error}"
+
+
+def locate(error: Exception) -> str:
+    """The same, with a bug's file and line, for where no traceback is shown."""
+    if isinstance(error, MoorageError):
+        return describe(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{describe(error)} ({frame.filename}, line {frame.lineno})"
+
+
+def unexpected(error: BaseException, **details: int | str) -> MoorageError:
+    """What a user is told of an exception that was not meant for them. Its traceback must reach the log."""
+    return MoorageError(describe(error), "The log, on standard error, has the traceback.", **details)

@@ -1,21 +1,70 @@
 """Every hook. A docstring is the contract: where it runs, how results combine, what an exception does."""
 
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 import pluggy
 
 from moorage.core.types.engine import Engine
+from moorage.core.types.events import Event, Result
 from moorage.core.types.extensions import Command, DefaultSettings, Route
+from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import Backend, Device, Discovery
-from moorage.core.types.host import Host
+from moorage.core.types.host import Events, Host
 from moorage.core.types.models import Model, Progress
-from moorage.core.types.placement import Demand, Measure, Plan
+from moorage.core.types.placement import Demand, Measure, Plan, Predict
 from moorage.core.types.prompts import ChatFormat, Tokenizer
+from moorage.core.types.requests import Caller, Request
 from moorage.core.types.settings import Config
 from moorage.core.types.status import Observation
 
 hookspec = pluggy.HookspecMarker("moorage")
 hookimpl = pluggy.HookimplMarker("moorage")
+
+
+@hookspec
+def moorage_lifespan(host: Host, serving: bool) -> AsyncIterator[Any] | None:
+    """Start up, yield once, and shut down. What it yields is the `state` of this plugin's other hooks.
+
+    Runs on the event loop: in the server before it listens and after its last request, and in each command
+    that makes a host, where `serving` is false. An async context manager does as well. A plugin that raises
+    at the start is reported and left out; if it authenticates or wraps requests, the server does not start.
+    Added in 0.2.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_authenticate(host: Host, state: Any, headers: Mapping[str, str], address: str) -> Caller | None:
+    """Say who sent a request, or return None to pass, or raise `UnauthorizedError` to refuse it.
+
+    Runs in the server, on the event loop, before any body is read. It may be async. `address` is the IP
+    address of the connection's other end. The first answer wins. If all pass, the request gets 401, unless
+    the server has neither API keys nor another's plugin with this hook. Any exception refuses the request.
+    Added in 0.2.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_wrap_request(
+    host: Host, state: Any, request: Request, caller: Caller, call_next: Callable[[Request], Events]
+) -> AsyncIterator[Event | Result] | None:
+    """Return or yield the events that the caller is to get, or return None to leave the request alone.
+
+    Runs on the event loop for every request that needs a model, from any dialect or command, before the
+    model is resolved. It may be async. `call_next` hands a request, changed or not, to the next plugin and
+    at last to the model; a second call waits for the first to end. Raise a `MoorageError` to refuse. Any
+    other exception fails this request, and is reported as `plugin_failed`. Added in 0.2.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_open_model(host: Host, state: Any, model: Model) -> ExternalModel | None:
+    """Give a model that takes whole requests, in place of an engine; or return None to pass.
+
+    Runs on the event loop, for each load and each plan: start nothing yet. Core makes room, starts it,
+    schedules it like any model, and closes it when it is unloaded. The first answer wins. An exception
+    fails this load only. Added in 0.2.
+    """
 
 
 @hookspec
@@ -48,13 +97,15 @@ def moorage_load_backend(config: Config, backend: Backend) -> Engine | None:
 
 
 @hookspec(firstresult=True)
-def moorage_plan_memory(demand: Demand, devices: Sequence[Device], measure: Measure) -> Plan | None:
+def moorage_plan_memory(
+    demand: Demand, devices: Sequence[Device], measure: Measure, predict: Predict
+) -> Plan | None:
     """Lay a model out over `devices`, or return None to pass.
 
     Runs in a probe, once for each candidate backend. `devices` are those that validated with it and that
     the config allows, the CPU always among them; their `free_bytes` is the budget, before the reserve.
     The first answer wins, and core checks it by a dry run of its own. An exception fails this load only.
-    Added in 0.1.
+    Core predicts the plan's own speed; `predict` is for its alternatives. Added in 0.1; `predict` in 0.2.
     """
 
 
@@ -75,6 +126,15 @@ def moorage_load_chat_format(
 
     Runs in the runner, once after a model that can generate is loaded. `metadata` is the model's own.
     The first answer wins. An exception fails this load only. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_check_template(template: str) -> None:
+    """Raise `BadRequestError` for a chat template that does not parse.
+
+    Runs in the server or the CLI, on a worker thread, before a template is stored with a model. Every plugin
+    is asked, and any exception refuses the template. Added in 0.2.
     """
 
 
@@ -121,6 +181,19 @@ def moorage_preview_model(
     """
 
 
+@hookspec(firstresult=True)
+def moorage_prepare_model(
+    host: Host, model: Model, report: Callable[[Progress], None], folder: str | None
+) -> Awaitable[Model] | None:
+    """Return an awaitable of `model` with files that the engine can load, or None if it has those.
+
+    Runs in the server or the CLI, on the event loop, for each request and plan: do not block. With `folder`,
+    a stand-in that survives a dry run is enough: write it there. The work outlives the request that began
+    it, and others may ask for the same model meanwhile. The first answer wins. An exception fails this
+    request only. Added in 0.2.
+    """
+
+
 @hookspec
 def moorage_default_settings(environment: Mapping[str, str]) -> DefaultSettings | None:
     """Give settings that come from elsewhere. The config file wins over them.
@@ -131,7 +204,7 @@ def moorage_default_settings(environment: Mapping[str, str]) -> DefaultSettings 
 
 
 @hookspec
-def moorage_register_routes(host: Host) -> Sequence[Route] | None:
+def moorage_register_routes(host: Host, state: Any) -> Sequence[Route] | None:
     """Add HTTP routes.
 
     Runs in the server, once at the start. All results count; a route that is already claimed is reported
@@ -149,7 +222,7 @@ def moorage_register_commands() -> Sequence[Command] | None:
 
 
 @hookspec
-def moorage_observe(event: Observation) -> None:
+def moorage_observe(event: Observation, state: Any) -> None:
     """Hear of something that happened.
 
     Runs in the server, on the event loop: do not block. An exception is logged, and the other plugins

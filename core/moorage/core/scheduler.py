@@ -1,44 +1,67 @@
 """Which request runs and which model stays: bookkeeping, with no I/O and no clock of its own.
 
-Every method only changes the books. `advance` then says what must be done about them.
+Every method only changes the books. `schedule` then says what must be done about them. It looks only at the
+head of each lane of the queue, so its cost does not grow with the queue's length.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+EVICTED = "evicted"
+_SLOTLESS_PER_SLOT = 8
+
 
 @dataclass(eq=False)
-class Ticket:
-    """One request's claim on a model, from `submit` until `release`."""
+class ScheduledRequest:
+    """What the scheduler knows of a request, from `submit` until `release`."""
 
-    model: str
+    model: str = ""
     owner: str = ""
     """Slots are shared fairly between owners."""
     takes_slot: bool = True
     deadline: float = math.inf
     """When it gives up waiting. The load of its own model does not count, once there is room for it."""
     number: int = 0
+    needs_memory: bool = True
+    """Whether loading its model takes any. If not, that load waits for no other."""
+
+    @property
+    def lane(self) -> tuple[str, str, bool]:
+        """Within one, the first to come is the first served."""
+        return self.model, self.owner, self.takes_slot
 
 
 @dataclass(eq=False)
-class Resident:
-    """A loaded model."""
+class ScheduledLoad:
+    """Loads take turns. One that waits for a busy victim, or has stepped aside, lets the next go ahead."""
+
+    began: float
+    aside: bool = False
+    victims: set[str] = field(default_factory=set)
+    followers: set[str] = field(default_factory=set)
+    """Models that need the memory that it has claimed, and so wait for its end."""
+
+
+@dataclass(eq=False)
+class ScheduledModel:
+    """What the scheduler knows of a loaded model."""
 
     name: str
     slots: int
-    keep_alive: float
-    pinned: bool
-    last_used: float
-    leases: set[Ticket] = field(default_factory=set)
-    leaving: str | None = None
+    keep_alive: float = 0
+    pinned: bool = False
+    last_used: float = 0
+    running: set[ScheduledRequest] = field(default_factory=set)
+    unload_cause: str | None = None
     """Why it must go, once the work admitted to it is done."""
     admits_below: float = math.inf
-    """Tickets from this number on must wait for the next load."""
+    """Requests from this number on must wait for the next load."""
     unloading: bool = False
 
     @property
@@ -46,18 +69,22 @@ class Resident:
         return self.last_used + self.keep_alive
 
 
-class Grant(Struct, frozen=True):
-    ticket: Ticket
+_R = TypeVar("_R", bound=ScheduledRequest)
+_M = TypeVar("_M", bound=ScheduledModel)
 
 
-class Expire(Struct, frozen=True):
-    """The ticket waited too long, and has been released."""
+class Admit(Struct, Generic[_R], frozen=True):
+    request: _R
 
-    ticket: Ticket
+
+class Expire(Struct, Generic[_R], frozen=True):
+    """The request waited too long, and has been released."""
+
+    request: _R
 
 
 class Load(Struct, frozen=True):
-    """To be answered by `loaded` or `load_failed`. One load runs at a time, so memory is promised once."""
+    """To be answered by `loaded`, `load_failed` or `defer`."""
 
     model: str
 
@@ -69,129 +96,164 @@ class Unload(Struct, frozen=True):
     cause: str
 
 
-class Abandon(Struct, frozen=True):
-    """Nobody wants the load any more, and it was still waiting for a busy model, which now stays."""
+class CancelLoad(Struct, frozen=True):
+    """Nobody wants the load any more, and it stands in the way of a busy model or of another load."""
 
     model: str
 
 
-Decision = Grant | Expire | Load | Unload | Abandon
-EVICTED = "evicted"
-_SLOTLESS_A_SLOT = 8
+Decision = Admit[_R] | Expire[_R] | Load | Unload | CancelLoad
 
 
-class Scheduler:
+class Scheduler(Generic[_R, _M]):
     def __init__(self) -> None:
-        self.residents: dict[str, Resident] = {}
-        self.waiting: list[Ticket] = []
-        self.loading: str | None = None
-        self._load_began = 0.0
+        self.models: dict[str, _M] = {}
+        self.loads: dict[str, ScheduledLoad] = {}
+        self._lanes: dict[tuple[str, str, bool], OrderedDict[_R, None]] = {}
         self._numbers = count()
         self._last_served: dict[str, int] = {}
 
-    def submit(self, ticket: Ticket, max_queue: int) -> Ticket | None:
-        """Queue a ticket. If that is one too many, return the newest of whoever has most in the queue."""
-        ticket.number = next(self._numbers)
-        self.waiting.append(ticket)
-        resident = self.residents.get(ticket.model)
-        if len(self.waiting) <= max_queue or (resident and self._admits(resident, ticket)):
+    def waiting(self, model: str | None = None) -> list[_R]:
+        """The queue, or one model's part of it, the oldest first."""
+        found = (request for key, lane in self._lanes.items() if model in (None, key[0]) for request in lane)
+        return sorted(found, key=lambda request: request.number)
+
+    def submit(self, request: _R, max_queue: int) -> _R | None:
+        """Queue a request. If that is one too many, return the newest of whoever has most in the queue."""
+        request.number = next(self._numbers)
+        self._lanes.setdefault(request.lane, OrderedDict())[request] = None
+        model, lanes = self.models.get(request.model), self._lanes
+        if sum(map(len, lanes.values())) <= max_queue or (model and self._admits(model, request)):
             return None
-        held = Counter(queued.owner for queued in self.waiting)
-        refused = max(self.waiting, key=lambda queued: (held[queued.owner], queued.number))
-        self.waiting.remove(refused)
+        held = Counter[str]()
+        for (_, owner, _), lane in lanes.items():
+            held[owner] += len(lane)
+        refused = max(
+            (next(reversed(lane)) for lane in lanes.values()), key=lambda r: (held[r.owner], r.number)
+        )
+        self._dequeue(refused)
         return refused
 
-    def release(self, ticket: Ticket, now: float) -> None:
-        """The request has ended or left, whether or not it was ever granted."""
-        if ticket in self.waiting:
-            self.waiting.remove(ticket)
-        elif (resident := self.residents.get(ticket.model)) and ticket in resident.leases:
-            resident.leases.remove(ticket)
-            resident.last_used = now
+    def release(self, request: _R, now: float) -> None:
+        """The request has ended or left, whether or not it was ever admitted."""
+        if request in self._lanes.get(request.lane, ()):
+            self._dequeue(request)
+        elif (model := self.models.get(request.model)) and request in model.running:
+            model.running.remove(request)
+            model.last_used = now
 
-    def loaded(self, *, slots: int, keep_alive: float, pinned: bool, now: float) -> None:
-        assert self.loading is not None
-        self.residents[self.loading] = Resident(self.loading, slots, keep_alive, pinned, now)
-        for ticket in self.waiting:
-            ticket.deadline += now - self._load_began if ticket.model == self.loading else 0
-        self.loading = None
+    def loaded(self, model: _M, now: float) -> None:
+        seconds = now - self._end_load(model.name).began
+        self.models[model.name], model.last_used = model, now
+        for request in self.waiting(model.name):
+            request.deadline += seconds
 
-    def load_failed(self, dooms: Callable[[Ticket], bool] = lambda _: True) -> list[Ticket]:
-        """Release and return the tickets that the failure `dooms`. Any others get a load of their own."""
-        failed = [ticket for ticket in self.waiting if ticket.model == self.loading and dooms(ticket)]
-        self.waiting = [ticket for ticket in self.waiting if ticket not in failed]
-        self.loading = None
-        for victim in self._busy_victims():
-            victim.leaving, victim.admits_below = None, math.inf
-        return failed
+    def load_failed(self, name: str, affects: Callable[[_R], bool] = lambda _: True) -> list[_R]:
+        """Release and return the requests that the failure `affects`. Any others get a load of their own."""
+        self._end_load(name)
+        return [self._dequeue(request) for request in self.waiting(name) if affects(request)]
 
-    def retire(self, model: str, cause: str, *, serve_waiting: bool = True) -> None:
-        """Have a model leave after its running requests, and those already waiting. Later ones reload it."""
-        resident = self.residents[model]
-        if resident.leaving is None or (resident.leaving == EVICTED and not resident.unloading):
-            resident.leaving = cause  # an eviction may be called off; no other cause may
-        resident.admits_below = min(resident.admits_below, next(self._numbers) if serve_waiting else 0)
+    def defer(self, name: str, behind: str) -> None:
+        """Call a load off until another has ended."""
+        self._end_load(name)
+        if behind in self.loads:
+            self.loads[behind].followers.add(name)
 
-    def unloaded(self, model: str) -> None:
+    def evict(self, victims: Iterable[str], making_room_for: str) -> None:
+        for victim in victims:
+            self.loads[making_room_for].victims.add(victim)
+            self.retire(victim, EVICTED)
+
+    def retire(self, name: str, cause: str, *, serve_waiting: bool = True) -> None:
+        """Have a model unload after its running requests, and those already waiting. Later ones reload it."""
+        model = self.models[name]
+        if model.unload_cause is None or (model.unload_cause == EVICTED and not model.unloading):
+            model.unload_cause = cause  # an eviction may be called off; no other cause may
+        model.admits_below = min(model.admits_below, next(self._numbers) if serve_waiting else 0)
+
+    def unloaded(self, name: str) -> None:
         """Its process is gone, whether it was asked to go or crashed."""
-        del self.residents[model]
+        del self.models[name]
 
-    def evictable(self) -> list[str]:
-        """Models in the order that they should make room: leaving, then idle, then least recently used."""
-        candidates = [r for r in self.residents.values() if r.leaving or not r.pinned]
-        candidates.sort(key=lambda r: (not r.leaving, bool(r.leases), r.last_used))
-        return [resident.name for resident in candidates]
+    def evictable(self) -> list[_M]:
+        """Models in the order that they should make room: retired, then idle, then least recently used."""
+        candidates = [m for m in self.models.values() if m.unload_cause or not m.pinned]
+        return sorted(candidates, key=lambda m: (not m.unload_cause, bool(m.running), m.last_used))
 
-    def advance(self, now: float) -> list[Decision]:
-        decisions: list[Decision] = [d for r in self.residents.values() for d in self._tend(r, now)]
-        for ticket in [t for t in self._impatient() if t.deadline <= now]:
-            self.waiting.remove(ticket)
-            decisions.append(Expire(ticket))
-        if self.loading and self._busy_victims() and all(t.model != self.loading for t in self.waiting):
-            decisions.append(Abandon(self.loading))
-            self.load_failed()
-            return decisions + self.advance(now)
-        if self.loading is None:
-            self.loading = next((t.model for t in self.waiting if t.model not in self.residents), None)
-            self._load_began = now
-            decisions += [Load(self.loading)] if self.loading else []
+    def schedule(self, now: float) -> list[Decision[_R]]:
+        decisions: list[Decision[_R]] = []
+        for model in self.models.values():
+            decisions += self._admit(model)
+            if not model.running and not model.unloading and (model.unload_cause or model.expires <= now):
+                cause = model.unload_cause or "idle"
+                model.unload_cause, model.admits_below, model.unloading = cause, 0, True
+                decisions.append(Unload(model.name, cause))
+        while late := [request for request in self._expirable() if request.deadline <= now]:
+            decisions += [Expire(self._dequeue(request)) for request in late]
+        wanted = {request.model for request in self._heads()}
+        for name, load in self.loads.items():
+            if name not in wanted and (self._busy_victims(load) or (load.aside and load.followers & wanted)):
+                self._end_load(name)
+                return [*decisions, CancelLoad(name), *self.schedule(now)]
+        for request in sorted(self._heads(), key=lambda request: request.number):
+            if self._may_load(request):
+                self.loads[request.model] = ScheduledLoad(now, aside=not request.needs_memory)
+                decisions.append(Load(request.model))
         return decisions
 
     def next_deadline(self) -> float:
-        """When `advance` will have something to say even if nothing else happens."""
-        idle = (r.expires for r in self.residents.values() if not r.leases and not r.unloading)
-        return min((*idle, *(ticket.deadline for ticket in self._impatient())), default=math.inf)
+        """When `schedule` will have something to say even if nothing else happens."""
+        idle = (m.expires for m in self.models.values() if not m.running and not m.unloading)
+        return min((*idle, *(request.deadline for request in self._expirable())), default=math.inf)
 
-    def _busy_victims(self) -> list[Resident]:
-        return [r for r in self.residents.values() if r.leaving == EVICTED and not r.unloading]
+    def _heads(self) -> Iterator[_R]:
+        return (next(iter(lane)) for lane in self._lanes.values())
 
-    def _impatient(self) -> Iterable[Ticket]:
-        excused = None if self._busy_victims() else self.loading
-        return (ticket for ticket in self.waiting if ticket.model != excused)
+    def _dequeue(self, request: _R) -> _R:
+        del self._lanes[request.lane][request]
+        if not self._lanes[request.lane]:
+            del self._lanes[request.lane]
+        return request
 
-    def _tend(self, resident: Resident, now: float) -> list[Decision]:
-        decisions: list[Decision] = [*self._grant(resident)]
-        if not resident.leases and not resident.unloading and (resident.leaving or resident.expires <= now):
-            resident.leaving, resident.admits_below, resident.unloading = resident.leaving or "idle", 0, True
-            decisions.append(Unload(resident.name, resident.leaving))
-        return decisions
-
-    def _admits(self, resident: Resident, ticket: Ticket) -> bool:
-        if ticket.model != resident.name or ticket.number >= resident.admits_below:
+    def _may_load(self, request: _R) -> bool:
+        name, loads = request.model, self.loads.values()
+        if name in self.models or name in self.loads or any(name in load.followers for load in loads):
             return False
-        alike = sum(lease.takes_slot == ticket.takes_slot for lease in resident.leases)
-        return alike < resident.slots * (1 if ticket.takes_slot else _SLOTLESS_A_SLOT)
+        return not request.needs_memory or all(load.aside or self._busy_victims(load) for load in loads)
 
-    def _grant(self, resident: Resident) -> list[Grant]:
-        grants = []
-        while admitted := [ticket for ticket in self.waiting if self._admits(resident, ticket)]:
-            running = Counter(lease.owner for lease in resident.leases)
-            ticket = min(admitted, key=lambda t: (running[t.owner], self._last_served.get(t.owner, -1)))
-            self.waiting.remove(ticket)
-            resident.leases.add(ticket)
-            self._last_served[ticket.owner] = next(self._numbers)
-            grants.append(Grant(ticket))
-        return grants
+    def _end_load(self, name: str) -> ScheduledLoad:
+        """Its victims that are still at work stay, unless another load wants their room too."""
+        load = self.loads.pop(name)
+        for victim in self._busy_victims(load):
+            if not any(victim.name in other.victims for other in self.loads.values()):
+                victim.unload_cause, victim.admits_below = None, math.inf
+        return load
+
+    def _busy_victims(self, load: ScheduledLoad) -> list[_M]:
+        victims = (self.models[name] for name in load.victims & self.models.keys())
+        return [model for model in victims if model.unload_cause == EVICTED and not model.unloading]
+
+    def _expirable(self) -> Iterator[_R]:
+        exempt = {name for name, load in self.loads.items() if not self._busy_victims(load)}
+        return (request for request in self._heads() if request.model not in exempt)
+
+    def _admits(self, model: _M, request: _R) -> bool:
+        if request.model != model.name or request.number >= model.admits_below:
+            return False
+        alike = sum(other.takes_slot == request.takes_slot for other in model.running)
+        return alike < model.slots * (1 if request.takes_slot else _SLOTLESS_PER_SLOT)
+
+    def _admit(self, model: _M) -> list[Admit[_R]]:
+        admitted = []
+        while eligible := [request for request in self._heads() if self._admits(model, request)]:
+            running = Counter(request.owner for request in model.running)
+            request = min(
+                eligible, key=lambda r: (running[r.owner], self._last_served.get(r.owner, -1), r.number)
+            )
+            model.running.add(self._dequeue(request))
+            self._last_served[request.owner] = next(self._numbers)
+            admitted.append(Admit(request))
+        return admitted
 
 
 def choose_victims(
@@ -204,3 +266,8 @@ def choose_victims(
         if all(size <= free.get(d, 0) + sum(holders[v].get(d, 0) for v in rest) for d, size in need.items()):
             victims = rest
     return victims
+
+
+def backoff_seconds(failures: int, longest: float) -> float:
+    """How long to wait before the next try: 1, 2, 4 and so on."""
+    return min(2.0 ** min(failures - 1, 32), longest)

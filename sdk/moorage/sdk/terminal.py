@@ -1,11 +1,19 @@
 """Terminal output that commands share."""
 
+import re
 import sys
 from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
 from moorage.sdk import Progress, format_bytes
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text that a model or a stranger wrote, without the control characters that would drive a terminal."""
+    return _CONTROL.sub("\ufffd", text.replace("\r", ""))
 
 
 def print_json(value: object) -> None:
@@ -14,9 +22,12 @@ def print_json(value: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Plain aligned columns, never wrapped or cut, so that a name can be copied or piped."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    for row in (headings, *rows):
-        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(*format_table([headings, *rows]), sep="\n")
+
+
+def format_table(rows: Sequence[Sequence[str]], gap: int = 3) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [(" " * gap).join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 async def show_progress(steps: AsyncIterator[Progress]) -> None:

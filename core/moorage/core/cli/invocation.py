@@ -2,62 +2,51 @@
 
 import os
 from argparse import Namespace
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from moorage.core import VERSION
-from moorage.core.config.address import format_address, parse_listen
+from moorage.core.config.address import server_url
+from moorage.core.config.conflicts import is_sendable
+from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup
 from moorage.core.errors import ConfigError, MoorageError
-from moorage.core.registry import HOOKS
-from moorage.core.types.extensions import PluginInfo
+from moorage.core.plugins import HOOKS
 from moorage.core.types.requests import Caller
-from moorage.core.types.settings import Config, ServerSettings
+from moorage.core.types.settings import ApiKey, Config
 
 if TYPE_CHECKING:
     import ssl
 
     import httpx
 
-    from moorage.core.service import Service
+    from moorage.core.serving.host import CoreHost
 
 _CLIENT = f"moorage/{VERSION}"
 _CONNECT_SECONDS = 15
-_OWN_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class CommandLine:
     """Implements `Invocation`."""
 
-    caller = Caller(request_id="cli", client=_CLIENT, local=True)
+    caller = Caller(request_id="cli", client=_CLIENT, local=True, admin=True)
 
     def __init__(self, args: Namespace, startup: Startup) -> None:
-        self.args = args
-        self.startup = startup
+        self.args, self.startup, self.config = args, startup, startup.config
+        self.plugins, self.manifests = startup.plugins.installed, startup.plugins.manifests
+        self.hook_order = {hook: startup.plugins.implementers(hook) for hook in HOOKS}
 
-    @property
-    def config(self) -> Config:
-        return self.startup.config
+    def host(self) -> "CoreHost":
+        from moorage.core.serving.host import CoreHost
 
-    @property
-    def plugins(self) -> Sequence[PluginInfo]:
-        return self.startup.registry.plugins
-
-    @property
-    def hook_order(self) -> Mapping[str, Sequence[str]]:
-        return {hook: self.startup.registry.implementers(hook) for hook in HOOKS}
-
-    def host(self) -> "Service":
-        from moorage.core.service import Service
-
-        return Service(self.startup)
+        return CoreHost(self.startup)
 
     @asynccontextmanager
     async def server(self) -> "AsyncIterator[httpx.AsyncClient | None]":
         import httpx
 
-        client = _client(self.config.server)
+        client = _client(self.config)
         try:
             async with client:
                 yield client if await _answers(client) else None
@@ -68,31 +57,29 @@ class CommandLine:
             ) from error
 
 
-def _client(settings: ServerSettings) -> "httpx.AsyncClient":
+def _client(config: Config) -> "httpx.AsyncClient":
     import httpx
 
-    host, port = parse_listen(settings.listen)
-    address = format_address(_OWN_ADDRESSES.get(host, host), port)
-    secure = settings.tls_certificate is not None or os.environ.get("MOORAGE_HOST", "").startswith("https:")
-    key = os.environ.get("MOORAGE_API_KEY") or _configured_key(settings)
+    settings = config.server
+    url = server_url(settings.listen, has_tls=settings.tls_certificate is not None)
+    key = os.environ.get("MOORAGE_API_KEY", "").strip() or _configured_key(config)
+    if key and not is_sendable(key):
+        raise ConfigError("MOORAGE_API_KEY has a character that no key has.", "Look for a stray quote in it.")
     return httpx.AsyncClient(
-        base_url=f"{'https' if secure else 'http'}://{address}",
+        base_url=url,
         headers={"User-Agent": _CLIENT} | ({"Authorization": f"Bearer {key}"} if key else {}),
         timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-        verify=secure and _trust(settings.tls_certificate),
+        verify=url.startswith("https:") and _trust(settings.tls_certificate),
         trust_env=False,
     )
 
 
-def _configured_key(settings: ServerSettings) -> str | None:
-    """The key file may be for the server's user alone. Then the server, if there is one, asks for a key."""
-    from moorage.core.server.keys import configured_keys
-
+def _configured_key(config: Config) -> str | None:
+    """The key that may do most. The key file may be readable by the server's user alone."""
     with suppress(ConfigError):
-        return next(
-            (key.key for key in sorted(configured_keys(settings), key=lambda key: not key.admin)), None
-        )
-    return None
+        config = with_key_file(config)
+    keys = [ApiKey(key=key, admin=True) if isinstance(key, str) else key for key in config.server.api_keys]
+    return max(keys, key=lambda key: (key.admin, not key.scope)).key if keys else None
 
 
 def _trust(certificate: str | None) -> "ssl.SSLContext":
@@ -118,4 +105,4 @@ async def _answers(client: "httpx.AsyncClient") -> bool:
         if isinstance(error, httpx.TimeoutException) or "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise
         return False
-    return "server" in reply.headers and reply.headers["server"].startswith("moorage/")
+    return "x-moorage-version" in reply.headers or str(reply.headers.get("server")).startswith("moorage/")

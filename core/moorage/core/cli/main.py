@@ -1,6 +1,9 @@
 """The `moorage` command: gathers the subcommands of core and the plugins, and runs one."""
 
+import codecs
+import io
 import os
+import signal
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Coroutine, Sequence
@@ -8,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from moorage.core import VERSION
-from moorage.core.cli import config, doctor, serve
+from moorage.core.cli import completion
 from moorage.core.cli.invocation import CommandLine
 from moorage.core.config.loading import Startup, start
 from moorage.core.errors import ConfigError, MoorageError
 from moorage.core.logs import set_log_level
-from moorage.core.registry import Registry
-from moorage.core.types.extensions import Command
+from moorage.core.plugins import PluginManager
+from moorage.core.types.extensions import Command, Invocation
 
 _INTERRUPTED = 130
+_ALIASES = {"list": "ls"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     if sys.stdin is None:  # closed: the next file to be opened would take its place
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the C locale says ASCII, where terminals take UTF-8
+        is_ascii = codecs.lookup(sys.stdout.encoding).name == "ascii"
+        sys.stdout.reconfigure(encoding="utf-8" if is_ascii else None, errors="replace")
     set_log_level("critical")  # a command speaks for itself; `serve` turns the log on
     early = _common_options()
     startup: Startup | ConfigError
@@ -42,47 +49,63 @@ def _run(argv: Sequence[str] | None) -> int:
         startup = start(getattr(early.parse_known_args(argv)[0], "config", None))
     except ConfigError as error:
         startup = error  # help and usage errors need no config
-    registry = startup.registry if isinstance(startup, Startup) else Registry()
-    parser = _parser(_commands(registry), registry)
+    plugins = startup.plugins if isinstance(startup, Startup) else PluginManager()
+    parser = _parser(_commands(plugins), plugins)
+    completion.answer_shell(parser, startup if isinstance(startup, Startup) else None)
     args = parser.parse_args(argv)
+    if hasattr(args, "help_topic"):
+        parser.parse_args([*args.help_topic, "--help"])
     if not hasattr(args, "command"):
         getattr(args, "group", parser).print_help()
         return 2
     if isinstance(startup, ConfigError):
         raise startup
     command: Command = args.command
-    if command.name not in ("serve", "doctor") and not command.name.startswith("plugin "):
-        for problem in registry.problems:
+    if command.name != "serve" and hasattr(signal, "SIGHUP"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    if not command.shows_problems:
+        for problem in plugins.problems:
             print(f"warning: {problem.message} {problem.remedy}", file=sys.stderr)
 
     async def invoke() -> int:
         return await command.run(CommandLine(args, startup))
 
-    return _event_loop()(invoke())
+    return _event_loop(command)(invoke())
 
 
-def _commands(registry: Registry) -> list[Command]:
-    own = ("core", [*serve.COMMANDS, *doctor.COMMANDS, *config.COMMANDS])
+async def _serve(invocation: Invocation) -> int:
+    from moorage.core.server.lifecycle import run_server
+
+    assert isinstance(invocation, CommandLine)
+    await run_server(invocation.startup, invocation.args.listen or invocation.config.server.listen)
+    return 0
+
+
+def _serve_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--listen", metavar="HOST:PORT", help="where to listen, in place of the config's address"
+    )
+
+
+def _commands(plugins: PluginManager) -> list[Command]:
+    serve = Command(
+        name="serve", help="run the server", run=_serve, configure=_serve_options, shows_problems=True
+    )
+    own = ("core", [serve, completion.COMMAND])
     claimed: dict[str, tuple[str, Command]] = {}
-    for plugin, commands in (own, *registry.each("moorage_register_commands")):
+    for plugin, commands in (own, *plugins.call_each("moorage_register_commands")):
         try:
             for command in commands:
-                _add_arguments(
-                    ArgumentParser(parents=[_common_options()]), command
-                )  # a trial, which may raise
-                if rival := next(
-                    (by for name, (by, _) in claimed.items() if _clash(name, command.name)), None
-                ):
-                    registry.report(
-                        plugin, f'claims the command "{command.name}", which "{rival}" already has.'
+                _add_arguments(ArgumentParser(parents=[_common_options()]), command)  # which may raise
+                if rivals := [owner for name, (owner, _) in claimed.items() if _clash(name, command.name)]:
+                    plugins.report(
+                        plugin, f'claims the command "{command.name}", which "{rivals[0]}" already has.'
                     )
                 else:
                     claimed[command.name] = plugin, command
         except Exception as error:
-            registry.raised(plugin, "moorage_register_commands", error)
-    return sorted(
-        (command for _, command in claimed.values()), key=lambda c: (" " in c.name, c.name != "serve")
-    )
+            plugins.report_exception(plugin, "moorage_register_commands", error)
+    return sorted((command for _, command in claimed.values()), key=lambda c: (" " in c.name, c is not serve))
 
 
 def _clash(first: str, second: str) -> bool:
@@ -95,8 +118,8 @@ def _common_options() -> ArgumentParser:
     return common
 
 
-def _parser(commands: Sequence[Command], registry: Registry) -> ArgumentParser:
-    absent = registry.absentees()
+def _parser(commands: Sequence[Command], plugins: PluginManager) -> ArgumentParser:
+    absent = plugins.inactive()
     parser = ArgumentParser(
         prog="moorage",
         description="Serve local language models, and know where they really run.",
@@ -104,8 +127,9 @@ def _parser(commands: Sequence[Command], registry: Registry) -> ArgumentParser:
         usage=f"moorage COMMAND ...\n{absent}" if absent else None,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"moorage {VERSION}")
+    parser.add_argument("-v", "--version", action="version", version=f"moorage {VERSION}")
     levels = {"": parser.add_subparsers(title="commands", metavar="COMMAND", prog="moorage")}
+    taken = {command.name.split()[0] for command in commands}
     for command in commands:
         group, _, word = command.name.rpartition(" ")
         if group not in levels:
@@ -115,10 +139,19 @@ def _parser(commands: Sequence[Command], registry: Registry) -> ArgumentParser:
             holder = levels[""].add_parser(group, help=words, parents=[_common_options()])
             holder.set_defaults(group=holder)
             levels[group] = holder.add_subparsers(title="commands", metavar="COMMAND")
+        alias = _ALIASES.get(command.name)
         leaf = levels[group].add_parser(
-            word, help=command.help, description=command.help, parents=[_common_options()], allow_abbrev=False
+            word,
+            aliases=[alias] if alias and alias not in taken else [],
+            help=command.help,
+            description=command.help,
+            parents=[_common_options()],
+            allow_abbrev=False,
         )
         _add_arguments(leaf, command)
+    if "help" not in taken:
+        helper = levels[""].add_parser("help", help="explain a command", parents=[_common_options()])
+        helper.add_argument("help_topic", metavar="COMMAND", nargs="*")
     return parser
 
 
@@ -130,8 +163,9 @@ def _add_arguments(parser: ArgumentParser, command: Command) -> None:
         command.configure(parser)
 
 
-def _event_loop() -> Callable[[Coroutine[Any, Any, int]], int]:
-    if sys.platform == "win32":
+def _event_loop(command: Command) -> Callable[[Coroutine[Any, Any, int]], int]:
+    """uvloop is for the server alone: a terminal that it watches is left non-blocking, for the shell too."""
+    if command.name != "serve" or sys.platform == "win32":
         import asyncio
 
         return asyncio.run

@@ -5,18 +5,18 @@ msgspec alone would stop at the first fault, and could not name the model that h
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import inspect as types
 
 from moorage.core.config.address import parse_listen
-from moorage.core.config.document import Fault, name_key
-from moorage.core.config.lines import Key
+from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import parse_bytes, parse_count, parse_seconds, show_value
 from moorage.core.config.suggestions import unknown_key
 from moorage.core.errors import ConfigError, MoorageError
+from moorage.core.types.settings import ModelSettings
 
 _QUANTITIES = {"bytes": parse_bytes, "seconds": parse_seconds, "count": parse_count}
 _INTEGER = re.compile(r"\s*[+-]?\d{1,30}\s*", re.ASCII)
@@ -27,8 +27,10 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 class Checker:
     """Gathers every fault in `faults`. What it returns is sound only while there are none."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_tables: Iterable[type] = ()) -> None:
+        """`model_tables` hold the keys that plugins add to a model's."""
         self._folder = folder
+        self._model_tables = (ModelSettings, *model_tables)
         self.faults: list[Fault] = []
 
     def check(self, value: object, kind: object, key: Key = ()) -> Any:
@@ -59,10 +61,13 @@ class Checker:
             case types.CollectionType(), _:
                 items = value if isinstance(value, list | tuple) else [value]  # brackets are optional for one
                 return [self._value(item, kind.item_type, (*key, i)) for i, item in enumerate(items)]
-        return _scalar(value, kind, secret="api_keys" in key)
+        return _scalar(value, kind, secret="key" in str(key[-1:]) or key[-2:-1] == ("api_keys",))
 
     def _table(self, table: Mapping[str, object], kind: types.StructType, key: Key) -> dict[str, object]:
         fields = {field.encode_name: field for field in kind.fields}
+        if kind.cls is ModelSettings:
+            tables: Any = types.multi_type_info(self._model_tables)
+            fields = {f.encode_name: f for each in tables for f in each.fields if f.encode_name != "extra"}
         self.faults += [
             unknown_key((*key, name), table[name], fields) for name in table if name not in fields
         ]

@@ -1,16 +1,18 @@
 """Settings that are each sound, and cannot all hold together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_network
 
-from moorage.core.config.document import Fault, name_key
-from moorage.core.config.lines import Key
+from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import show_value
 from moorage.core.types.hardware import CPU
-from moorage.core.types.settings import Config, ModelSettings, ServerSettings
+from moorage.core.types.requests import canonical_name
+from moorage.core.types.settings import ApiKey, Config, ModelSettings, ServerSettings
 
 
 def find_conflicts(config: Config) -> Iterator[Fault]:
     yield from _in_server(config.server)
+    yield from key_conflicts(config.server.api_keys)
     yield from _in_model(("defaults",), config.defaults)
     for name, settings in config.models.items():
         yield from _in_model(("models", name), settings)
@@ -34,6 +36,12 @@ def _in_server(server: ServerSettings) -> Iterator[Fault]:
     if bool(server.tls_certificate) != bool(server.tls_key):
         given = "tls_key" if server.tls_key else "tls_certificate"
         yield Fault(("server", given), "TLS needs both tls_certificate and tls_key.", "Add the other.")
+    for position, proxy in enumerate(server.trusted_proxies):
+        try:
+            ip_network(proxy, strict=False)
+        except ValueError:
+            cause = f"{show_value(proxy)} is not an IP address or a network."
+            yield Fault(("server", "trusted_proxies", position), cause, 'Write "127.0.0.1" or "10.0.0.0/8".')
     for position, entry in enumerate(server.api_keys):
         if not is_sendable(entry if isinstance(entry, str) else entry.key):
             yield Fault(
@@ -41,6 +49,18 @@ def _in_server(server: ServerSettings) -> Iterator[Fault]:
                 f"{name_key(key)} could never be sent in a header.",
                 "A key is one or more ASCII letters, digits or punctuation marks, with no space.",
             )
+
+
+def key_conflicts(keys: Sequence[str | ApiKey]) -> Iterator[Fault]:
+    quotas: dict[str, object] = {}
+    for position, key in ((position, key) for position, key in enumerate(keys) if isinstance(key, ApiKey)):
+        place, quota = ("server", "api_keys", position), (key.tokens_per_day, key.requests_per_minute)
+        if key.name and quotas.setdefault(key.name, quota) != quota:
+            cause = f"two keys are named {show_value(key.name)}, so they share a quota, but theirs differ."
+            yield Fault(place, cause, "Give both the same, or rename one.")
+        if key.admin and (key.scope or key.models is not None):
+            cause = f"the key {show_value(key.name)} is an admin's, who could get round `scope` or `models`."
+            yield Fault(place, cause, "Remove one or the other.")
 
 
 def is_sendable(api_key: str) -> bool:
@@ -68,7 +88,7 @@ def _among_names(config: Config) -> Iterator[Fault]:
     for name, model in config.models.items():
         claims += [(("models", name, "aliases", i), alias, name) for i, alias in enumerate(model.aliases)]
     for key, claimed, claimant in claims:
-        owner = owners.setdefault(claimed.lower().removesuffix(":latest"), claimant)
+        owner = owners.setdefault(canonical_name(claimed), claimant)
         if not claimed.strip():
             yield Fault(key, f"{name_key(key)}: a name cannot be empty.", "Give one.")
         elif owner != claimant:

@@ -2,16 +2,22 @@
 
 import re
 import tomllib
+from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from moorage.core.config.lines import Key, find_lines
 from moorage.core.config.quantities import show_value
 from moorage.core.config.text import decode_text
 from moorage.core.errors import BadRequestError, ConfigError
+
+Key = tuple[str | int, ...]
+"""The way to a value from the top of the file: names of keys, and positions in lists."""
 
 _MAX_BYTES = 2**20
 _SYNTAX_ERROR = re.compile(
@@ -55,8 +61,9 @@ class Document(Struct, frozen=True):
 
     def error(self, faults: Sequence[Fault]) -> ConfigError:
         """One error that lists every fault, in the order of the file."""
-        lines = find_lines(self.text)
-        placed = sorted(((_line_of(fault.key, lines), fault) for fault in faults), key=lambda pair: pair[0])
+        placed = sorted(
+            zip(find_lines(self.text, [f.key for f in faults]), faults, strict=True), key=lambda pair: pair[0]
+        )
         messages = (f"{_place(self.path, line)}{f.cause} {f.remedy}".strip() for line, f in placed)
         return ConfigError("\n".join(dict.fromkeys(messages)))
 
@@ -109,9 +116,32 @@ def _syntax_error(path: Path, text: str, error: Exception) -> ConfigError:
     return ConfigError(f"{_place(path, line)}this is not valid TOML ({match['cause']}).", remedy)
 
 
-def _line_of(key: Key, lines: dict[Key, int]) -> int:
-    """The key's line, or that of the nearest table around it; 0 if the file has neither."""
-    return next((lines[key[:length]] for length in range(len(key), 0, -1) if key[:length] in lines), 0)
+def find_lines(text: str, keys: Sequence[Key]) -> list[int]:
+    """Each key's line, or that of the nearest table around it; 0 if the file has neither.
+
+    `tomllib` keeps no positions, so this looks for the shortest start of the file in which it finds the key.
+    """
+    lines = text.split("\n")
+
+    @cache
+    def parse(count: int) -> object:
+        """The first `count` lines, and as many more as it takes to end a value."""
+        for end, closing in ((end, c) for end in range(count, len(lines)) for c in ("", "]")):
+            with suppress(tomllib.TOMLDecodeError):
+                return tomllib.loads("\n".join([*lines[:end], closing]))
+        return tomllib.loads(text)
+
+    def has(key: Key, count: int) -> bool:
+        with suppress(LookupError, TypeError):
+            return reduce(getitem, key, parse(count)) is not None  # type: ignore[arg-type]
+        return False
+
+    def line(key: Key) -> int:
+        if not has(key, len(lines)):
+            return line(key[:-1])
+        return bisect_left(range(len(lines)), True, key=lambda count: has(key, count))
+
+    return [line(key) for key in keys]
 
 
 def _place(path: Path | None, line: int) -> str:

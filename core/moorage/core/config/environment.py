@@ -9,16 +9,16 @@ from msgspec import Struct
 
 from moorage.core.config.address import parse_listen
 from moorage.core.config.conflicts import is_sendable
-from moorage.core.config.suggestions import nearest
+from moorage.core.config.suggestions import near_miss
 from moorage.core.config.tables import Tables, check_tables, merge
-from moorage.core.errors import ConfigError, Problem
-from moorage.core.registry import Registry
+from moorage.core.errors import ConfigError, Problem, notice
+from moorage.core.plugins import PluginManager
 from moorage.core.types.extensions import DefaultSettings
 
 VARIABLES = ("MOORAGE_API_KEY", "MOORAGE_API_KEYS", "MOORAGE_CONFIG", "MOORAGE_HOME", "MOORAGE_HOST")
 
 _PREFIX = "MOORAGE_"
-_WISH_FOR_A_GPU = re.compile(r"(?:USE|FORCE|ENABLE|REQUIRE)_GPU|GPU_(?:ONLY|ENABLED)|(?:N_|NUM_)?GPU_LAYERS")
+_ASKS_FOR_A_GPU = re.compile(r"(?:USE|FORCE|ENABLE|REQUIRE)_GPU|GPU_(?:ONLY|ENABLED)|(?:N_|NUM_)?GPU_LAYERS")
 
 
 class Defaults(Struct, frozen=True):
@@ -28,14 +28,14 @@ class Defaults(Struct, frozen=True):
     problems: tuple[Problem, ...]
 
 
-def read_defaults(registry: Registry, environment: Mapping[str, str]) -> Defaults:
+def read_defaults(manager: PluginManager, environment: Mapping[str, str]) -> Defaults:
     """Ask the plugins. A bad value is reported and left out: it may be meant for another program."""
-    answers = _ask_plugins(registry, environment)
+    answers = _ask_plugins(manager, environment)
     tables: Tables = {}
     problems = [problem for answer in answers for problem in answer.problems]
     for answer in reversed(answers):  # so that the plugin that is called first wins
         for variable, values in answer.values.items():
-            checked, faults = check_tables(values, registry, Path.cwd())
+            checked, faults = check_tables(values, manager, Path.cwd())
             problems += [
                 Problem(code="bad_setting", message=f"{variable} is ignored: {f.cause}", remedy=f.remedy)
                 for f in faults
@@ -46,7 +46,7 @@ def read_defaults(registry: Registry, environment: Mapping[str, str]) -> Default
     problems += [
         _unknown_variable(name, honoured)
         for name in sorted(environment.keys() - honoured)
-        if name.startswith(prefixes) or _WISH_FOR_A_GPU.fullmatch(name)
+        if name.startswith(prefixes) or _ASKS_FOR_A_GPU.fullmatch(name)
     ]
     return Defaults(tables, tuple(problems))
 
@@ -69,13 +69,13 @@ def read_overrides(environment: Mapping[str, str], server: Mapping[str, Any]) ->
     return {"server": overrides}
 
 
-def _ask_plugins(registry: Registry, environment: Mapping[str, str]) -> list[DefaultSettings]:
+def _ask_plugins(manager: PluginManager, environment: Mapping[str, str]) -> list[DefaultSettings]:
     answers = []
-    for plugin, answer in registry.each("moorage_default_settings", environment=environment):
+    for plugin, answer in manager.call_each("moorage_default_settings", environment=environment):
         if isinstance(answer, DefaultSettings):
             answers.append(answer)
         else:
-            registry.report(plugin, f"gave a {type(answer).__name__} in place of DefaultSettings.")
+            manager.report(plugin, f"gave a {type(answer).__name__} in place of DefaultSettings.")
     return answers
 
 
@@ -86,7 +86,9 @@ def _unknown_variable(name: str, honoured: Collection[str]) -> Problem:
             "under [defaults] in the config file."
         )
     else:
-        remedy = f"Unset it, or use the config file. The nearest that is read is {nearest(name, honoured)}."
+        prefix, _, rest = name.partition("_")  # a prefix in common would make any two names look alike
+        near = near_miss(rest, [each.partition("_")[2] for each in honoured if each.startswith(f"{prefix}_")])
+        remedy = f"Did you mean {prefix}_{near}?" if near else "Unset it, or use the config file."
     # A notice, as it may be there for another program. Its value may be a secret.
     message = f"The environment variable {name} is set, and has no effect on Moorage."
-    return Problem(code="unknown_setting", message=message, remedy=remedy, severity="notice")
+    return notice("unknown_setting", message, remedy)

@@ -12,24 +12,19 @@ from msgspec import Struct, structs
 from moorage.core.config.conflicts import find_conflicts
 from moorage.core.config.document import Document, read_document
 from moorage.core.config.environment import read_defaults, read_overrides
-from moorage.core.config.tables import build_config, check_tables, disabled_plugins, merge
-from moorage.core.errors import Problem
-from moorage.core.registry import Registry
+from moorage.core.config.tables import build_config, check_model_keys, check_tables, disabled_plugins, merge
+from moorage.core.errors import ConfigError, Problem, notice
+from moorage.core.plugins import PluginManager
 from moorage.core.types.settings import Config
 
-_RESTART_NEEDED = Problem(
-    code="restart_needed",
-    message="`disable` under [plugins] has changed, and plugins are loaded only at the start.",
-    remedy="Restart the server to apply it. The rest of the file is in force.",
-    severity="notice",
-)
+_FIXED_KEYS = ("listen", "spare_child")
 
 
 class Startup(Struct, frozen=True):
     """The settings, the plugins that they let load, and the problems that do not stop a start."""
 
     config: Config
-    registry: Registry
+    plugins: PluginManager
     problems: tuple[Problem, ...] = ()
     environment: Mapping[str, str] = {}
     """Kept for a reload."""
@@ -42,17 +37,22 @@ def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Star
     """
     document = _find_document(path or environment.get("MOORAGE_CONFIG"))
     disabled = disabled_plugins(document.tables)
-    return _assemble(document, Registry(disabled), disabled, dict(environment))
+    return _assemble(document, PluginManager(disabled), disabled, dict(environment))
 
 
-def reload(startup: Startup) -> Startup:
-    """Read the same file again, keeping the plugins. Raises as `start` does, having changed nothing."""
-    document = _find_document(startup.config.path)
-    disabled = startup.config.disabled_plugins
-    fresh = _assemble(document, startup.registry, disabled, startup.environment)
-    if set(disabled_plugins(document.tables)) == set(disabled):
-        return fresh
-    return structs.replace(fresh, problems=(*fresh.problems, _RESTART_NEEDED))
+def reload(first: Startup) -> Startup:
+    """Read the file again, keeping the plugins. Raises as `start` does, having changed nothing."""
+    document, was = _find_document(first.config.path), first.config
+    fresh = _assemble(document, first.plugins, was.disabled_plugins, first.environment)
+    changed = [key for key in _FIXED_KEYS if getattr(was.server, key) != getattr(fresh.config.server, key)]
+    changed += ["tls_certificate"] if bool(was.server.tls_key) != bool(fresh.config.server.tls_key) else []
+    changed += ["disable"] if set(disabled_plugins(document.tables)) != set(was.disabled_plugins) else []
+    remedy = "Restart the server to apply it. The rest of the file is in force."
+    notices = [
+        notice("restart_needed", f"`{key}` has changed, and is applied only at the start.", remedy)
+        for key in changed
+    ]
+    return structs.replace(fresh, problems=(*fresh.problems, *notices))
 
 
 def default_path() -> Path:
@@ -70,19 +70,20 @@ def _find_document(path: str | None) -> Document:
 
 
 def _assemble(
-    document: Document, registry: Registry, disabled: tuple[str, ...], environment: Mapping[str, str]
+    document: Document, plugins: PluginManager, disabled: tuple[str, ...], environment: Mapping[str, str]
 ) -> Startup:
-    tables, faults = check_tables(document.tables, registry, document.folder)
-    if faults:
-        raise document.error(faults)
-    defaults = read_defaults(registry, environment)
+    tables, faults = check_tables(document.tables, plugins, document.folder)
+    if faults:  # a key that is unknown may be that of a plugin that is not running
+        unknown = any(fault.cause.startswith("unknown key") for fault in faults)
+        raise ConfigError(document.error(faults).cause, plugins.inactive() if unknown else "")
+    defaults = read_defaults(plugins, environment)
     tables = merge(defaults.tables, tables)
     tables = merge(tables, read_overrides(environment, tables.get("server", {})))
     path = str(document.path) if document.path else None
     config = build_config(tables, home=str(_home(environment)), path=path, disabled=disabled)
-    if faults := list(find_conflicts(config)):
+    if faults := [*find_conflicts(config), *check_model_keys(config, plugins)]:
         raise document.error(faults)
-    return Startup(config, registry, defaults.problems, environment)
+    return Startup(config, plugins, defaults.problems, environment)
 
 
 def _home(environment: Mapping[str, str]) -> Path:

@@ -3,8 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-from moorage.core.config.document import Fault, name_key
-from moorage.core.config.lines import Key
+from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import show_value
 from moorage.core.types.options import Options
 from moorage.core.types.settings import BackendSettings, Limits, ModelSettings, ServerSettings
@@ -20,6 +19,11 @@ _SYNONYMS = {  # what other programs call it, where spelling alone would suggest
         "placement": "gpu use_gpu force_gpu",
         "num_predict": "max_tokens",
         "keep_alive": "ttl",
+        "load_mode": "mlock use_mlock mmap use_mmap no_mmap",
+        "projector": "mmproj",
+        "cpu_experts": "n_cpu_moe cpu_moe",
+        "adapters": "lora",
+        "command": "cmd",
     }.items()
     for name in names.split()
 }
@@ -38,6 +42,13 @@ def nearest(name: str, known: Collection[str]) -> str:
     return by_lower_case[difflib.get_close_matches(name.lower()[:100], by_lower_case, n=1, cutoff=0)[0]]
 
 
+def near_miss(name: str, known: Collection[str]) -> str | None:
+    """The known name that `name` may be a slip for. A guess that is far off would only mislead."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    found = difflib.get_close_matches(name.lower()[:100], by_lower_case, n=1, cutoff=0.7)
+    return by_lower_case[found[0]] if found else None
+
+
 def unknown_key(key: Key, value: object, known: Collection[str]) -> Fault:
     table, name = key[:-1], str(key[-1])
     place = f"in [{name_key(table)}]" if table else "at the top of the file"
@@ -49,10 +60,11 @@ def _remedy(table: Key, name: str, value: object, known: Collection[str]) -> str
         return "That table takes no keys."
     if _SYNONYMS.get(name) in known:
         return f'Did you mean "{_SYNONYMS[name]}"?'
-    homes = [home for home, kind in _HOMES.items() if name in kind.__struct_fields__]
+    homes = [home for home, kind in _HOMES.items() if name in kind.__struct_fields__ and name != "extra"]
     if homes and table[:1] != ("plugins",):
         return f"It belongs in {homes[0]}."
-    guess = f'Did you mean "{nearest(name, known)}"?'
+    near = near_miss(name, known)
+    guess = f'Did you mean "{near}"?' if near else f"The keys there are: {', '.join(sorted(known))}."
     if len(table) == 2 and table[0] == "models" and isinstance(value, dict):
         dotted = name_key(("models", f"{table[1]}.{name}"))
         return f"{guess} A model name with a dot needs quotes: [{dotted}]."

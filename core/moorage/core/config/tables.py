@@ -1,17 +1,16 @@
 """The layout of the config file, as plain tables: checking them, layering them, and making a `Config`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import ValidationError, convert, field, to_builtins
 
 from moorage.core.config.checking import Checker
-from moorage.core.config.document import Fault
-from moorage.core.config.lines import Key
+from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import show_value
 from moorage.core.config.suggestions import nearest
-from moorage.core.registry import Registry
+from moorage.core.plugins import PluginManager
 from moorage.core.types.settings import (
     BackendSettings,
     Config,
@@ -22,6 +21,9 @@ from moorage.core.types.settings import (
 )
 
 Tables = dict[str, Any]
+
+
+_PLUGIN_LISTS = ("disable", "require")
 
 
 class File(Settings, frozen=True, kw_only=True):
@@ -38,16 +40,29 @@ class File(Settings, frozen=True, kw_only=True):
     models: dict[str, ModelSettings] = field(default_factory=dict)
     """A table for each model, by the name that clients use."""
     plugins: dict[str, Any] = field(default_factory=dict)
-    """`disable`, and a table for each plugin that has settings."""
+    """`disable`, `require`, and a table for each plugin that has settings."""
 
 
-def check_tables(tables: Mapping[str, Any], registry: Registry, folder: Path) -> tuple[Tables, list[Fault]]:
+def check_tables(
+    tables: Mapping[str, Any], manager: PluginManager, folder: Path
+) -> tuple[Tables, list[Fault]]:
     """The tables with their units resolved, and every fault in them."""
-    checker = Checker(folder)
+    checker = Checker(folder, [manifest.model_settings for manifest in manager.manifests.values()])
     checked: Tables = checker.check(dict(tables), File)
     if plugins := checked.get("plugins"):
-        checked["plugins"] = {name: _check_plugin(name, plugins[name], registry, checker) for name in plugins}
+        checked["plugins"] = {name: _check_plugin(name, plugins[name], manager, checker) for name in plugins}
     return checked, checker.faults
+
+
+def check_model_keys(config: Config, manager: PluginManager) -> Iterator[Fault]:
+    """Convert the keys that plugins add, for their rarer types and their `__post_init__`."""
+    tables: dict[Key, ModelSettings] = {("models", name): table for name, table in config.models.items()}
+    for key, table in {("defaults",): config.defaults, **tables}.items():
+        for manifest in manager.manifests.values():
+            try:
+                table.plugin_settings(manifest.model_settings)
+            except ValidationError as error:
+                yield Fault(key, f"[{name_key(key)}]: {str(error).removesuffix('.')}.")
 
 
 def disabled_plugins(tables: Mapping[str, Any]) -> tuple[str, ...]:
@@ -71,27 +86,38 @@ def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> Tables:
 
 def build_config(tables: Tables, *, home: str, path: str | None, disabled: tuple[str, ...]) -> Config:
     """Make the settings from tables that have no fault."""
-    defaults = tables.get("defaults", {})
-    models = {name: merge(defaults, table) for name, table in tables.get("models", {}).items()}
-    plugins = {name: table for name, table in tables.get("plugins", {}).items() if name != "disable"}
-    rest = {"home": home, "path": path, "disabled_plugins": disabled}
-    return convert({**tables, "models": models, "plugins": to_builtins(plugins), **rest}, Config)
+    defaults, plugins = tables.get("defaults", {}), tables.get("plugins", {})
+    rest = {
+        "defaults": _with_extra(defaults),
+        "models": {
+            name: _with_extra(merge(defaults, each)) for name, each in tables.get("models", {}).items()
+        },
+        "plugins": to_builtins({name: each for name, each in plugins.items() if name not in _PLUGIN_LISTS}),
+        "disabled_plugins": disabled,
+        "required_plugins": plugins.get("require", ()),
+    }
+    return convert({**tables, **rest, "home": home, "path": path}, Config)
 
 
-def _check_plugin(name: str, value: object, registry: Registry, checker: Checker) -> object:
+def _with_extra(table: Tables) -> Tables:
+    own = {key: value for key, value in table.items() if key in ModelSettings.__struct_fields__}
+    return own | {"extra": to_builtins({key: value for key, value in table.items() if key not in own})}
+
+
+def _check_plugin(name: str, value: object, manager: PluginManager, checker: Checker) -> object:
     key = ("plugins", name)
-    installed = [plugin.name for plugin in registry.plugins]
-    if name == "disable":
+    installed = [plugin.name for plugin in manager.installed]
+    if name in _PLUGIN_LISTS:
         names = checker.check(value, tuple[str, ...], key)
         unknown = [(i, item) for i, item in enumerate(names) if item is not None and item not in installed]
         checker.faults += [_unknown_plugin((*key, i), item, installed) for i, item in unknown]
         return names
     if name not in installed:
-        checker.faults.append(_unknown_plugin(key, name, [*installed, "disable"]))
+        checker.faults.append(_unknown_plugin(key, name, [*installed, *_PLUGIN_LISTS]))
         return {}
-    if name not in registry.manifests:  # disabled or broken: its table waits, unread, until it runs again
+    if not (manifest := manager.manifest_of(name)):  # its table waits, unread, until it runs again
         return {}
-    kind = registry.manifests[name].settings or Settings
+    kind = manifest.settings or Settings
     faults_before = len(checker.faults)
     table = checker.check(value, kind, key)
     if len(checker.faults) == faults_before:

@@ -1,1 +1,1 @@
-"""The process that holds one loaded model. All but `messages` runs there, never in the server."""
+"""The process that holds one loaded model. All but `protocol` runs there, never in the server."""

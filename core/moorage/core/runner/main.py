@@ -10,35 +10,36 @@ from functools import partial
 
 from msgspec import DecodeError, Raw, msgpack
 
-from moorage.core.children.context import ProbeContext, failure
 from moorage.core.errors import BadRequestError
-from moorage.core.placing.probe import bound_engine
-from moorage.core.runner.decoding import Decoder
-from moorage.core.runner.messages import LOAD, Cancel, Measured, Order, Task
+from moorage.core.placement.plans import LoadPlan, open_engine
+from moorage.core.process.context import ChildContext, failure
+from moorage.core.runner.decoder import Decoder
 from moorage.core.runner.outbox import Outbox
-from moorage.core.runner.pulse import Pulse
+from moorage.core.runner.protocol import LOAD, Cancel, Measured, Task
 from moorage.core.runner.tasks import Action, Preparer
+from moorage.core.runner.watchdog import Watchdog
 
 _PREPARING_THREADS = 4
 
 
-def host_model(probe: ProbeContext, order: Order) -> None:
+def run_model(child: ChildContext, chosen: LoadPlan) -> None:
     """Never returns: from the first moment it speaks in batches of reports, not as a called function."""
-    outbox = Outbox(probe.link)
-    pulse = Pulse(probe.link, probe.config.server.stall_timeout)
+    outbox = Outbox(child.channel)
+    watchdog = Watchdog(child.channel, child.config.server.stall_timeout)
     try:
-        engine, binding = bound_engine(probe, order.backend, order.devices, needed=order.layout.device_ids)
-        loaded = engine.load(order.model, order.layout, binding)
-        decoder = Decoder(loaded, outbox, pulse)
-        measure = partial(engine.measure, order.model, devices=binding)
-        preparer = Preparer(probe, order, loaded, measure, decoder, outbox)
+        engine, binding = open_engine(child, chosen.backend, chosen.devices)
+        loaded = engine.load(chosen.model, chosen.plan.layout, binding)
+        decoder = Decoder(loaded, outbox, watchdog)
+        measure = partial(engine.measure, chosen.model, devices=binding)
+        preparer = Preparer(child, chosen, loaded, measure, decoder, outbox)
     except Exception as error:
         outbox.send(LOAD, failure(error))
         os._exit(1)
-    outbox.send(LOAD, Measured(decoder.placement))
+    abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second
+    outbox.send(LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities))
     gc.freeze()  # or each full collection would walk the vocabulary and every module, in mid-reply
-    dispatcher = _Dispatcher(preparer, decoder, outbox, pulse)
-    threading.Thread(target=dispatcher.listen, args=(probe,), name="dispatch", daemon=True).start()
+    dispatcher = _Dispatcher(preparer, decoder, outbox, watchdog)
+    threading.Thread(target=dispatcher.listen, args=(child,), name="dispatch", daemon=True).start()
     try:
         decoder.run()
     finally:  # the engine's state is unknown: die, so that the server starts afresh
@@ -50,22 +51,19 @@ def host_model(probe: ProbeContext, order: Order) -> None:
 class _Dispatcher:
     """Hands tasks to the preparing threads, and what those leave to the decode thread."""
 
-    def __init__(self, preparer: Preparer, decoder: Decoder, outbox: Outbox, pulse: Pulse) -> None:
-        self._preparer, self._decoder, self._outbox, self._pulse = preparer, decoder, outbox, pulse
-        self._wanted: set[int] = set()
-        """Tasks that are being prepared, and have not been cancelled."""
+    def __init__(self, preparer: Preparer, decoder: Decoder, outbox: Outbox, watchdog: Watchdog) -> None:
+        self._preparer, self._decoder, self._outbox, self._watchdog = preparer, decoder, outbox, watchdog
+        self._wanted = preparer.wanted
 
-    def listen(self, probe: ProbeContext) -> None:
+    def listen(self, child: ChildContext) -> None:
         threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
         numbered = msgpack.Decoder(tuple[int, Raw])
         tasks = msgpack.Decoder(Task | Cancel)
         while True:
-            number, raw = numbered.decode(probe.link.receive())
+            number, raw = numbered.decode(child.channel.receive())
             try:
                 task = tasks.decode(raw)
-            except (
-                DecodeError
-            ) as error:  # a struct's constructor checks no ranges, so they are first met here
+            except DecodeError as error:  # a constructor checks no ranges, so they are first met here
                 self._outbox.send(number, BadRequestError(f"A value is out of range: {error}.").event())
                 continue
             if isinstance(task, Cancel):
@@ -79,7 +77,7 @@ class _Dispatcher:
         if number not in self._wanted:
             return
         try:
-            with self._pulse.preparing(number):
+            with self._watchdog.preparing(number):
                 prepared = self._preparer.prepare(number, task)
         except Exception as error:
             prepared = failure(error)

@@ -3,15 +3,15 @@
 import threading
 import time
 
-from moorage.core.children.link import Link
-from moorage.core.runner.messages import Batch, Report
+from moorage.core.process.channel import Channel
+from moorage.core.runner.protocol import Batch, Report
 
 _HOLD_SECONDS = 0.04  # under what a reader notices
 
 
 class Outbox:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._lock = threading.Lock()
         self._batch: Batch = []
         self._due = 0.0
@@ -31,4 +31,4 @@ class Outbox:
         with self._lock:
             if self._batch and (now := time.monotonic()) >= self._due:
                 batch, self._batch, self._due = self._batch, [], now + _HOLD_SECONDS
-                self._link.send(batch)
+                self._channel.send(batch)

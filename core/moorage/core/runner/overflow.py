@@ -1,5 +1,6 @@
 """What happens to a prompt that is too long: the context grows, old turns go, or it is refused."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -7,15 +8,24 @@ from functools import cache
 from msgspec import structs
 
 from moorage.core.errors import PromptTooLongError
-from moorage.core.runner.messages import Outgrown
-from moorage.core.runner.prompting import MAX_TOKEN_CHARACTERS, Prompt
+from moorage.core.runner.prompt import MAX_TOKEN_CHARACTERS, Prompt
+from moorage.core.runner.protocol import Outgrown
 from moorage.core.types.events import Warned
-from moorage.core.types.requests import Chat, Completion, GenerateRequest, Message
+from moorage.core.types.requests import Chat, Completion, GenerateRequest, Image, Message, images_of
 
 _REPLY_ROOM = 1024
 """Tokens to keep free for the reply, when growing the context or dropping turns."""
 
 Build = Callable[[Chat | Completion], Prompt]
+
+
+def check_images(request: GenerateRequest, tokens_of: Callable[[Image], int], max_context: int) -> None:
+    """Refuse, before any is decoded, images that could not fit even if every earlier turn were dropped."""
+    source = request.input
+    if isinstance(source, Chat) and request.overflow == "truncate":
+        source = structs.replace(source, messages=_kept(source.messages, _cuts(source.messages)[-1]))
+    if (least := sum(map(tokens_of, images_of(source)))) >= max_context:
+        raise _too_long("With its images, the prompt is", None, least, max_context)
 
 
 def fit(
@@ -55,7 +65,18 @@ def _drop_turns(
         prompt, _ = attempt(index)
         return prompt is not None and prompt.length + room <= context
 
-    chosen = bisect_left(range(len(cuts) - 1), True, key=fits)
+    def length(index: int) -> int:
+        prompt, least = attempt(index)
+        return prompt.length if prompt else least
+
+    last = len(cuts) - 1
+    chosen = bisect_left(range(last), True, key=fits)
+    if whole and chosen < last and (spare := context - room - length(last)) > 1:
+        # Each new start costs the whole prefix cache. So what goes is rounded up to a step of about half the
+        # history that fits, and the same start serves until the conversation has grown by that much.
+        step = 1 << int(spare * 0.7).bit_length() - 1
+        goal = whole.length - math.ceil((whole.length - length(chosen)) / step) * step
+        chosen = bisect_left(range(last - 1), True, lo=chosen, key=lambda index: length(index) <= goal)
     prompt, least = attempt(chosen)
     if prompt is None or prompt.length >= context:
         raise _too_long("Even without its earlier turns, the prompt is", prompt, least, context)
@@ -97,4 +118,5 @@ def _too_long(subject: str, prompt: Prompt | None, least: int, limit: int) -> Pr
         "Shorten it, or raise `context` for this model; `moorage plan` shows what would fit.",
         prompt_tokens=tokens,
         limit=limit,
+        at_least=int(prompt is None),
     )

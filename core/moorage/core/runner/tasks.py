@@ -6,19 +6,27 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from moorage.core.children.context import ProbeContext
 from moorage.core.errors import BadRequestError
-from moorage.core.runner import messages, overflow, pooling
-from moorage.core.runner.decoding import Decoder
-from moorage.core.runner.messages import Order, Outcome, Task
+from moorage.core.placement.plans import LoadPlan
+from moorage.core.process.context import ChildContext
+from moorage.core.runner import embeddings, overflow, protocol
+from moorage.core.runner.decoder import Decoder
 from moorage.core.runner.outbox import Outbox
-from moorage.core.runner.prompting import Prompter, check_tokens
-from moorage.core.runner.replying import Replier
-from moorage.core.types.engine import Job, LoadedModel
-from moorage.core.types.events import Started
+from moorage.core.runner.output import OutputProcessor
+from moorage.core.runner.prompt import Prompt, PromptBuilder, check_tokens
+from moorage.core.runner.protocol import Outcome, Task
+from moorage.core.types.engine import Generation, Job, LoadedModel
+from moorage.core.types.events import Started, Tokens, Usage
 from moorage.core.types.placement import Measure
-from moorage.core.types.prompts import Control, Tokenizer
-from moorage.core.types.requests import EmbedRequest, RerankRequest
+from moorage.core.types.prompts import Control, Plain, Tokenizer
+from moorage.core.types.requests import (
+    CountTokensRequest,
+    DetokenizeRequest,
+    EmbedRequest,
+    GenerateRequest,
+    RerankRequest,
+    TokenizeRequest,
+)
 
 _T = TypeVar("_T")
 
@@ -29,84 +37,124 @@ Action = Callable[[], object]
 class Preparer:
     def __init__(
         self,
-        probe: ProbeContext,
-        order: Order,
+        child: ChildContext,
+        chosen: LoadPlan,
         loaded: LoadedModel,
         measure: Measure,
         decoder: Decoder,
         outbox: Outbox,
     ) -> None:
-        self._order, self._loaded, self._measure = order, loaded, measure
-        self._decoder, self._outbox, self._registry = decoder, outbox, probe.registry
-        given = {"config": probe.config, "model": order.model}
+        self.wanted: set[int] = set()
+        """Tasks that are being prepared, and have not been cancelled."""
+        self._model, self._layout = chosen.model, chosen.plan.layout
+        self._loaded, self._measure = loaded, measure
+        self._decoder, self._outbox, self._plugins = decoder, outbox, child.plugins
+        given = {"config": child.config, "model": chosen.model}
         self._tokenizer: Tokenizer = (
-            probe.registry.first("moorage_load_tokenizer", **given) or loaded.tokenizer
+            child.plugins.call_first("moorage_load_tokenizer", **given) or loaded.tokenizer
         )
-        chat = loaded.generator and probe.registry.first(
+        chat = loaded.generator and child.plugins.call_first(
             "moorage_load_chat_format", **given, metadata=loaded.metadata, tokenizer=self._tokenizer
         )
-        self._prompter = Prompter(order.model, loaded, self._tokenizer, chat) if chat else None
+        self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
 
     def prepare(self, number: int, task: Task) -> Outcome | Action:
-        decoder, placement = self._decoder, self._decoder.placement
+        decoder = self._decoder
         match task:
-            case messages.Generate():
+            case protocol.Generate():
                 return self._generate(number, task)
             case EmbedRequest():
                 embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
-                work = pooling.embedding_work(task, embedder, self._tokenizer, placement)
+                work = embeddings.embedding_work(task, embedder, self._tokenizer)
                 return partial(decoder.enqueue, decoder.embeddings, number, work)
             case RerankRequest():
                 reranker = self._able(self._loaded.reranker, "rerank", "a cross-encoder")
-                work = pooling.reranking_work(task, reranker, self._tokenizer, placement)
+                work = embeddings.reranking_work(task, reranker, self._tokenizer)
                 return partial(decoder.enqueue, decoder.rerankings, number, work)
-            case messages.CountTokens(request):
-                return messages.Counted(self._prompting().build(request, request.input).length)
-            case messages.Tokenize(text):
-                return messages.Tokenized(self._tokenizer.encode([Control(text)], add_special=False))
-            case messages.Detokenize(tokens):
-                check_tokens(tokens, self._tokenizer)
-                return messages.Detokenized(self._tokenizer.decode(tokens))
-            case messages.DryRun(context):
-                return messages.Measured(self._measure(structs.replace(self._order.layout, context=context)))
-            case messages.Resize(context):
-                return partial(decoder.resize_when_idle, number, context)
+            case CountTokensRequest():
+                return self._count(number, task)
+            case TokenizeRequest():
+                return self._tokenize(task)
+            case DetokenizeRequest():
+                check_tokens(task.tokens, self._tokenizer)
+                return Tokens(text=self._tokenizer.decode(task.tokens))
+            case protocol.DryRun(context):
+                return protocol.Measured(self._measure(structs.replace(self._layout, context=context)))
+            case protocol.Resize(context):
+                return partial(decoder.resize_soon, number, context)
+            case protocol.Answered():
+                return partial(decoder.end_wait, number)
+            case protocol.MovePrefixes():
+                return partial(decoder.move_prefixes, number, task)
 
-    def _generate(self, number: int, task: messages.Generate) -> Outcome | Action:
+    def _count(self, number: int, request: CountTokensRequest) -> Tokens:
+        prompt = self._builder(number, request)(request.input)
+        usage = Usage(prompt_tokens=prompt.length)
+        if not request.return_tokens:
+            return Tokens(usage=usage)
+        segments = prompt.rendered.segments
+        return Tokens(
+            usage=usage,
+            tokens=tuple(item for item in prompt.items if isinstance(item, int)),
+            text="".join(segment.text for segment in segments if isinstance(segment, Plain | Control)),
+        )
+
+    def _tokenize(self, request: TokenizeRequest) -> Tokens:
+        segment = Control(request.text) if request.parse_special else Plain(request.text)
+        tokens = tuple(self._tokenizer.encode([segment], add_special=request.add_special))
+        pieces = tuple(map(self._tokenizer.piece, tokens)) if request.with_pieces else ()
+        return Tokens(tokens=tokens, pieces=pieces)
+
+    def _generate(self, number: int, task: protocol.Generate) -> Outcome | Action:
         request, placement = task.request, self._decoder.placement
-        build = partial(self._prompting().build, request)
-        fitted = overflow.fit(request, build, placement.context, max(task.max_context, placement.context))
-        if isinstance(fitted, messages.Outgrown):
+        build = self._builder(number, request)
+        most = max(task.max_context * task.may_refuse, placement.context)
+        overflow.check_images(request, self._loaded.image_tokens, most)
+        fitted = overflow.fit(request, build, placement.context, most)
+        if isinstance(fitted, protocol.Outgrown):
             return fitted
         prompt, cut = fitted
         check_tokens(tuple(request.options.logit_bias or ()), self._tokenizer)
-        on_end = partial(self._decoder.post, partial(self._decoder.cancel, number))
-        replier = Replier(number, prompt, self._outbox, return_tokens=request.return_tokens, on_end=on_end)
-        stop = (*(request.options.stop or ()), *prompt.rendered.stop)
-        job = Job(
-            prompt=prompt.items,
-            tokenizer=self._tokenizer,
-            options=structs.replace(request.options, stop=stop),
-            emit=replier.emit,
-            grammar=prompt.rendered.grammar,
-            markers=prompt.rendered.markers,
-            logprobs=request.logprobs,
-            scope=task.scope,
-        )
-        assert self._loaded.generator
-        generation = self._loaded.generator.prepare(job)
-        for warning in (*prompt.rendered.warnings, *([cut] if cut else [])):
+        try:
+            generation = self._generation(number, task, prompt)
+        except BadRequestError:
+            if prompt.rendered.fallback is None:
+                raise
+            prompt = structs.replace(prompt, rendered=prompt.rendered.fallback)
+            generation = self._generation(number, task, prompt)
+        for warning in (*prompt.rendered.warnings, *prompt.warnings, *([cut] if cut else [])):
             self._outbox.add(number, warning)
         self._outbox.send(number, Started(placement=placement, prompt_tokens=prompt.length))
         return partial(self._decoder.start, number, generation)
 
-    def _prompting(self) -> Prompter:
+    def _generation(self, number: int, task: protocol.Generate, prompt: Prompt) -> Generation:
+        request, rendered = task.request, prompt.rendered
+        on_end = partial(self._decoder.post, partial(self._decoder.cancel, number))
+        output = OutputProcessor(
+            number, prompt, self._outbox, return_tokens=request.return_tokens, on_end=on_end
+        )
+        job = Job(
+            prompt=prompt.items,
+            tokenizer=self._tokenizer,
+            options=structs.replace(request.options, stop=(*(request.options.stop or ()), *rendered.stop)),
+            emit=output.emit,
+            grammar=rendered.grammar,
+            markers=rendered.markers,
+            logprobs=request.logprobs,
+            scope=task.scope,
+            thinking_budget=rendered.thinking_budget,
+            max_context=task.max_context if self._loaded.resizes_live else 0,
+        )
+        assert self._loaded.generator
+        return self._loaded.generator.prepare(job)
+
+    def _builder(self, number: int, request: GenerateRequest) -> overflow.Build:
         self._able(self._loaded.generator, "generate text", "a chat model")
-        if self._prompter is None:
-            raise self._registry.missing("moorage_load_chat_format", "write this model's prompts")
-        return self._prompter
+        if self._prompts is None:
+            raise self._plugins.missing("moorage_load_chat_format", "write this model's prompts")
+        return partial(self._prompts.build, request, lambda: number in self.wanted)
 
     def _able(self, ability: _T | None, verb: str, instead: str) -> _T:
         if ability is None:
-            raise BadRequestError(f'Model "{self._order.model.name}" cannot {verb}.', f"Use {instead}.")
+            raise BadRequestError(f'Model "{self._model.name}" cannot {verb}.', f"Use {instead}.")
         return ability

@@ -1,65 +1,82 @@
 """The ASGI application: the plugins' routes, each behind the same checks."""
 
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-import msgspec
 from starlette import routing
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moorage.core import VERSION
-from moorage.core.errors import ForbiddenError, MoorageError, NotFoundError, UnauthorizedError
+from moorage.core.errors import MoorageError, NotFoundError, UnauthorizedError
 from moorage.core.logs import log, request_id
+from moorage.core.server.access import authenticate, authorize, client_address
 from moorage.core.server.body import BoundedBody
-from moorage.core.server.keys import Keyring
+from moorage.core.server.health import Health
 from moorage.core.server.origins import Cors, check_sender
-from moorage.core.service import Service
+from moorage.core.server.preloads import Preloader
+from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
-from moorage.core.types.hardware import has_fault
-from moorage.core.types.requests import Caller
 
-_CLIENT_CHARACTERS = 100
-_SERVER = f"moorage/{VERSION}".encode()
+_IDENTITY = ((b"server", f"moorage/{VERSION}".encode()), (b"x-moorage-version", VERSION.encode()))
+"""A proxy puts its own name in `server`."""
+_LOGGED_CHARACTERS = 200
 
 
 class WrongMethodError(MoorageError):
     code, status = "wrong_method", 405
 
 
+class UnknownRouteError(NotFoundError):
+    code = "unknown_route"
+
+
 class Application:
-    def __init__(self, service: Service, *, on_loopback: bool) -> None:
-        self.keys = Keyring(service.config.server)
-        self._service = service
+    def __init__(self, host: CoreHost, preloader: Preloader, *, on_loopback: bool) -> None:
+        self._host = host
+        self._health = Health(host, preloader)
+        self._bodies: set[BoundedBody] = set()
         self._on_loopback = on_loopback
         self._routes = self._gather_routes()
-        paths = [routing.Route(path, _Path(self, routes)) for path, routes in self._routes.items()]
-        router = routing.Router(paths, default=_Path(self, ()))
-        self.asgi: ASGIApp = Cors(router, lambda: service.config.server)
+        wildcards_last = sorted(self._routes, key=lambda path: ("{" in path, -path.find("{")))
+        paths = [routing.Route(path, _Path(self, self._routes[path])) for path in wildcards_last]
+        router = routing.Router(paths, redirect_slashes=False, default=_Path(self, ()))
+        self.asgi: ASGIApp = Cors(_single_slashes(router), lambda: host.config.server)
 
     async def serve(self, routes: Sequence[Route], scope: Scope, receive: Receive, send: Send) -> None:
-        identifier = secrets.token_hex(6)
-        request_id.set(identifier)
-        headers = Request(scope).headers
-        route = _pick(routes, scope["method"], headers)
-        body = BoundedBody(receive, self._service.config.limits, any_size=route is not None and route.uploads)
-        request = Request(scope, body, send)
-        try:
-            request.state.caller = self._admit(headers, route, identifier)
-            if route is None:
-                raise _no_route(request, routes)
-            body.check_size(int(headers.get("content-length", 0)))
-            response = await route.handler(request)
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            response = _failure(error, route or self._nearest(scope["path"], headers))
-        if not isinstance(response, StreamingResponse):  # which may still be reading the body
-            await body.discard()
-        response.raw_headers += [(b"server", _SERVER), (b"x-request-id", identifier.encode())]
-        await response(scope, receive, send)
+        request_id.set(identifier := secrets.token_hex(6))
+        route = _pick(routes, scope["method"], Request(scope).headers)
+        any_size = route is not None and route.uploads
+        with BoundedBody(receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
+            request = Request(scope, body, send)
+            request.state.identity, request.state.routes = None, self._routes
+            address = client_address(request, self._host.config.server.trusted_proxies)
+            try:
+                await self._admit(request, route, identifier, address)
+                if route is None:
+                    raise _no_route(request, routes)
+                body.check_size(int(request.headers.get("content-length", 0)))
+                response = await route.handler(request)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                response = _failure(
+                    error, route or self._nearest(scope["path"], request.headers), request, address
+                )
+            if not isinstance(response, StreamingResponse):  # which may still be reading the body
+                await body.discard()
+            response.raw_headers += [*_IDENTITY, (b"x-request-id", identifier.encode())]
+            await response(scope, receive, send)
+
+    async def _admit(self, request: Request, route: Route | None, identifier: str, address: str) -> None:
+        """A probe may name any host, and waits for no plugin."""
+        if route not in self._health.probes:
+            check_sender(request.headers, self._host.config.server, on_loopback=self._on_loopback)
+            request.state.identity = await authenticate(self._host, request, route)
+        request.state.caller = authorize(request.state.identity, request.headers, route, identifier, address)
 
     def _nearest(self, path: str, headers: Mapping[str, str]) -> Route | None:
         """Whose shape the refusal of a path with no route should take: that of a route beside it."""
@@ -70,52 +87,25 @@ class Application:
         fitting = [route for route in beside if route.when is None or route.when(headers)]
         return max(fitting, key=lambda route: (route.path == path, route.when is not None), default=None)
 
-    def _admit(self, headers: Mapping[str, str], route: Route | None, identifier: str) -> Caller:
-        check_sender(headers, self._service.config.server, on_loopback=self._on_loopback)
-        access = route.access if route else "user"
-        holder = self.keys.holder(headers)
-        if holder is None and access != "open":
-            raise UnauthorizedError(
-                "The request has no valid API key.",
-                "Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
-            )
-        if holder and access == "admin" and not holder.admin:
-            raise ForbiddenError(
-                f'The key "{holder.name}" is not an admin key.', "Use one with admin = true."
-            )
-        return Caller(
-            request_id=identifier,
-            key=holder.name if holder else "",
-            admin=holder is not None and holder.admin,
-            client=headers.get("user-agent", "")[:_CLIENT_CHARACTERS],
-        )
-
-    async def _health(self, request: Request) -> Response:
-        """Anyone may learn the status; the problems, which name paths and models, need a key."""
-        await self._service.surveyed()
-        problems = self._service.status().problems
-        shown = problems if self.keys.holder(request.headers) else ()
-        return _json({"status": "degraded" if has_fault(problems) else "ok", "problems": shown})
-
     def _gather_routes(self) -> dict[str, list[Route]]:
-        registry = self._service.registry
-        own = ("core", [Route(path="/health", handler=self._health, access="open")])
+        plugins = self._host.plugins
+        own = ("core", self._health.routes)
         owners: dict[tuple[str, str], str] = {}
         by_path: dict[str, list[Route]] = defaultdict(list)
-        for plugin, routes in (own, *registry.each("moorage_register_routes", host=self._service)):
+        for plugin, routes in (own, *plugins.call_each("moorage_register_routes", host=self._host)):
             try:
                 for route in routes:
-                    routing.Route(route.path, self._health)  # raises for a path that Starlette cannot read
+                    routing.Route(route.path, _Path(self, ()))  # raises for a path that Starlette cannot read
                     claims = [] if route.when else [(method, route.path) for method in route.methods]
                     if taken := next((claim for claim in claims if claim in owners), None):
-                        registry.report(
+                        plugins.report(
                             plugin, f'claims {" ".join(taken)}, which "{owners[taken]}" already serves.'
                         )
                     else:
                         owners.update(dict.fromkeys(claims, plugin))
                         by_path[route.path].append(route)
             except Exception as error:
-                registry.raised(plugin, "moorage_register_routes", error)
+                plugins.report_exception(plugin, "moorage_register_routes", error)
         return by_path
 
 
@@ -133,6 +123,20 @@ class _Path:
             await send({"type": "websocket.close"})
 
 
+def _single_slashes(app: ASGIApp) -> ASGIApp:
+    """Clients join a base URL that ends in a slash to a path that begins with one.
+
+    A last slash is dropped too. A redirect would lose the path that a proxy has put in front.
+    """
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        if "//" in (path := scope.get("path", "")) or path[1:].endswith("/"):
+            scope = {**scope, "path": re.sub("/+", "/", path).rstrip("/") or "/"}
+        await app(scope, receive, send)
+
+    return call
+
+
 def _pick(routes: Sequence[Route], method: str, headers: Mapping[str, str]) -> Route | None:
     for wanted in (method, "GET") if method == "HEAD" else (method,):
         for route in routes:
@@ -143,28 +147,27 @@ def _pick(routes: Sequence[Route], method: str, headers: Mapping[str, str]) -> R
 
 def _no_route(request: Request, routes: Sequence[Route]) -> MoorageError:
     path = request.scope["path"]
-    if methods := sorted({method for route in routes for method in route.methods} - {request.method}):
+    fitting = [route for route in routes if route.when is None or route.when(request.headers)]
+    if methods := sorted({method for route in fitting for method in route.methods} - {request.method}):
         return WrongMethodError(f"{path} does not take {request.method}.", f"Use {' or '.join(methods)}.")
-    return NotFoundError(
+    return UnknownRouteError(
         f"There is no route {request.method} {path}.",
         "Check the client's base URL, and with `moorage plugin list` that the plugin for it is running.",
     )
 
 
-def _failure(error: Exception, route: Route | None) -> Response:
+def _failure(error: Exception, route: Route | None, request: Request, address: str) -> Response:
     if not isinstance(error, MoorageError):
         log.error("route_raised", exc_info=error)
         error = MoorageError("The server failed.", "Its log has the traceback, under this request's id.")
-    log.debug("request_refused", status=error.status, code=error.code)
-    response = (
-        route.on_error(error) if route and route.on_error else _json({"error": str(error)}, error.status)
-    )
+    report = log.warning if error.status in (401, 403) else log.info
+    asked, caller = f"{request.method} {request.scope['path']}"[:_LOGGED_CHARACTERS], request.state.identity
+    key = caller.key if caller else ""
+    report("request_refused", status=error.status, code=error.code, route=asked, address=address, key=key)
+    shape = route and route.on_error
+    response = shape(error) if shape else JSONResponse({"error": str(error)}, error.status)
     if "retry_after" in error.details:
         response.headers["Retry-After"] = str(error.details["retry_after"])
     if error.status == UnauthorizedError.status:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
-
-
-def _json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from asyncio import StreamReader, StreamWriter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -19,28 +20,36 @@ from moorage.core.logs import log
 
 _LAST_WRITES_SECONDS = 2  # after draining, only the terminal events are left to send
 _LONGEST_TIMEOUT_SECONDS = 86400
+_TLS_CLOSE_SECONDS = 30
 _LEAST_BYTES = 1024
 """Less than this is no progress: HTTP/2 answers pings even while a client holds its window shut."""
 
 
 @asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, settings: hypercorn.Config, slow_client: Callable[[], float]
+    app: ASGIApp,
+    listener: socket.socket,
+    settings: hypercorn.Config,
+    tls: ssl.SSLContext | None,
+    slow_client: Callable[[], float],
 ) -> AsyncIterator[None]:
     """Accept connections for the length of the block. `slow_client` gives the limit that is in force."""
     context = WorkerContext(max_requests=None)
     connections: set[_Connection] = set()
 
     def accept(reader: StreamReader, writer: StreamWriter) -> None:
-        patience = min(slow_client(), _LONGEST_TIMEOUT_SECONDS)
-        connection = _Connection(app, settings, context, reader, writer, patience)
+        timeout = min(slow_client(), _LONGEST_TIMEOUT_SECONDS)
+        connection = _Connection(app, settings, context, reader, writer, timeout)
         connections.add(connection)
         connection.task.add_done_callback(lambda _: connections.discard(connection))
 
-    tls = settings.create_ssl_context()
-    handshake = min(settings.keep_alive_timeout, slow_client()) if tls else None
     server = await asyncio.start_server(
-        accept, sock=listener, backlog=settings.backlog, ssl=tls, ssl_handshake_timeout=handshake
+        accept,
+        sock=listener,
+        backlog=settings.backlog,
+        ssl=tls,
+        ssl_handshake_timeout=min(settings.keep_alive_timeout, slow_client()) if tls else None,
+        ssl_shutdown_timeout=min(_TLS_CLOSE_SECONDS, slow_client()) if tls else None,
     )
     try:
         yield
@@ -56,7 +65,7 @@ async def serving(
 
 
 class _Connection(TCPServer):
-    """Is cut when a reply has waited for `patience` seconds, and the client has taken none of it.
+    """Is cut when a reply has waited for `timeout` seconds, and the client has taken none of it.
 
     It keeps its own idle timer: Hypercorn's is not started after an HTTP/2 preface or a cancelled stream.
     """
@@ -68,12 +77,12 @@ class _Connection(TCPServer):
         context: WorkerContext,
         reader: StreamReader,
         writer: StreamWriter,
-        patience: float,
+        timeout: float,
     ) -> None:
         watched = ASGIWrapper(cast(Any, self._serve))
         super().__init__(watched, asyncio.get_running_loop(), settings, context, {}, reader, writer)
         self._app = app
-        self._patience = patience
+        self._timeout = timeout
         self._requests = 0
         self._written = 0
         self._sending = 0
@@ -81,7 +90,7 @@ class _Connection(TCPServer):
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # for a reply that the kernel's own buffer has room for
             with suppress(OSError):
                 option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
-                writer.get_extra_info("socket").setsockopt(*option, int(patience * 1000))
+                writer.get_extra_info("socket").setsockopt(*option, int(timeout * 1000))
         self.task = asyncio.create_task(self.run())
         self.task.add_done_callback(self._ended)
         self._idle = self._start_idling()
@@ -100,12 +109,16 @@ class _Connection(TCPServer):
             self._written += len(event.data)
         await super().protocol_send(event)
 
+    async def _close(self) -> None:
+        with suppress(OSError):  # a connection that lies in a client's pool never answers the end of TLS
+            await super()._close()
+
     async def _idle_timeout(self) -> None:
         """Hypercorn's timer, which does nothing here."""
 
     def _start_idling(self) -> asyncio.TimerHandle:
         """Cancelling closes the socket in good order, and also ends a wait behind a pipelined request."""
-        seconds = min(self.config.keep_alive_timeout, self._patience)
+        seconds = min(self.config.keep_alive_timeout, self._timeout)
         return self.loop.call_later(0 if self.context.terminated.is_set() else seconds, self.task.cancel)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -137,13 +150,13 @@ class _Connection(TCPServer):
             self.close_when_idle()
 
     def _watch(self) -> None:
-        self._deadline = self.loop.call_later(self._patience, self._check, self._taken())
+        self._deadline = self.loop.call_later(self._timeout, self._check, self._taken())
 
     def _check(self, taken_before: int) -> None:
         if self._taken() - taken_before >= _LEAST_BYTES:
             self._watch()
         else:
-            log.info("client_dropped", seconds=self._patience)
+            log.info("client_dropped", seconds=self._timeout)
             self.cut()
 
     def _taken(self) -> int:

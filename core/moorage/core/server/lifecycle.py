@@ -2,111 +2,123 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Coroutine
-from typing import Any
+import ssl
+from collections.abc import Callable
+from itertools import count
+
+from msgspec import structs
 
 from moorage.core import VERSION
 from moorage.core.config.address import format_address
+from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup, reload
-from moorage.core.errors import MoorageError, Problem
+from moorage.core.errors import MoorageError, Problem, notice
 from moorage.core.logs import log, set_log_level
+from moorage.core.scheduler import backoff_seconds
+from moorage.core.server.access import check_guards, is_open
 from moorage.core.server.app import Application
 from moorage.core.server.connections import serving
-from moorage.core.server.keys import Keyring
-from moorage.core.server.listener import hypercorn_config, listen
+from moorage.core.server.listener import hypercorn_config, listen, raise_descriptor_limit, tls_context
+from moorage.core.server.log_stream import lossy_stderr
 from moorage.core.server.origins import is_loopback
-from moorage.core.service import Service
-from moorage.core.types.settings import Config
+from moorage.core.server.preloads import Preloader
+from moorage.core.serving.host import CoreHost
 
-_FIXED_KEYS = ("listen", "tls_certificate", "tls_key", "spare_child")
+_LONGEST_RETRY_SECONDS = 30
 
 
 async def run_server(startup: Startup, address: str) -> None:
-    config = startup.config
-    set_log_level(config.server.log_level)
-    with listen(address) as listener:
-        host, port = listener.getsockname()[:2]
-        async with Service(startup) as service:
-            lifecycle = _Lifecycle(service, host)
-            http = hypercorn_config(config)
-            url = f"{'https' if http.ssl_enabled else 'http'}://{format_address(host, port)}"
-            app = lifecycle.application.asgi
-            async with serving(app, listener, http, lambda: service.config.limits.slow_client):
-                lifecycle.start()
+    config = with_key_file(startup.config)
+    tls = tls_context(config.server)
+    raise_descriptor_limit()
+    with lossy_stderr() as stream, listen(address) as listener:
+        set_log_level(config.server.log_level)
+        ip, port = listener.getsockname()[:2]
+        async with CoreHost(structs.replace(startup, config=config), serving=True) as host:
+            host.dropped_lines, preloader = lambda: stream.dropped, Preloader(host)
+            app = Application(host, preloader, on_loopback=is_loopback(ip)).asgi
+            check_guards(config, host.plugins)
+            async with serving(
+                app, listener, hypercorn_config(), tls, lambda: host.config.limits.slow_client
+            ):
+                lifecycle = _Lifecycle(host, preloader, ip, tls)
+                url = f"{'https' if tls else 'http'}://{format_address(ip, port)}"
                 log.info("listening", url=url, version=VERSION, config=config.path)
                 await lifecycle.stopped()
-    log.info("stopped")
+        log.info("stopped")
 
 
 class _Lifecycle:
-    def __init__(self, service: Service, host: str) -> None:
-        self.application = Application(service, on_loopback=is_loopback(host))
-        self._service = service
-        self._host = host
-        self._first_config = service.config
-        self._signals: asyncio.Queue[None] = asyncio.Queue()
-        self._settling = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def start(self) -> None:
-        _on_signal(signal.SIGINT, lambda: self._signals.put_nowait(None))
-        _on_signal(signal.SIGTERM, lambda: self._signals.put_nowait(None))
+    def __init__(self, host: CoreHost, preloader: Preloader, ip: str, tls: ssl.SSLContext | None) -> None:
+        self._host, self._preloader, self._ip, self._tls, self._first = host, preloader, ip, tls, host.startup
+        self._stops: asyncio.Queue[None] = asyncio.Queue()
+        self._reloading = asyncio.Lock()
+        self._tasks = [asyncio.create_task(self._start())]
+        _on_signal(signal.SIGINT, lambda: self._stops.put_nowait(None))
+        _on_signal(signal.SIGTERM, lambda: self._stops.put_nowait(None))
         if hasattr(signal, "SIGHUP"):
-            _on_signal(signal.SIGHUP, lambda: self._spawn(self._reload()))
-        self._spawn(self._begin())
+            _on_signal(signal.SIGHUP, self._on_hangup)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # held back since the process began
 
     async def stopped(self) -> None:
         """Wait for a signal, then drain. A second signal ends the wait."""
-        await self._signals.get()
-        seconds = self._service.config.server.drain_timeout
-        log.info("draining", requests=len(self._service.activity.visits), seconds=seconds)
+        await self._stops.get()
+        seconds = self._host.config.server.drain_timeout
+        log.info("draining", requests=len(self._host.status().requests), seconds=seconds)
         for task in self._tasks:
             task.cancel()
-        patient = asyncio.create_task(self._service.drain(seconds))
-        hurried = asyncio.create_task(self._signals.get())
-        await asyncio.wait([patient, hurried], return_when=asyncio.FIRST_COMPLETED)
-        hurried.cancel()
-        await asyncio.gather(patient, self._service.drain(0))
+        self._preloader.close()
+        drained = asyncio.create_task(self._host.drain(seconds))
+        second_signal = asyncio.create_task(self._stops.get())
+        await asyncio.wait([drained, second_signal], return_when=asyncio.FIRST_COMPLETED)
+        second_signal.cancel()
+        await asyncio.gather(drained, self._host.drain(0))
 
-    async def _begin(self) -> None:
-        await self._service.surveyed()
-        if self._first_config.server.spare_child:
-            self._service.children.keep_spare()
-        await self._settle()
+    async def _start(self) -> None:
+        for failures in count(1):
+            if await self._host.devices_known():
+                break
+            await asyncio.sleep(backoff_seconds(failures, _LONGEST_RETRY_SECONDS))
+        if self._first.config.server.spare_child:
+            self._host.runtime.children.keep_spare()
+        await self._apply()
+
+    def _on_hangup(self) -> None:
+        self._tasks = [
+            *(task for task in self._tasks if not task.done()),
+            asyncio.create_task(self._reload()),
+        ]
 
     async def _reload(self) -> None:
-        service = self._service
-        async with self._settling:
+        host = self._host
+        async with self._reloading:
             try:
-                startup = reload(service.startup)
-                self.application.keys = Keyring(startup.config.server)
+                startup = reload(self._first)
+                config = with_key_file(startup.config)
+                check_guards(config, host.plugins, host.config.required_plugins)
+                if self._tls and tls_context(config.server):  # a bad pair must not reach the one in use
+                    tls_context(config.server, self._tls)
             except MoorageError as error:
                 remedy = f"The earlier settings stay in force. {error.remedy}".strip()
-                service.problems["reload"] = [
-                    Problem(code="reload_failed", message=error.cause, remedy=remedy)
-                ]
+                host.problems["reload"] = [Problem(code="reload_failed", message=error.cause, remedy=remedy)]
                 log.error("reload_failed", error=str(error))
                 return
-            set_log_level(startup.config.server.log_level)
-            service.problems["reload"] = _needing_restart(self._first_config, startup.config)
-            await service.reconfigure(startup)
-            log.info("config_reloaded", path=startup.config.path)
-        await self._settle()
+            set_log_level(config.server.log_level)
+            host.problems["reload"] = []
+            await host.reconfigure(structs.replace(startup, config=config))
+            log.info("config_reloaded", path=config.path)
+        await self._apply()
 
-    async def _settle(self) -> None:
+    async def _apply(self) -> None:
         """Say what is amiss under the settings in force, and load what they want loaded."""
-        service = self._service
-        exposed = not is_loopback(self._host) and not self.application.keys
-        service.problems["exposure"] = [_exposure(self._host)] if exposed else []
-        await service.models()
-        for problem in service.status().problems:
+        host, ip = self._host, self._ip
+        message = f"The server listens on {ip} with no API key: whoever reaches it can use or delete models."
+        exposure = notice("no_api_key", message, "Set `api_keys` under [server], or listen on 127.0.0.1.")
+        host.problems["exposure"] = [exposure] if is_open(host) and not is_loopback(ip) else []
+        await host.models()
+        for problem in host.all_problems():
             log.warning("problem", code=problem.code, message=problem.message, remedy=problem.remedy)
-        await service.preload()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        await self._preloader.load_all()
 
 
 def _on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
@@ -115,25 +127,3 @@ def _on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
         loop.add_signal_handler(number, action)
     except NotImplementedError:  # Windows
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(action))
-
-
-def _exposure(host: str) -> Problem:
-    return Problem(
-        code="no_api_key",
-        message=f"The server listens on {host} with no API key: whoever reaches it can use or delete models.",
-        remedy="Set `api_keys` under [server], or listen on 127.0.0.1.",
-        severity="notice",
-    )
-
-
-def _needing_restart(first: Config, config: Config) -> list[Problem]:
-    changed = [key for key in _FIXED_KEYS if getattr(first.server, key) != getattr(config.server, key)]
-    return [
-        Problem(
-            code="restart_needed",
-            message=f"`{key}` has changed, and is applied only at the start.",
-            remedy="Restart the server to apply it. The rest of the file is in force.",
-            severity="notice",
-        )
-        for key in changed
-    ]

@@ -12,8 +12,8 @@ from moorage.core.types.events import Finished, Text, Warned
 from moorage.core.types.hardware import DeviceKind
 from moorage.core.types.models import Model
 from moorage.core.types.options import Options
-from moorage.core.types.placement import Layout, Placement, Shape
-from moorage.core.types.prompts import Tokenizer
+from moorage.core.types.placement import Layout, Placement, Prediction, Shape
+from moorage.core.types.prompts import ThinkingBudget, Tokenizer
 from moorage.core.types.requests import Image
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class EngineDevice(Struct, frozen=True, kw_only=True):
     free_bytes: int = 0
     features: tuple[str, ...] | None = None
     """The instruction sets that the build uses on it, in lower case; None where unknown."""
+    working_set: bool = False
+    """As in `Device`."""
 
 
 Binding = Mapping[str, EngineDevice]
@@ -72,6 +74,9 @@ class Job(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     scope: str = ""
     """Jobs share a cached prefix only within one scope."""
+    thinking_budget: ThinkingBudget | None = None
+    max_context: int = 0
+    """How far the context may grow for it, where the model `resizes_live`."""
 
 
 class Generation(Protocol):
@@ -124,9 +129,18 @@ class LoadedModel(ABC):
     tokenizer: Tokenizer
     metadata: Mapping[str, str] = MappingProxyType({})
     """The model's own scalar metadata, in which a chat format finds its template."""
+    warnings: Sequence[Warned] = ()
+    """What every reply must say of this load, such as that its tokenizer is in doubt."""
     generator: Generator | None = None
     embedder: Embedder | None = None
     reranker: Reranker | None = None
+    resizes_live: bool = False
+    """Whether `resize` may be called between any two steps, and the started jobs then go on."""
+    saves_prefixes: bool = False
+    """Whether `save_prefixes` and `restore_prefixes` do anything."""
+
+    tokens_per_second: float = 0
+    """Of one reply, if the load timed that. It stands in for a prediction where the plan has none."""
 
     @abstractmethod
     def placement(self) -> Placement:
@@ -139,6 +153,26 @@ class LoadedModel(ABC):
         """
         raise MoorageError("This engine cannot resize a context.", "Set `context` in the config.")
 
+    def wanted_context(self) -> int:
+        """A larger context that the started jobs need, or 0. Asked after each step, where it `resizes_live`.
+
+        The answer is a `resize`, or else `keep_context`. The generator may stand idle until then.
+        """
+        return 0
+
+    def keep_context(self) -> None:  # noqa: B027
+        """There is no memory for the context that was wanted: the started jobs must make do."""
+
+    def save_prefixes(self, memory: str | None, folder: str) -> None:  # noqa: B027
+        """Keep the cached prefixes for the model's next load. Called on the decode thread, before its end.
+
+        `memory` is the path of an empty file in RAM, if there is room for one. `folder` is on disk, and
+        is this model's alone; it may not exist yet.
+        """
+
+    def restore_prefixes(self, memory: str | None, folder: str) -> None:  # noqa: B027
+        """Take up what `save_prefixes` kept, if it suits this load. The path `memory` is valid only now."""
+
     def tidy(self) -> bool:
         """Do one short chore that a later request would wait for, and return whether there was any.
 
@@ -146,8 +180,16 @@ class LoadedModel(ABC):
         """
         return False
 
-    def prepare_image(self, image: Image) -> Media | None:
-        """Return None if the model cannot see; raise `BadRequestError` for a bad image. Any thread."""
+    def image_tokens(self, image: Image) -> int:
+        """The least context that it would take, as told without decoding it; 0 if unknown. Any thread."""
+        return 0
+
+    def prepare_image(self, image: Image) -> Media | Sequence[int | Media] | None:
+        """Return None if the model cannot see; raise `BadRequestError` for a bad image. Any thread.
+
+        An image that comes as tiles, with the tokens around them, lets other replies go on between the tiles.
+        The prompt may yet be refused or found in the cache, so leave heavy work until a tile is decoded.
+        """
         return None
 
 
@@ -155,11 +197,16 @@ class Engine(ABC):
     """One backend, opened in this process."""
 
     weight_types: Sequence[str] = ("f32",)
-    """The forms of weights that `multiply` takes. Core allows more error below eight bits."""
+    """The forms of weights that `multiply` takes."""
+    precise_weight_types: Sequence[str] = ("f32", "f16")
+    """Those of eight bits or more. Core allows the others more error."""
 
     @abstractmethod
     def devices(self) -> Sequence[EngineDevice]:
-        """Every device that this backend shows, the CPU included."""
+        """Every device that this backend shows, the CPU included.
+
+        Where describing a GPU takes memory on it, do that only when its item is read, and put the CPU first.
+        """
 
     @abstractmethod
     def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
@@ -176,6 +223,10 @@ class Engine(ABC):
     def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
         """Count what `load` would allocate, without allocating it."""
         raise NotImplementedError
+
+    def predict(self, model: Model, layout: Layout, devices: Binding, *, may_time: bool) -> Prediction | None:
+        """How fast `layout` would run, if that can be told. Only with `may_time` may it use the devices."""
+        return None
 
     def load(self, model: Model, layout: Layout, devices: Binding) -> LoadedModel:
         """Raise `OutOfMemoryError` if an allocation fails."""

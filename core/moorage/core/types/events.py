@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from moorage.core.errors import Failed
-from moorage.core.types.placement import Placement
+from moorage.core.types.placement import UNMEASURED, Placement
 
 
 class Warned(Struct, frozen=True, tag="warning"):
@@ -26,8 +26,9 @@ class Heartbeat(Struct, frozen=True, tag="heartbeat"):
 class Started(Struct, frozen=True, kw_only=True, tag="started"):
     """The request was accepted. Whatever fails after this is no fault of the request."""
 
-    placement: Placement
-    prompt_tokens: int
+    placement: Placement = UNMEASURED
+    """Core fills this in."""
+    prompt_tokens: int = 0
 
 
 class Logprob(Struct, frozen=True, kw_only=True):
@@ -88,7 +89,8 @@ Event = Warned | Heartbeat | Started | Piece | Finished | Failed
 class Result(Struct, frozen=True, kw_only=True):
     """The answer to a request that is not streamed."""
 
-    placement: Placement
+    placement: Placement = UNMEASURED
+    """Core fills this in."""
     usage: Usage = Usage()
     warnings: tuple[Warned, ...] = ()
 
@@ -101,3 +103,12 @@ class Embeddings(Result, frozen=True, kw_only=True, tag="embeddings"):
 class Scores(Result, frozen=True, kw_only=True, tag="scores"):
     scores: tuple[float, ...]
     """One for each document, in the order given; higher is more relevant."""
+
+
+class Tokens(Result, frozen=True, kw_only=True, tag="tokens"):
+    """The answer to a request to tokenize, to detokenize, or (in `usage`) to count."""
+
+    tokens: tuple[int, ...] = ()
+    text: str = ""
+    pieces: tuple[bytes, ...] = ()
+    """Each token's bytes, if they were asked for."""

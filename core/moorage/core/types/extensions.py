@@ -25,10 +25,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The SDK versions that it works with, as in `>=0.1`."""
     settings: type[Settings] | None = None
     """The type of its `[plugins.NAME]` table."""
+    model_settings: type[Settings] = Settings
+    """The keys that it adds to `[models.NAME]` and `[defaults]`. Each needs a default."""
 
 
 class Route(Struct, frozen=True, kw_only=True):
-    """An HTTP route. Core has checked the key and put a `Caller` in `request.state.caller`."""
+    """An HTTP route. Core has authenticated the request and put a `Caller` in `request.state.caller`.
+
+    `request.state.routes` has every route that is being served, by path.
+    """
 
     path: str
     """As Starlette spells it: `/v1/models/{name:path}`."""
@@ -41,6 +46,10 @@ class Route(Struct, frozen=True, kw_only=True):
     """Puts a failure in the dialect's own shape, those that core raises before the handler included."""
     uploads: bool = False
     """Frees the body from the size limit, for a handler that streams it to disk."""
+    scope: str = ""
+    """Also admits the callers that are kept to this scope."""
+    body: type | None = None
+    """The struct that its JSON body is read as, for `/openapi.json`."""
 
 
 class PluginInfo(Struct, frozen=True, kw_only=True):
@@ -67,6 +76,11 @@ class Invocation(Protocol):
     def plugins(self) -> Sequence[PluginInfo]: ...
 
     @property
+    def manifests(self) -> Mapping[str, Manifest]:
+        """Those of the plugins that are running."""
+        ...
+
+    @property
     def hook_order(self) -> Mapping[str, Sequence[str]]:
         """For each hook, the plugins that implement it, in the order in which they are called."""
         ...
@@ -90,6 +104,8 @@ class Command(Struct, frozen=True, kw_only=True):
     configure: Callable[[ArgumentParser], object] | None = None
     reports: bool = False
     """Adds `--json`."""
+    shows_problems: bool = False
+    """Whether it tells of broken plugins itself. Otherwise core warns of them first."""
 
 
 class DefaultSettings(Struct, frozen=True, kw_only=True):

@@ -51,12 +51,21 @@ class Device(Struct, frozen=True, kw_only=True):
     """A provider's fault here keeps the device from being tried."""
     wanted: bool = True
     """False for one that is not worth trying. A notice in `problems` says why."""
+    working_set: bool = False
+    """True where `free_bytes` is what the system allows GPUs and makes room for, whatever RAM is free."""
+    context_bytes: int = 0
+    """What the driver takes on it for each process that computes there, as validation measured it."""
     handle: str = ""
     """The engine's name for one that no provider claims. Core fills this and the rest, whatever is given."""
     provider: str = ""
     backends: tuple[str, ...] = ()
     """The backends that computed a right answer on it."""
     usable: bool = False
+
+    @property
+    def bounded_by_ram(self) -> bool:
+        """Whether what it holds must fit in the host's free RAM."""
+        return self.kind == "integrated" and not self.working_set
 
 
 class Symptom(Struct, frozen=True, kw_only=True):
@@ -99,6 +108,8 @@ class Backend(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...] = ()
     refusals: dict[str, Problem] = {}
     """By id, the claimed devices that it is known not to suit. They are not tried."""
+    compiles_for: tuple[str, ...] = ()
+    """The ids of those for which the driver must first compile its kernels. They are given longer."""
 
 
 class Inventory(Struct, frozen=True, kw_only=True):

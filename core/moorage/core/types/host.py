@@ -1,6 +1,6 @@
 """What core offers to a plugin's routes, commands and model sources."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from moorage.core.types.engine import Engine
@@ -33,6 +33,16 @@ class Reply(Protocol):
         ...
 
 
+class Events(Protocol):
+    """The same for a request of any kind. One that has no stream gives any warnings, and then a `Result`."""
+
+    def __aiter__(self) -> AsyncIterator[Event | Result]: ...
+
+    async def __anext__(self) -> Event | Result: ...
+
+    def close(self) -> None: ...
+
+
 class Probe(Protocol):
     """What a function has at hand when it runs in a child process."""
 
@@ -52,6 +62,10 @@ class Host(Protocol):
     @property
     def config(self) -> Config:
         """The settings in force now; a reload replaces them."""
+        ...
+
+    def submit(self, request: Request, caller: Caller) -> Events:
+        """Send any request, even of a plugin's own kind, which only that plugin's models will take."""
         ...
 
     def generate(self, request: GenerateRequest, caller: Caller) -> Reply: ...
@@ -78,10 +92,20 @@ class Host(Protocol):
         """Find a model by name, alias or (for a local caller) path, with its settings filled in."""
         ...
 
-    async def models(self) -> Sequence[Model]: ...
+    async def models(self, caller: Caller = ...) -> Sequence[Model]:
+        """Those that `caller` may use; with none, all."""
+        ...
+
+    async def check_template(self, template: str) -> None:
+        """Raise `BadRequestError` for a chat template that does not parse."""
+        ...
 
     def fetch(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
         """Bring a model to this machine, after which `reference` resolves."""
+        ...
+
+    def prepare(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
+        """Do now, with progress, whatever the model's first request would wait for: mostly nothing."""
         ...
 
     async def plan(
@@ -92,8 +116,12 @@ class Host(Protocol):
         context: int | None = None,
         parallel: int | None = None,
         kv_cache: CacheType | None = None,
+        held: Mapping[str, int] | None = None,
     ) -> Plan:
-        """Say where a model would go, even one that is not downloaded. Loads and evicts nothing."""
+        """Say where a model would go, even one that is not downloaded. Loads and evicts nothing.
+
+        `held` is bytes by device to count as taken; or, where negative, as free.
+        """
         ...
 
     async def inventory(self) -> Inventory:

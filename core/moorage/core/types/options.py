@@ -29,6 +29,13 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     mirostat: Literal[0, 1, 2] | None = None
     mirostat_tau: _Weight | None = None
     mirostat_eta: _Weight | None = None
+    dry_multiplier: _Weight | None = None
+    dry_base: _Weight | None = None
+    dry_allowed_length: _Token | None = None
+    dry_penalty_last_n: _Limit | None = None
+    dry_sequence_breakers: Annotated[tuple[str, ...], Meta(max_length=32)] | None = None
+    xtc_probability: _Fraction | None = None
+    xtc_threshold: _Fraction | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     """-1 draws a new seed."""
     logit_bias: dict[_Token, _Penalty] | None = None

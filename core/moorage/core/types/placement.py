@@ -17,6 +17,8 @@ class Shape(Struct, frozen=True, kw_only=True):
     has_experts: bool = False
     has_projector: bool = False
     has_kv_cache: bool = True
+    has_mtp: bool = False
+    """Whether it has a head for multi-token prediction that is worth loading where memory allows."""
 
 
 class Demand(Struct, frozen=True, kw_only=True):
@@ -25,7 +27,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     model: str
     shape: Shape
     settings: ModelSettings
-    """The config, with the request's wishes filled in where the config is silent."""
+    """The config, with the request's options filled in where the config is silent."""
     context: int
     min_context: int
     """How far the context may shrink to keep every layer on GPUs. Equal to `context` if it was asked for."""
@@ -50,6 +52,8 @@ class Layout(Struct, frozen=True, kw_only=True):
     """How many of the first layers keep their experts in host RAM."""
     projector: str | None = None
     """The device of the vision projector; None leaves vision out."""
+    mtp: bool = False
+    """Whether the head for multi-token prediction is loaded, to draft with."""
 
     @property
     def device_ids(self) -> tuple[str, ...]:
@@ -66,10 +70,23 @@ class DeviceUse(Struct, frozen=True, kw_only=True):
     weights_bytes: int = 0
     kv_bytes: int = 0
     compute_bytes: int = 0
+    other_bytes: int = 0
+    """What was measured from outside a program, and cannot be told apart."""
 
     @property
     def total_bytes(self) -> int:
-        return self.weights_bytes + self.kv_bytes + self.compute_bytes
+        return self.weights_bytes + self.kv_bytes + self.compute_bytes + self.other_bytes
+
+
+class Prediction(Struct, frozen=True):
+    """A layout's speed, with no speculation and nothing else running."""
+
+    tokens_per_second: float
+    """Of one reply, in a short context."""
+    prompt_tokens_per_second: float
+    """Over a prompt of 512 tokens."""
+    advice: str = ""
+    """What else would be much quicker, such as another quantisation."""
 
 
 class Alternative(Struct, frozen=True, kw_only=True):
@@ -77,6 +94,8 @@ class Alternative(Struct, frozen=True, kw_only=True):
 
     change: dict[str, int | str | bool]
     gpu_layers: int
+    tokens_per_second: float | None = None
+    prompt_tokens_per_second: float | None = None
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -91,6 +110,12 @@ class Placement(Struct, frozen=True, kw_only=True):
     cpu_experts: int = 0
     estimated: bool = False
     """True where the engine could not count, and the sizes come from elsewhere."""
+    unmeasured: bool = False
+    """True where nothing is known, as of a model on another machine."""
+    tokens_per_second: float | None = None
+    """This and the next two are a `Prediction`, not a measurement. None where there is none."""
+    prompt_tokens_per_second: float | None = None
+    advice: str = ""
 
     @property
     def bytes_by_device(self) -> dict[str, int]:
@@ -103,6 +128,9 @@ class Placement(Struct, frozen=True, kw_only=True):
     @property
     def gpu_bytes(self) -> int:
         return sum(use.total_bytes for use in self.devices if use.id != CPU)
+
+
+UNMEASURED = Placement(layers=0, gpu_layers=0, context=0, devices=(), unmeasured=True)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -118,3 +146,6 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 Measure = Callable[[Layout], Placement]
 """A dry run of a layout. It allocates nothing, and takes up to a few tenths of a second."""
+
+Predict = Callable[[Layout], Prediction | None]
+"""A layout's speed, if the engine can tell. The first call for a device may take a second or two."""

@@ -38,6 +38,9 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
     eos: str = ""
     infill: tuple[str, str, str] | None = None
     """The prefix, suffix and middle markers, if the model can fill in the middle."""
+    repository: str = ""
+    file_separator: str = ""
+    """The markers that open a repository and each of its files, in a prompt for filling in the middle."""
 
 
 class Tokenizer(Protocol):
@@ -70,6 +73,15 @@ class ReplyParser(Protocol):
         ...
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """A reply that is still thinking after `tokens` tokens is made to write `closing`."""
+
+    tokens: int
+    opening: str
+    """A reply thinks if it begins so, white space aside. Empty where the prompt has opened the thinking."""
+    closing: str
+
+
 class Rendered(Struct, frozen=True, kw_only=True):
     """A request, ready to be tokenized."""
 
@@ -82,6 +94,9 @@ class Rendered(Struct, frozen=True, kw_only=True):
     """Control tokens that the parser needs to see. Others are left out of the reply."""
     stop: tuple[str, ...] = ()
     warnings: tuple[Warned, ...] = ()
+    thinking_budget: ThinkingBudget | None = None
+    fallback: "Rendered | None" = None
+    """The same prompt, for an engine that refuses a grammar which the request can do without."""
 
 
 class ChatFormat(Protocol):

@@ -1,6 +1,7 @@
 """The neutral requests that every dialect is translated into."""
 
-from typing import Any, Literal
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -30,6 +31,8 @@ class Message(Struct, frozen=True, kw_only=True):
     tool_call_id: str = ""
     name: str = ""
     """For a tool's result, the tool. Some clients leave this or the call's id out."""
+    custom_role: str = ""
+    """A role that only some templates read, such as `control` or `document`. `role` is then `user`."""
 
     @property
     def text(self) -> str:
@@ -59,6 +62,10 @@ class Chat(Struct, frozen=True, kw_only=True, tag="chat"):
     template: str | None = None
     """Stands in for the model's template, for this request."""
     template_arguments: dict[str, Any] = {}
+    thinking_budget: int | None = None
+    """The most tokens to spend on thinking."""
+    grammar: str | None = None
+    """What the answer must match, in GBNF. It cannot be combined with a format."""
 
 
 class Completion(Struct, frozen=True, kw_only=True, tag="completion"):
@@ -70,12 +77,18 @@ class Completion(Struct, frozen=True, kw_only=True, tag="completion"):
     suffix: str | None = None
     """Asks the model to fill in the middle."""
     images: tuple[Image, ...] = ()
+    grammar: str | None = None
+    """As in `Chat`."""
+    files: tuple[tuple[str, str], ...] = ()
+    """With a suffix: the names and texts of other files, which the model reads first."""
 
 
 class JsonFormat(Struct, frozen=True):
     """The reply must be JSON: any object, or one that follows the schema."""
 
     schema: dict[str, Any] | None = None
+    strict: bool = False
+    """Whether a schema that cannot be enforced whole is refused. Otherwise the rest is, with a warning."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -87,6 +100,13 @@ class Request(Struct, frozen=True, kw_only=True):
     """Seconds to stay loaded once idle; infinity for ever. None never shortens what is in force."""
     warnings: tuple[Warned, ...] = ()
     """What the dialect found amiss in the request's fields. Core logs these and sends them on."""
+
+    takes_slot: ClassVar[bool] = False
+    """Whether it is one of the `parallel` that a model runs at once."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag or "load")
 
 
 class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
@@ -101,12 +121,35 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     return_tokens: bool = False
     """Whether `Finished.tokens` should hold the prompt and the reply."""
 
+    takes_slot: ClassVar[bool] = True
+
+
+class CountTokensRequest(GenerateRequest, frozen=True, kw_only=True, tag="count_tokens"):
+    """Asks only for the length of the prompt; with `return_tokens`, also for its tokens and its text."""
+
+    takes_slot: ClassVar[bool] = False
+
+
+class TokenizeRequest(Request, frozen=True, kw_only=True, tag="tokenize"):
+    text: str
+    add_special: bool = False
+    """Whether to add what the model expects around a whole input, such as BOS."""
+    parse_special: bool = True
+    """Whether the spelling of a control token becomes that token."""
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Request, frozen=True, kw_only=True, tag="detokenize"):
+    tokens: tuple[int, ...]
+
 
 class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
     inputs: tuple[str, ...]
     truncate: bool = False
     dimensions: int | None = None
     normalize: bool = True
+    exact_dimensions: bool = True
+    """Whether more `dimensions` than the model has are refused. Otherwise they earn a warning."""
 
 
 class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
@@ -116,13 +159,37 @@ class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
 
 
 class Caller(Struct, frozen=True, kw_only=True):
-    """Who is asking."""
+    """Who is asking. An authenticator sets the first four fields, and core the rest."""
 
-    request_id: str
     key: str = ""
-    """The name of the API key; never the key. Callers with different names share no cached prefix."""
-    admin: bool = True
+    """The name of the API key or the user; never a secret. Callers with different names share no prefix."""
+    admin: bool = False
+    models: tuple[str, ...] | None = None
+    """The only models that it may use or see, as names or patterns."""
+    scope: str = ""
+    """If set, it may use only the routes of this scope."""
+    request_id: str = ""
     client: str = ""
     """The User-Agent."""
+    address: str = ""
+    """The client's IP address: that of the connection, or the one that a trusted proxy names."""
+    traceparent: str = ""
+    """The W3C header, if the client sent a valid one."""
     local: bool = False
     """True only on the command line, where a model may be named by its path."""
+
+    def may_use(self, *names: str) -> bool:
+        """Whether it may use the model that has these names."""
+        return self.models is None or any(
+            fnmatchcase(canonical_name(name), canonical_name(each)) for name in names for each in self.models
+        )
+
+
+def images_of(source: Chat | Completion) -> list[Image]:
+    parts = [p for m in source.messages for p in m.content] if isinstance(source, Chat) else source.images
+    return [part for part in parts if isinstance(part, Image)]
+
+
+def canonical_name(name: str) -> str:
+    """Models' names ignore case, and `:latest` is optional."""
+    return name.strip().lower().removesuffix(":latest")

@@ -1,5 +1,6 @@
 """The tables of the config file."""
 
+import sys
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, convert
@@ -26,6 +27,14 @@ class ApiKey(Settings, frozen=True, kw_only=True):
     """Stands for the key in logs, metrics and `moorage ps`."""
     admin: bool = False
     """Whether it may also pull, create, remove and stop models."""
+    tokens_per_day: Annotated[int, Meta(ge=1, extra={"unit": "count"})] | None = None
+    """Prompt and reply tokens in a day, from midnight UTC."""
+    requests_per_minute: Count | None = None
+    """Requests to models in any 60 seconds."""
+    models: tuple[str, ...] | None = None
+    """The only models that it may use or see, as names or patterns."""
+    scope: Literal["metrics"] | None = None
+    """`metrics`: it may read `/metrics`, and nothing else."""
 
 
 class ServerSettings(Settings, frozen=True, kw_only=True):
@@ -34,13 +43,15 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     api_keys: tuple[str | ApiKey, ...] = ()
     """With any, every request needs one. A key given as plain text is an admin's."""
     api_keys_file: FilePath | None = None
-    """More keys, one a line: `KEY`, `KEY NAME` or `KEY NAME admin`."""
+    """More keys, one a line: `KEY`, `KEY NAME` or `KEY NAME admin`, and then any limits."""
     tls_certificate: FilePath | None = None
     """A PEM certificate chain. With `tls_key`, the server speaks HTTPS only."""
     tls_key: FilePath | None = None
     """The certificate's PEM private key."""
     hosts: tuple[str, ...] = ()
     """Further host names that a server on loopback answers to, as a proxy may send them."""
+    trusted_proxies: tuple[str, ...] = ()
+    """Addresses or networks whose `X-Forwarded-For` is believed, for the client's address in the log."""
     origins: tuple[str, ...] = ()
     """Further web origins whose pages may call the server. `*` is a wildcard."""
     pull_hosts: tuple[str, ...] = ("hf.co", "registry.ollama.ai")
@@ -70,12 +81,14 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
 class Limits(Settings, frozen=True, kw_only=True):
     body: Bytes = 32 * MIB
     """The size of a request's body. Model uploads are exempt."""
+    bodies: Bytes = GIB
+    """The bodies of all requests under way, together."""
     nesting: Count = 64
     """How deep its JSON may nest."""
     inputs: Count = 2048
     """Texts in a request to embed or rerank."""
     images: Count = 32
-    """Images in a request."""
+    """Images in a request. A conversation with more loses its oldest."""
     stop_strings: Count = 64
     """Stop strings in a request."""
     stop_length: Count = 1024
@@ -87,7 +100,7 @@ class Limits(Settings, frozen=True, kw_only=True):
 class BackendSettings(Settings, frozen=True, kw_only=True):
     paths: tuple[FilePath, ...] = ()
     """Folders that hold a folder for each backend, beside those in `MOORAGE_HOME`."""
-    probe_timeout: Deadline = 30
+    probe_timeout: Deadline = 120 if sys.platform == "win32" else 30  # Defender scans each new library
     """How long discovery, or a backend's trial on a device, may take."""
 
 
@@ -105,13 +118,15 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     backend: str | None = None
     """The only backend that it may use."""
     context: Count | None = None
-    """Tokens that its requests share. Set, it is pinned; unset, it grows when a prompt needs it."""
+    """Tokens that its requests share. Set, it is pinned; unset, it grows as prompts and replies need."""
     parallel: Annotated[int, Meta(ge=1, le=64)] = 4
     """How many requests it serves at once."""
     kv_cache: CacheType = "f16"
     """The type of the KV cache. `q8_0` takes about half the memory of `f16`."""
     reserve: Bytes = GIB
     """Left free on each card, for what the engine does not count."""
+    spread: bool = False
+    """Split it over every card that it may use, even where fewer would hold it."""
     vision: bool = True
     """False leaves the vision projector out, and frees its memory."""
     keep_alive: Seconds | None = None
@@ -141,13 +156,22 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     prefix_cache: bool = True
     """Reuse what earlier prompts had in common with a new one."""
     prefix_cache_ram: Bytes = 2 * GIB
-    """Host RAM for cached prefixes that no longer fit in the context."""
+    """Host RAM for cached prefixes that have left the context, or whose model is unloaded."""
     speculation: bool = True
     """Guess tokens ahead, and check them together. Replies keep their distribution."""
     fast_forward: bool = True
     """Skip sampling where a grammar leaves no choice."""
     kernel_trials: bool = True
     """Time the CPU's two matrix kernels on small batches, and use the quicker."""
+
+    extra: dict[str, Any] = {}
+    """The keys that plugins have declared, checked and with their units resolved."""
+
+    def plugin_settings(self, kind: type[_S]) -> _S:
+        """A plugin's own keys, as the `model_settings` of its manifest."""
+        return convert(
+            {key: self.extra[key] for key in self.extra.keys() & kind.__struct_encode_fields__}, kind
+        )
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -162,6 +186,7 @@ class Config(Struct, frozen=True, kw_only=True):
     defaults: ModelSettings = ModelSettings()
     models: dict[str, ModelSettings] = {}
     disabled_plugins: tuple[str, ...] = ()
+    required_plugins: tuple[str, ...] = ()
     plugins: dict[str, dict[str, Any]] = {}
     """Each `[plugins.NAME]` table, checked against the plugin's manifest, with its units resolved."""
 

@@ -1,6 +1,7 @@
 """What the server is doing: a snapshot to show, and events to observe."""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -22,6 +23,14 @@ class LoadedStatus(Struct, frozen=True, kw_only=True):
     expires_at: datetime | None
     """None for a model that stays for ever."""
     running: int
+    waiting: int
+
+
+class LoadingStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    stage: Literal["loading", "evicting", "starting"]
+    """`evicting`: it waits for other models to leave. `starting`: for another program to become ready."""
+    seconds: float
     waiting: int
 
 
@@ -57,6 +66,7 @@ class Status(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     """As they were last looked at, which was before the latest load."""
     models: tuple[LoadedStatus, ...] = ()
+    loading: tuple[LoadingStatus, ...] = ()
     requests: tuple[RequestStatus, ...] = ()
     warnings: tuple[RecentWarning, ...] = ()
     usage: dict[str, KeyUsage] = {}
@@ -65,20 +75,35 @@ class Status(Struct, frozen=True, kw_only=True):
     """Of the machine, the plugins, the settings and the loaded models. Any fault means degraded."""
     tokens_per_second: float = 0
     """Generated over the last few seconds, by all models together."""
+    log_lines_dropped: int = 0
+    """Since the server started, because its log was closed, full or not being read."""
 
     def visible_to(self, caller: Caller) -> "Status":
         """What a caller may see: of other keys' requests, warnings and usage, nothing unless an admin."""
-        if caller.admin:
-            return self
-        return structs.replace(
+        shown = structs.replace(
             self,
+            models=tuple(model for model in self.models if caller.may_use(model.name)),
+            loading=tuple(model for model in self.loading if caller.may_use(model.name)),
+        )
+        if caller.admin:
+            return shown
+        return structs.replace(
+            shown,
             requests=tuple(request for request in self.requests if request.key == caller.key),
             warnings=tuple(warning for warning in self.warnings if warning.key == caller.key),
             usage={key: usage for key, usage in self.usage.items() if key == caller.key},
         )
 
 
-class RequestEnded(Struct, frozen=True, kw_only=True, tag="request_ended"):
+class _Traced(Struct, frozen=True, kw_only=True):
+    """Work that has just ended, with the request that it was done for."""
+
+    request_id: str = ""
+    traceparent: str = ""
+    started_at: datetime | None = None
+
+
+class RequestEnded(_Traced, frozen=True, kw_only=True, tag="request_ended"):
     model: str
     """Empty where no such model exists, so that clients cannot invent labels."""
     kind: str
@@ -89,14 +114,14 @@ class RequestEnded(Struct, frozen=True, kw_only=True, tag="request_ended"):
     first_token_seconds: float | None = None
 
 
-class ModelLoaded(Struct, frozen=True, kw_only=True, tag="model_loaded"):
+class ModelLoaded(_Traced, frozen=True, kw_only=True, tag="model_loaded"):
     model: str
     cause: str
     placement: Placement
     seconds: float
 
 
-class ContextResized(Struct, frozen=True, kw_only=True, tag="context_resized"):
+class ContextResized(_Traced, frozen=True, kw_only=True, tag="context_resized"):
     model: str
     cause: str
     placement: Placement

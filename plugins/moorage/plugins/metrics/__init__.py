@@ -1,23 +1,30 @@
 """Prometheus metrics at `/metrics`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 from moorage.sdk import Host, Observation, Route, hookimpl
 
-_recorders: list[Callable[[Observation], None]] = []
-"""Empty on the command line, where nobody could scrape what was counted."""
-
-
-@hookimpl
-def moorage_register_routes(host: Host) -> Sequence[Route]:
+if TYPE_CHECKING:
     from moorage.plugins.metrics.exporter import Exporter
 
-    exporter = Exporter(host)
-    _recorders[:] = [exporter.record]
-    return [Route(path="/metrics", handler=exporter.scrape)]
+
+@hookimpl
+async def moorage_lifespan(host: Host, serving: bool) -> "AsyncIterator[Exporter | None]":
+    if not serving:  # nobody could scrape what a command counted
+        yield None
+        return
+    from moorage.plugins.metrics.exporter import Exporter
+
+    yield Exporter(host)
 
 
 @hookimpl
-def moorage_observe(event: Observation) -> None:
-    for record in _recorders:
-        record(event)
+def moorage_register_routes(state: "Exporter | None") -> Sequence[Route]:
+    return [Route(path="/metrics", handler=state.scrape, scope="metrics")] if state else []
+
+
+@hookimpl
+def moorage_observe(event: Observation, state: "Exporter | None") -> None:
+    if state:
+        state.record(event)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from moorage.sdk import Host, Placement
@@ -16,7 +16,7 @@ class Gauges(Collector):
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         status = self._host.status()
         placements = {model.name: model.placement for model in status.models}
         running = sum(request.running for request in status.requests)
@@ -29,6 +29,8 @@ class Gauges(Collector):
             "code",
             "severity",
         )
+        meaning = "Lines that the log could not take."
+        yield CounterMetricFamily("moorage_log_lines_dropped", meaning, status.log_lines_dropped)
         sizes = {(device.id,): device.total_bytes for device in status.devices}
         yield _gauge("device_total_bytes", "A device's memory.", sizes, "device")
         usable = {(device.id,): device.usable for device in status.devices}
@@ -44,15 +46,21 @@ class Gauges(Collector):
                     ("weights", use.weights_bytes),
                     ("kv", use.kv_bytes),
                     ("compute", use.compute_bytes),
+                    ("other", use.other_bytes),
                 )
+                if (part == "other") == any(each.other_bytes for each in placement.devices)
             },
             "model",
             "device",
             "part",
         )
-        contexts = {(name,): placement.context for name, placement in placements.items()}
+        contexts = {(name,): each.context for name, each in placements.items() if each.context}
         yield _gauge("model_context_tokens", "A loaded model's context.", contexts, "model")
-        partial = {(name,): _is_partly_on_cpu(placement) for name, placement in placements.items()}
+        partial = {
+            (name,): _is_partly_on_cpu(placement)
+            for name, placement in placements.items()
+            if not placement.unmeasured
+        }
         yield _gauge("model_not_wholly_on_gpus", "1 if a layer or an expert is on the CPU.", partial, "model")
 
 

@@ -1,0 +1,36 @@
+"""Files that another process may be reading, and that a crash must not leave half written."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Readers see the old content or the new. If `durable`, so does the machine after a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        temporary.write_bytes(data)
+        if durable:
+            move_durably(temporary, path)
+        else:
+            temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def move_durably(source: Path, target: Path) -> None:
+    """Rename a file, after its content is on the disk and before anything that is written next."""
+    _sync(source, os.O_RDWR)
+    source.replace(target)
+    if sys.platform != "win32":
+        _sync(target.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

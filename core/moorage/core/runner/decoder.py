@@ -1,0 +1,117 @@
+"""The decode thread: the only one that runs the model."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+from moorage.core.process.context import failure
+from moorage.core.runner.embeddings import PoolingQueue, Work
+from moorage.core.runner.outbox import Outbox
+from moorage.core.runner.protocol import LOAD, Measured, MovePrefixes, Outgrown
+from moorage.core.runner.watchdog import Watchdog
+from moorage.core.types.engine import Floats, Generation, LoadedModel
+
+_IDLE_SECONDS = 0.05
+"""A program's next request comes sooner than this, and should find no chore under way."""
+
+
+class Decoder:
+    """Other threads reach it through `post`; every other method belongs to the decode thread."""
+
+    def __init__(self, loaded: LoadedModel, outbox: Outbox, watchdog: Watchdog) -> None:
+        self.placement = loaded.placement()
+        self.embeddings = PoolingQueue(self._embed, outbox)
+        self.rerankings = PoolingQueue(self._score, outbox)
+        self._loaded = loaded
+        self._outbox = outbox
+        self._watchdog = watchdog
+        self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._generations: dict[int, Generation] = {}
+        self._resizes: deque[tuple[int, int]] = deque()
+        self._outgrown = 0
+        """The size of the context that the server has been asked to enlarge, until it answers."""
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._posted.put(action)
+
+    def run(self) -> NoReturn:
+        busy = False
+        while True:
+            self._watchdog.steps += 1
+            if not busy:
+                self._await_action()()
+            while not self._posted.empty():
+                self._posted.get()()
+            generator = self._loaded.generator
+            busy = (
+                (generator is not None and generator.step()) | self.embeddings.step() | self.rerankings.step()
+            )
+            if self._resizes and (self._loaded.resizes_live or not busy):
+                self._resize(*self._resizes.popleft())
+                busy = True
+            elif not self._outgrown and (wanted := self._loaded.wanted_context()):
+                self._outgrown = self.placement.context
+                self._outbox.send(LOAD, Outgrown(wanted))
+            self._outbox.flush()
+
+    def start(self, task: int, generation: Generation) -> None:
+        self._generations[task] = generation
+        generation.start()
+
+    def enqueue(self, queue: PoolingQueue, task: int, work: Work) -> None:
+        queue.waiting[task] = work
+
+    def resize_soon(self, task: int, context: int) -> None:
+        self._resizes.append((task, context))
+
+    def end_wait(self, task: int) -> None:
+        if self.placement.context == self._outgrown:
+            self._loaded.keep_context()
+        self._outgrown = 0
+        self._outbox.send(task, Measured(self.placement))
+
+    def move_prefixes(self, task: int, move: MovePrefixes) -> None:
+        loaded = self._loaded
+        try:
+            (loaded.save_prefixes if move.direction == "save" else loaded.restore_prefixes)(
+                move.memory, move.folder
+            )
+        except Exception as error:
+            self._outbox.send(task, failure(error))
+        else:
+            self._outbox.send(task, Measured(self.placement))
+
+    def cancel(self, task: int) -> None:
+        if generation := self._generations.pop(task, None):
+            generation.cancel()
+        self.embeddings.waiting.pop(task, None)
+        self.rerankings.waiting.pop(task, None)
+
+    def _await_action(self) -> Callable[[], object]:
+        with suppress(Empty):
+            return self._posted.get(timeout=_IDLE_SECONDS)
+        while self._posted.empty() and self._loaded.tidy():
+            self._watchdog.steps += 1
+        self._watchdog.idle = True
+        action = self._posted.get()
+        self._watchdog.idle = False
+        return action
+
+    def _resize(self, task: int, context: int) -> None:
+        try:
+            self._loaded.resize(context)
+        except Exception as error:
+            self._outbox.send(task, failure(error))
+        else:
+            self.placement = self._loaded.placement()
+            self._outbox.send(task, Measured(self.placement))
+
+    def _embed(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        assert self._loaded.embedder
+        return self._loaded.embedder.embed(inputs)
+
+    def _score(self, pairs: Sequence[Sequence[int]]) -> Floats:
+        assert self._loaded.reranker
+        return self._loaded.reranker.score(pairs)

@@ -1,0 +1,107 @@
+"""Passes one generation through its parser, on the way to the server."""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+from msgspec import structs
+
+from moorage.core.errors import Failed
+from moorage.core.process.context import failure
+from moorage.core.runner.outbox import Outbox
+from moorage.core.runner.prompt import Prompt
+from moorage.core.types.events import Finished, Logprob, Piece, Text, ToolArguments, ToolCallStarted, Warned
+
+_TEXT_ONLY = Warned(
+    "logprobs_incomplete",
+    "Log probabilities are given for the answer's text, not for thinking or tool calls.",
+)
+
+
+class OutputProcessor:
+    """Its `emit` is what the engine calls, on the decode thread."""
+
+    def __init__(
+        self, task: int, prompt: Prompt, outbox: Outbox, *, return_tokens: bool, on_end: Callable[[], None]
+    ) -> None:
+        self._task = task
+        self._prompt = prompt
+        self._parser = prompt.rendered.parser
+        self._outbox = outbox
+        self._return_tokens = return_tokens
+        self._on_end = on_end
+        self._logprobs: list[Logprob] = []
+        self._silent = True
+        self._arguments: list[str] | None = None
+        """Those of the latest tool call."""
+        self._in_text = True
+        self._warned = False
+        self._ended = False
+
+    def emit(self, event: Text | Warned | Finished | Failed) -> None:
+        if self._ended:
+            return
+        try:
+            if isinstance(event, Text):
+                self._logprobs += event.logprobs
+                self._pass(self._parser.feed(event.text) if self._parser else (event,))
+            elif isinstance(event, Warned):
+                self._outbox.add(self._task, event)
+            else:
+                self._end(self._finish(event) if isinstance(event, Finished) else event)
+        except Exception as error:  # a parser's fault costs this reply, not the batch
+            self._end(failure(error))
+
+    def _pass(self, pieces: Iterable[Piece | Warned]) -> None:
+        for piece in pieces:
+            if isinstance(piece, ToolCallStarted):
+                self._arguments = []
+            elif isinstance(piece, ToolArguments) and self._arguments is not None:
+                self._arguments.append(piece.text)
+            if not isinstance(piece, Warned):
+                piece = self._with_logprobs(piece) if self._logprobs else piece
+                self._in_text = isinstance(piece, Text)
+            self._outbox.add(self._task, piece, urgent=self._silent)
+            self._silent = False
+
+    def _with_logprobs(self, piece: Piece) -> Piece:
+        """Text takes those that have gathered, less any of the tags that closed thinking or a call."""
+        gathered, self._logprobs = self._logprobs, []
+        if isinstance(piece, Text):
+            while (
+                not self._in_text
+                and sum(len(one.piece) for one in gathered[1:]) >= len(piece.text.encode()) > 0
+            ):
+                del gathered[0]
+            return Text(piece.text, tuple(gathered))
+        if not self._warned:
+            self._warned = True
+            self._outbox.add(self._task, _TEXT_ONLY)
+        return piece
+
+    def _finish(self, finished: Finished) -> Finished:
+        if self._parser:
+            self._pass(self._parser.finish())
+        if self._logprobs and self._in_text:
+            self._pass([Text("")])
+        tokens: tuple[int, ...] = ()
+        if self._return_tokens:
+            tokens = (*(item for item in self._prompt.items if isinstance(item, int)), *finished.tokens)
+        if finished.reason == "stop" and self._arguments is not None:
+            # Every API takes `length` to mean that the last call is not whole, whatever cut it.
+            finished = structs.replace(
+                finished, reason="tool_calls" if _is_json(self._arguments) else "length"
+            )
+        return structs.replace(finished, tokens=tokens)
+
+    def _end(self, outcome: Finished | Failed) -> None:
+        self._ended = True
+        self._outbox.add(self._task, outcome, urgent=True)
+        self._on_end()
+
+
+def _is_json(pieces: list[str]) -> bool:
+    try:
+        msgspec.json.decode("".join(pieces) or "{}", type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    return True

@@ -1,0 +1,76 @@
+"""What the server asks of a runner, and what comes back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from moorage.core.errors import Failed
+from moorage.core.types.events import Embeddings, Event, Finished, Scores, Tokens, Warned
+from moorage.core.types.placement import Placement
+from moorage.core.types.requests import (
+    CountTokensRequest,
+    DetokenizeRequest,
+    EmbedRequest,
+    GenerateRequest,
+    RerankRequest,
+    TokenizeRequest,
+)
+
+LOAD = 0
+"""The number under which a runner answers for its load, and later asks for a larger context."""
+
+
+class Generate(Struct, frozen=True, tag=True):
+    request: GenerateRequest
+    scope: str
+    max_context: int
+    may_refuse: bool = True
+    """Whether the runner may answer `Outgrown`, rather than cut or refuse a prompt that is too long."""
+
+
+class DryRun(Struct, frozen=True, tag=True):
+    context: int
+
+
+class Resize(Struct, frozen=True, tag=True):
+    context: int
+
+
+class Answered(Struct, frozen=True, tag=True):
+    """The server has done what it could about the runner's own `Outgrown`."""
+
+
+class MovePrefixes(Struct, frozen=True, tag=True):
+    direction: Literal["save", "restore"]
+    memory: str | None
+    folder: str
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    pass
+
+
+Unstreamed = EmbedRequest | RerankRequest | CountTokensRequest | TokenizeRequest | DetokenizeRequest
+Task = Generate | Unstreamed | DryRun | Resize | Answered | MovePrefixes
+
+
+class Measured(Struct, frozen=True, tag=True):
+    placement: Placement
+    warnings: tuple[Warned, ...] = ()
+    resizes_live: bool = False
+    saves_prefixes: bool = False
+    tokens_per_second: float = 0
+
+
+class Outgrown(Struct, frozen=True, tag=True):
+    """A prompt with room for its reply, or else the running replies, need this much context."""
+
+    context: int
+
+
+Outcome = Finished | Failed | Embeddings | Scores | Measured | Outgrown | Tokens
+"""Exactly one ends each task that is not cancelled."""
+
+Report = Event | Outcome
+Batch = list[tuple[int, Report]]
+"""Reports by task number. An empty batch is a heartbeat: the runner is idle, or making progress."""

@@ -1,0 +1,305 @@
+"""A load, and what it makes: a model in a runner of ours, or one that a plugin has opened."""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from msgspec import structs
+
+from moorage.core.errors import MoorageError, OutOfMemoryError, Problem, UnavailableError, locate
+from moorage.core.logs import log
+from moorage.core.placement.plans import LoadPlan, annotated, memory_cost
+from moorage.core.runner.protocol import Answered, DryRun, Generate, Measured, MovePrefixes, Outgrown, Resize
+from moorage.core.scheduler import ScheduledModel
+from moorage.core.serving.pace import Pace
+from moorage.core.serving.parking import prefix_folder
+from moorage.core.serving.runner_client import RunnerClient
+from moorage.core.serving.runtime import Runtime
+from moorage.core.serving.streams import Emit, Outcome, emit_all
+from moorage.core.types.events import Finished, Warned
+from moorage.core.types.external import ExternalModel
+from moorage.core.types.hardware import CPU
+from moorage.core.types.models import Model
+from moorage.core.types.options import Options
+from moorage.core.types.placement import Placement
+from moorage.core.types.requests import Caller, GenerateRequest, Request
+from moorage.core.types.settings import ModelSettings
+from moorage.core.types.status import ContextResized
+
+_STALL_NOTICE_SECONDS = 10
+_CONTEXT_STEP = 256
+_SAVE_SECONDS = 30
+
+
+@dataclass
+class LoadRequest:
+    """One load, from the request that needs it to its last try. Equal ones ask for the same."""
+
+    model: Model
+    settings: ModelSettings
+    """The model's, with the request's options where the config is silent."""
+    context: int | None
+    caller: Caller = field(compare=False)
+    cause: str = field(default="request", compare=False)
+    keep_alive: float | None = field(default=None, compare=False)
+    external: ExternalModel | None = field(default=None, compare=False)
+    warnings: list[Warned] = field(default_factory=list, compare=False)
+    """For the requests that wait for it."""
+    margin: Counter[str] = field(default_factory=Counter, compare=False)
+    """Bytes to leave free, after a try that ran out of memory."""
+    suspicion: tuple[object, MoorageError] | None = field(default=None, compare=False)
+    """After a try that crashed: which backends had passed validation, and the error."""
+    claim: dict[str, float] | None = field(default=None, compare=False)
+    """Once it waits for room or for a program: the bytes that are to be its, which on a GPU are all."""
+
+    @property
+    def holds_memory(self) -> bool:
+        return self.external is None or self.external.memory != 0
+
+
+class ModelInstance(ScheduledModel, ABC):
+    """A loaded model."""
+
+    pid: int
+    ended: asyncio.Future[MoorageError]
+    """Why it serves no more."""
+    _fallback_remedy = "`moorage plan {}` shows what would put it wholly on GPUs."
+
+    def __init__(self, load: LoadRequest, placement: Placement) -> None:
+        super().__init__(load.model.name, load.model.settings.parallel)
+        self.load = load
+        self.model = load.model
+        self.placement = placement
+        """The one measurement that every report is made from."""
+
+    @abstractmethod
+    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome: ...
+
+    async def save_prefixes(self, *, in_memory: bool) -> None:
+        """Keep what it has cached for its next load. Called before an orderly `stop`."""
+
+    @abstractmethod
+    def stop(self, error: MoorageError) -> None:
+        """Set `ended`. Whoever waits for that then calls `close`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Wait until its memory is free."""
+
+    @abstractmethod
+    def warnings(self) -> Iterator[Warned]:
+        """What each of its replies must say."""
+
+    def problems(self) -> Iterator[Problem]:
+        for warning in (warning for warning in self.warnings() if warning.code == "cpu_fallback"):
+            remedy = self._fallback_remedy.format(self.name)
+            yield Problem(code=warning.code, message=warning.message, remedy=remedy)
+
+
+class ExternalInstance(ModelInstance):
+    _fallback_remedy = "Check that the program that serves {} is built for these GPUs, and told to use them."
+
+    def __init__(self, load: LoadRequest, external: ExternalModel, placement: Placement) -> None:
+        super().__init__(load, placement)
+        self.pid, self.ended, self._external = external.pid, asyncio.Future(), external
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
+        return await emit_all(self._external.serve(request, caller), emit)
+
+    def stop(self, error: MoorageError) -> None:
+        if not self.ended.done():
+            self.ended.set_result(error)
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        await self._external.close()
+
+    def warnings(self) -> Iterator[Warned]:
+        return iter(self._external.warnings)
+
+    async def _watch(self) -> None:
+        try:
+            self.stop(await self._external.wait())
+        except Exception as error:
+            self.stop(MoorageError(locate(error)))
+
+
+class RunnerInstance(ModelInstance):
+    def __init__(
+        self, load: LoadRequest, plan: LoadPlan, runner: RunnerClient, measured: Measured, runtime: Runtime
+    ) -> None:
+        super().__init__(load, annotated(measured.placement, plan.backend.name, plan.plan.placement))
+        self.pid, self.ended, self.plan = runner.pid, runner.ended, plan
+        self._runner, self._runtime, self._engine_warnings = runner, runtime, measured.warnings
+        self._resizing = asyncio.Lock()
+        self._pace = Pace(self.placement.tokens_per_second or measured.tokens_per_second)
+        self._begun = self._replying = 0
+        self._resizes_live, self._saves_prefixes = measured.resizes_live, measured.saves_prefixes
+        runner.on_outgrown = lambda needed: runtime.spawn(self._grow_for_replies(needed))
+
+    @property
+    def max_context(self) -> int:
+        """How far the context may grow."""
+        fixed = self.model.settings.context is not None or not self.plan.shape.has_kv_cache
+        return max(self.placement.context, 0 if fixed else self.plan.shape.trained_context)
+
+    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
+        if type(request) is not GenerateRequest:
+            return await self._runner.submit(request)
+        self._begun, self._replying = self._begun + 1, self._replying + 1
+        alone = self._begun if self._replying == 1 else None
+        try:
+            outcome = await self._generate(request, caller, emit)
+        finally:
+            self._replying -= 1
+        if alone == self._begun and isinstance(outcome, Finished):
+            self._pace.add(outcome.usage)
+        return outcome
+
+    async def _generate(self, request: GenerateRequest, caller: Caller, emit: Emit) -> Outcome:
+        task = Generate(request, caller.key, self.max_context)
+        while isinstance(outcome := await self._runner.generate(task, emit), Outgrown):
+            if not await self.resize(outcome.context, "prompt", caller):
+                message = f"The context stays at {self.placement.context:,}: no memory is free for more."
+                emit(Warned("context_not_grown", message))
+            task = structs.replace(task, may_refuse=False)  # grown or not, it must now make do
+        return outcome
+
+    async def restore_prefixes(self) -> None:
+        with self._runtime.parked.taking(self.name) as memory:
+            await self._move_prefixes("restore", memory)
+
+    async def save_prefixes(self, *, in_memory: bool) -> None:
+        room = self.model.settings.prefix_cache_ram if in_memory and self._saves_prefixes else 0
+        with self._runtime.parked.filling(self.name, room) as memory:
+            await self._move_prefixes("save", memory)
+
+    async def _move_prefixes(self, direction: Literal["save", "restore"], memory: str | None) -> None:
+        """A failure costs only the time to compute them again."""
+        if self._saves_prefixes:
+            folder = prefix_folder(self._runtime.config.home, self.name)
+            try:
+                async with asyncio.timeout(_SAVE_SECONDS):
+                    await self._runner.measure(MovePrefixes(direction, memory, folder))
+            except (MoorageError, TimeoutError) as error:
+                log.warning("prefixes_lost", model=self.name, direction=direction, error=repr(error))
+
+    def stop(self, error: MoorageError) -> None:
+        self._runner.stop(error)
+
+    async def close(self) -> None:
+        await self._runner.close()
+
+    def warnings(self) -> Iterator[Warned]:
+        placement = self.placement
+        if on_cpu := placement.layers - placement.gpu_layers:
+            part = f"{on_cpu} of its {placement.layers} layers"
+        elif placement.cpu_experts and self.model.settings.cpu_experts is None:
+            part = f"the experts of {placement.cpu_experts} layers"
+        else:
+            part = "its vision projector" if self.plan.plan.layout.projector == CPU else ""
+        if part and self.plan.gpus_expected:
+            summary = f'Model "{self.name}" runs {part} on the CPU.'
+            yield Warned("cpu_fallback", " ".join([summary, *placement.reasons]))
+        yield from self._engine_warnings
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        yield from self._pace.problems(self.name, self.placement)
+        timeout = self._runner.stall_timeout
+        if self._runner.silent_seconds >= min(_STALL_NOTICE_SECONDS, timeout / 2):
+            yield Problem(
+                code="runner_stalled",
+                message=f'The runner of "{self.name}" (pid {self.pid}) makes no progress.',
+                remedy=f"It is replaced once that has lasted {timeout:g} s (`stall_timeout`).",
+            )
+
+    async def resize(self, needed: int, cause: str, caller: Caller) -> bool:
+        """Rebuild the context beside the weights, and say whether it now holds `needed`.
+
+        An engine may have to wait for its running replies. That lasts `queue_timeout` at most, ends if the
+        caller leaves, and holds up no other model. The resize itself outlives its caller, as a load does.
+        """
+        async with self._resizing:
+            if self.placement.context < needed:
+                async with aclosing(self._contexts_that_fit(needed, cause)) as contexts:
+                    worth_waiting = await anext(contexts, None)
+                if worth_waiting:
+                    async with self._between_replies(self._runtime.config.server.queue_timeout):
+                        await asyncio.shield(self._rebuild(needed, cause, caller))
+        return self.placement.context >= needed
+
+    async def _grow_for_replies(self, needed: int) -> None:
+        try:
+            with suppress(MoorageError):  # the runner has ended, or a probe failed: the replies make do
+                await self.resize(needed, "reply", Caller(request_id=""))
+        finally:
+            with suppress(MoorageError):
+                await self._runner.measure(Answered())
+
+    def _between_replies(self, seconds: float) -> AbstractAsyncContextManager[None]:
+        return nullcontext() if self._resizes_live else self._runner.paused(seconds)
+
+    async def _rebuild(self, needed: int, cause: str, caller: Caller) -> None:
+        origin = origin_of(caller)
+        contexts = self._contexts_that_fit(needed, cause)
+        async with self._between_replies(math.inf), self._runtime.memory, aclosing(contexts):
+            async for context in contexts:
+                with suppress(OutOfMemoryError):
+                    before, measured = self.placement, await self._runner.measure(Resize(context))
+                    self.placement = annotated(measured, self.plan.backend.name, before)
+                    facts: dict[str, Any] = {"model": self.name, "cause": cause}
+                    log.info("context_resized", **facts, before=before.context, context=context)
+                    self._runtime.observe(ContextResized(**facts, placement=self.placement, **origin))
+                    return
+
+    async def _contexts_that_fit(self, needed: int, cause: str) -> AsyncGenerator[int, None]:
+        """A prompt or a reply gets a power of two if it can, so that it seldom asks again."""
+        ample = min(1 << (needed - 1).bit_length(), self.max_context)
+        snug = min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, self.max_context)
+        devices = await self._runtime.devices.read(self.plan.devices)
+        held = memory_cost(self.placement.bytes_by_device, devices)
+        room = {device.id: device.free_bytes + held.get(device.id, 0) for device in devices}
+        for context in dict.fromkeys([snug] if cause == "num_ctx" else [ample, snug]):
+            sizes = (await self._runner.measure(DryRun(context))).bytes_by_device
+            need = memory_cost(sizes, devices, self.model.settings.reserve)
+            if context > self.placement.context and all(size <= room.get(d, 0) for d, size in need.items()):
+                yield context
+
+
+def origin_of(caller: Caller) -> dict[str, Any]:
+    """What an observation says of the request behind some work that starts now."""
+    return {
+        "request_id": caller.request_id,
+        "traceparent": caller.traceparent,
+        "started_at": datetime.now(UTC),
+    }
+
+
+def same_load(first: Model, second: Model) -> bool:
+    """Whether an instance of one serves the other. What is left out here is applied to each request."""
+
+    def identity(m: Model) -> object:
+        per_request = {
+            "options": Options(),
+            "aliases": (),
+            "keep_alive": None,
+            "preload": False,
+            "overflow": None,
+        }
+        settings = structs.replace(m.settings, **per_request)
+        return m.digest, m.files, m.projector, m.adapters, m.draft, m.template, settings
+
+    return identity(first) == identity(second)
+
+
+def load_refusal(model: Model, *reasons: str) -> UnavailableError:
+    under = ' under placement = "gpu"' if model.settings.placement == "gpu" else ""
+    return UnavailableError(f'Model "{model.name}" cannot be loaded{under}.', " ".join(reasons))

@@ -1,0 +1,381 @@
+"""The loaded models: carries out the scheduler's decisions, and hands out leases."""
+
+import asyncio
+import dataclasses
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from contextvars import Context
+from datetime import UTC, datetime, timedelta
+
+from moorage.core.errors import (
+    CHILD_FAILURES,
+    MoorageError,
+    OverloadedError,
+    Problem,
+    UnavailableError,
+    unexpected,
+)
+from moorage.core.logs import log
+from moorage.core.placement.plans import Sizes, with_contexts
+from moorage.core.process.child import with_log_tail
+from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Scheduler, Unload
+from moorage.core.serving.backoff import CrashBackoff
+from moorage.core.serving.instances import (
+    LoadRequest,
+    ModelInstance,
+    RunnerInstance,
+    load_refusal,
+    origin_of,
+    same_load,
+)
+from moorage.core.serving.loader import Defer, Evict, Evictable, Launch, Loader, Room
+from moorage.core.serving.runtime import Runtime
+from moorage.core.serving.tracker import RequestState
+from moorage.core.types.external import ExternalModel
+from moorage.core.types.host import Host
+from moorage.core.types.models import Model
+from moorage.core.types.placement import Plan
+from moorage.core.types.status import LoadedStatus, LoadingStatus, ModelLoaded, ModelUnloaded
+
+_FAR_FUTURE = 100 * 365 * 86400
+
+
+class ModelManager:
+    def __init__(self, host: Host, runtime: Runtime) -> None:
+        self._host, self._runtime, self._loader = host, runtime, Loader(runtime)
+        self._scheduler: Scheduler[RequestState, ModelInstance] = Scheduler()
+        self.instances = self._scheduler.models
+        self.backoff = CrashBackoff()
+        self._loading: dict[str, tuple[LoadRequest, asyncio.Task[None]]] = {}
+        self._cancelled: set[asyncio.Task[None]] = set()
+        """Loads that have yet to give their memory back."""
+        self._reapers: dict[str, asyncio.Task[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        runtime.devices.held = lambda: sum(
+            (Counter(each.placement.bytes_by_device) for each in self.instances.values()), Counter[str]()
+        )
+        self._closed = False
+
+    @asynccontextmanager
+    async def lease(self, state: RequestState) -> AsyncIterator[ModelInstance | None]:
+        """Wait for the model and a slot, which are held until the block ends. None: resolve it again."""
+        settings = self._runtime.config.server
+        state.deadline, state.admitted = time.monotonic() + settings.queue_timeout, asyncio.Future()
+        if state.model not in self.instances and state.model not in self._loading:
+            state.load.external = self._open_external(state.load.model)
+        state.needs_memory = state.load.holds_memory
+        if refused := self._scheduler.submit(state, settings.max_queue):
+            cause = f"The queue is full: {settings.max_queue} requests are waiting."
+            _refuse(refused, OverloadedError(cause, "Try again soon, or raise `max_queue`.", retry_after=1))
+        try:
+            self._step()
+            if instance := await state.admitted:
+                self.keep_alive(instance, state.load.model, state.load.keep_alive)
+            yield instance
+        finally:
+            self._scheduler.release(state, time.monotonic())
+            self._step()
+
+    async def reload_reason(
+        self, instance: ModelInstance, load: LoadRequest, num_ctx: int | None
+    ) -> str | None:
+        """Why a request needs another instance than this. None if it will do, as it is or resized."""
+        if not same_load(instance.model, load.model):
+            return "changed"
+        if not isinstance(instance, RunnerInstance):
+            return None
+        placement, wanted = instance.placement, load.settings.gpu_layers
+        held_back = instance.load.settings.gpu_layers == placement.gpu_layers < placement.layers
+        has_gpus = any(d.usable and d.kind != "cpu" for d in self._runtime.devices.inventory.devices)
+        if held_back and has_gpus and (wanted is None or wanted > placement.gpu_layers):
+            return "num_gpu"
+        needed = min(num_ctx or 0, instance.max_context)
+        if needed <= placement.context or await instance.resize(needed, "num_ctx", load.caller):
+            return None
+        plan = await self.plan(dataclasses.replace(load, context=needed), {})
+        if not plan.fits:  # keep what is loaded: a reload would only lose it
+            raise load_refusal(load.model, *plan.placement.reasons)
+        return "num_ctx"
+
+    async def plan(self, load: LoadRequest, held: Sizes) -> Plan:
+        """Where a model would go if it were loaded afresh, in place of its present instance if it has one."""
+        name, load.external = load.model.name, self._open_external(load.model)
+        own = self.instances[name].placement.bytes_by_device if name in self.instances else {}
+        own = with_contexts(own, self._runtime.devices.inventory.devices)
+        others = {other: sizes for other, sizes in self._evictable().items() if other != name}
+        return await self._loader.plan(
+            load, {d: held.get(d, 0) - own.get(d, 0) for d in {*held, *own}}, others
+        )
+
+    def keep_alive(self, instance: ModelInstance, model: Model, asked: float | None) -> None:
+        """Apply a request's `keep_alive`. The config overrides it, and naming none shortens nothing."""
+        configured = model.settings.keep_alive
+        unasked = max(instance.keep_alive, self._runtime.config.server.default_keep_alive)
+        instance.keep_alive = next(value for value in (configured, asked, unasked) if value is not None)
+        instance.pinned = configured == math.inf
+        self._step()
+
+    def unload(self, name: str, cause: str, *, serve_waiting: bool = True) -> asyncio.Future[None]:
+        """Unload a model once its work is done. The result is ready when it has gone."""
+        self._scheduler.retire(name, cause, serve_waiting=serve_waiting)
+        self._step()
+        return asyncio.shield(self._reapers[name])
+
+    def replace(self, instance: ModelInstance, cause: str) -> float | None:
+        """Have an instance make way for a new one. Returns its keep-alive, for the new one to inherit."""
+        if self.instances.get(instance.name) is not instance:
+            return None
+        self.unload(instance.name, cause, serve_waiting=False)
+        return instance.keep_alive
+
+    def pending(self) -> list[Model]:
+        """The models that are being loaded or waited for, as they were resolved."""
+        loads = [*(load for load, _ in self._loading.values()), *(s.load for s in self._scheduler.waiting())]
+        return list({load.model.name: load.model for load in loads}.values())
+
+    def cancel_pending(self, name: str, error: MoorageError | None) -> None:
+        """End any load of a model. Its waiting requests fail with `error`, or with none resolve it again."""
+        for state in self._scheduler.waiting(name):
+            self._scheduler.release(state, time.monotonic())
+            _refuse(state, error)
+        if name in self._loading:
+            self._scheduler.load_failed(name)
+            self._cancel_load(name)
+        self._step()
+
+    def status(self) -> tuple[LoadedStatus, ...]:
+        return tuple(self._describe(each) for each in self.instances.values() if not each.ended.done())
+
+    def loading(self) -> tuple[LoadingStatus, ...]:
+        return tuple(
+            LoadingStatus(
+                name=name,
+                stage="evicting"
+                if load.victims & self.instances.keys()
+                else "starting"
+                if load.aside
+                else "loading",
+                seconds=round(time.monotonic() - load.began, 3),
+                waiting=len(self._scheduler.waiting(name)),
+            )
+            for name, load in self._scheduler.loads.items()
+        )
+
+    def problems(self) -> list[Problem]:
+        return [*self.backoff.problems(), *(p for each in self.instances.values() for p in each.problems())]
+
+    async def close(self, error: MoorageError) -> None:
+        """Unload every model, and load no more."""
+        self._closed = True
+        for name in list(self._loading):
+            self._cancel_load(name)
+        self._runtime.parked.trim(0)
+        saves = (each.save_prefixes(in_memory=False) for each in self.instances.values())
+        await asyncio.gather(*saves, return_exceptions=True)
+        for name, instance in self.instances.items():
+            self._scheduler.retire(name, "shutdown")
+            instance.stop(error)
+        await asyncio.gather(*self._reapers.values(), *self._cancelled, return_exceptions=True)
+
+    def _step(self) -> None:
+        """Carry out what the scheduler decides. Called after every change, and at its next deadline."""
+        if self._timer:
+            self._timer.cancel()
+        if self._closed:
+            return
+        now, settings = time.monotonic(), self._runtime.config.server
+        for decision in self._scheduler.schedule(now):
+            match decision:
+                case Admit(state) if not state.admitted.done():
+                    state.admitted.set_result(self.instances[state.model])
+                case Expire(state):
+                    cause = f"The request waited {settings.queue_timeout:g} s for its turn."
+                    remedy = "Try again, or raise `queue_timeout`."
+                    _refuse(state, OverloadedError(cause, remedy, retry_after=5))
+                case CancelLoad(name):
+                    self._cancel_load(name)
+                case Load(name):
+                    load = self._scheduler.waiting(name)[0].load
+                    self._loading[name] = load, self._runtime.spawn(self._load(load), load.caller.request_id)
+                case Unload(name):
+                    self._runtime.spawn(_unload(self.instances[name]))
+        wait = min(self._scheduler.next_deadline() - now, 3600)
+        self._timer = asyncio.get_running_loop().call_later(wait, self._step, context=Context())
+
+    async def _load(self, load: LoadRequest) -> None:
+        name, began, origin = load.model.name, time.monotonic(), origin_of(load.caller)
+        log.info("model_loading", model=name, cause=load.cause)
+        try:
+            self.backoff.check(load.model, began)
+            load.external, load.claim = load.external or self._open_external(load.model), None
+            result: ModelInstance | Defer | Exception = await self._make_room_and_start(load)
+        except Exception as error:
+            result = error
+        if asyncio.current_task() in self._cancelled:  # just as it ended, or a plugin swallowed that
+            if isinstance(result, ModelInstance):
+                await result.close()
+            return
+        del self._loading[name]
+        if isinstance(result, ModelInstance):
+            facts = {"placement": result.placement, "seconds": time.monotonic() - began, **origin}
+            self._register(result, ModelLoaded(model=name, cause=load.cause, **facts))
+        elif isinstance(result, Defer):
+            log.info("load_deferred", model=name, behind=result.behind)
+            self._scheduler.defer(name, result.behind)
+        else:
+            self._load_failed(load, result)
+        self._step()
+
+    async def _make_room_and_start(self, load: LoadRequest) -> ModelInstance | Defer:
+        name = load.model.name
+        while True:
+            if load.holds_memory and self._cancelled:
+                await asyncio.wait(self._cancelled)
+            async with self._runtime.memory if load.holds_memory else nullcontext():
+                room = self._room(load)
+                result = room if isinstance(room, Defer) else await self._loader.try_load(load, room)
+            if isinstance(result, Evict):
+                await self._evict([victim for victim in result.victims if victim in self.instances], name)
+            elif isinstance(result, Launch):
+                self._scheduler.loads[name].aside = True
+                self._step()
+                return await self._loader.launch(load, result)
+            else:
+                return result
+
+    def _open_external(self, model: Model) -> ExternalModel | None:
+        plugins, hook = self._runtime.plugins, "moorage_open_model"
+        opened = (plugins.call(p, hook, host=self._host, model=model) for p in plugins.implementers(hook))
+        return next((external for external in opened if external is not None), None)
+
+    def _evictable(self) -> Evictable:
+        return {instance.name: instance.placement.bytes_by_device for instance in self._scheduler.evictable()}
+
+    def _room(self, load: LoadRequest) -> Room | Defer:
+        """A claim counts towards `max_loaded_models`; a model that holds no memory here does not."""
+        evictable, claims = self._evictable(), {}
+        for name, (other, _) in self._loading.items():
+            if other is not load and other.claim is not None:
+                freed = [evictable.get(victim, {}) for victim in self._scheduler.loads[name].victims]
+                claims[name] = {
+                    d: max(n - sum(f.get(d, 0) for f in freed), 0) for d, n in other.claim.items()
+                }
+        limit = self._runtime.config.server.max_loaded_models
+        holders = [name for name, each in self.instances.items() if each.load.holds_memory]
+        if not limit or not load.holds_memory or (excess := len(holders) + len(claims) + 1 - limit) <= 0:
+            return Room(evictable, (), claims)
+        spare = [name for name in evictable if name in holders]
+        if claims and (excess > len(spare) or any(self.instances[name].unload_cause for name in spare)):
+            return Defer(next(iter(claims)))
+        if excess > len(spare):
+            cause = f"`max_loaded_models` is {limit}, and the loaded models are pinned."
+            raise UnavailableError(cause, 'Raise it, or take `keep_alive = "forever"` off one of them.')
+        return Room(evictable, spare[:excess], claims)
+
+    async def _evict(self, names: Sequence[str], making_room_for: str) -> None:
+        for name in names:
+            log.info("model_evicting", model=name, making_room_for=making_room_for)
+        self._scheduler.evict(names, making_room_for)
+        self._step()
+        if names:
+            await asyncio.wait([self._reapers[name] for name in names])
+
+    def _register(self, instance: ModelInstance, event: ModelLoaded) -> None:
+        placement = instance.placement
+        self.backoff.clear(instance.name)
+        self._scheduler.loaded(instance, time.monotonic())
+        self._reapers[instance.name] = asyncio.create_task(self._reap(instance), context=Context())
+        log.info(
+            "model_loaded",
+            model=instance.name,
+            cause=event.cause,
+            backend=instance.plan.backend.name if isinstance(instance, RunnerInstance) else None,
+            gpu_layers=placement.gpu_layers,
+            layers=placement.layers,
+            context=placement.context,
+            pid=instance.pid,
+            seconds=round(event.seconds, 3),
+        )
+        self._runtime.observe(event)
+        self.keep_alive(instance, instance.model, instance.load.keep_alive)
+
+    async def _reap(self, instance: ModelInstance) -> None:
+        """Wait for an instance's end, asked for or not, and take it off the books once its memory is free."""
+        name, cause = instance.name, "crashed"
+        try:
+            try:
+                cause = self._cause_of_end(instance, await instance.ended)
+            finally:
+                self._scheduler.retire(name, cause, serve_waiting=False)
+                await instance.close()
+        except Exception:  # a plugin's fault must not keep the name taken for ever
+            log.exception("unload_raised", model=name)
+        del self._reapers[name]
+        self._scheduler.unloaded(name)
+        log.info("model_unloaded", model=name, cause=cause)
+        self._runtime.observe(ModelUnloaded(model=name, cause=cause))
+        if not self._closed:
+            self._runtime.children.hasten_spare()
+        self._step()
+
+    def _cause_of_end(self, instance: ModelInstance, error: MoorageError) -> str:
+        if instance.unload_cause and not isinstance(error, CHILD_FAILURES):
+            return instance.unload_cause
+        log.error("runner_lost", model=instance.name, error=error.cause, **error.details)
+        if isinstance(instance, RunnerInstance):
+            self._runtime.devices.invalidate(instance.plan.backend.name)
+        return "stalled" if error.code == "child_timeout" else "crashed"
+
+    def _cancel_load(self, name: str) -> None:
+        _, task = self._loading.pop(name)
+        log.info("load_stopped", model=name)
+        self._cancelled.add(task)
+        task.add_done_callback(self._cancelled.discard)
+        task.cancel()
+
+    def _load_failed(self, load: LoadRequest, error: Exception) -> None:
+        """Those who asked for the same fail with it. Another's context or layers may well fit."""
+        model = load.model
+        if not isinstance(error, MoorageError):
+            log.error("load_raised", model=model.name, exc_info=error)
+            error = unexpected(error)
+        log.error("load_failed", model=model.name, error=str(error), **error.details)
+        if isinstance(error, CHILD_FAILURES):
+            cause = with_log_tail(error)
+            self.backoff.crashed(model, cause, time.monotonic())
+            error = MoorageError(f'Model "{model.name}" could not be loaded. {cause}', error.remedy)
+        for state in self._scheduler.load_failed(model.name, lambda state: state.load == load):
+            _refuse(state, error)
+        self._runtime.on_load_failed(model.name)
+
+    def _describe(self, instance: ModelInstance) -> LoadedStatus:
+        left = instance.keep_alive if instance.running else instance.expires - time.monotonic()
+        return LoadedStatus(
+            name=instance.name,
+            digest=instance.model.digest,
+            details=instance.model.details,
+            pid=instance.pid,
+            placement=instance.placement,
+            expires_at=datetime.now(UTC) + timedelta(seconds=left) if left < _FAR_FUTURE else None,
+            running=len(instance.running),
+            waiting=len(self._scheduler.waiting(instance.name)),
+        )
+
+
+async def _unload(instance: ModelInstance) -> None:
+    try:
+        await instance.save_prefixes(in_memory=True)
+    finally:
+        instance.stop(UnavailableError(f'Model "{instance.name}" was unloaded.', "Try again."))
+
+
+def _refuse(state: RequestState, error: MoorageError | None) -> None:
+    if state.admitted.done():
+        return
+    if error:
+        state.admitted.set_exception(error.event().error())  # a copy, as each gets a traceback of its own
+    else:
+        state.admitted.set_result(None)

@@ -1,0 +1,138 @@
+"""Lays a request over the config and the model, and says where the request had to yield."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from moorage.core.errors import BadRequestError, TooLargeError
+from moorage.core.placement.candidates import has_gpus
+from moorage.core.serving.instances import LoadRequest, ModelInstance, RunnerInstance
+from moorage.core.types.events import Warned
+from moorage.core.types.models import Model
+from moorage.core.types.options import Options
+from moorage.core.types.requests import (
+    Caller,
+    Chat,
+    EmbedRequest,
+    GenerateRequest,
+    Image,
+    Message,
+    Request,
+    RerankRequest,
+    images_of,
+)
+from moorage.core.types.settings import Config, Limits
+
+
+def drop_old_images(request: Request, limit: int) -> Request:
+    """A conversation over the limit loses its oldest, several at a time so that its cached prefix lasts."""
+    if not isinstance(request, GenerateRequest) or not isinstance(chat := request.input, Chat):
+        return request
+    latest = max((at for at, message in enumerate(chat.messages) if message.role == "assistant"), default=0)
+    old, step = len(images_of(Chat(messages=chat.messages[:latest]))), max(limit // 4, 1)
+    if (dropped := min(math.ceil((len(images_of(chat)) - limit) / step) * step, old)) <= 0:
+        return request
+    numbers = itertools.count()
+
+    def kept(part: str | Image) -> str | Image:
+        return "[image not shown]" if isinstance(part, Image) and next(numbers) < dropped else part
+
+    messages = tuple(structs.replace(m, content=tuple(map(kept, m.content))) for m in chat.messages)
+    said = f"The conversation has more than {limit} images, so placeholders stand for its oldest {dropped}."
+    warnings = (*request.warnings, Warned("images_truncated", said))
+    return structs.replace(request, input=structs.replace(chat, messages=messages), warnings=warnings)
+
+
+def check_limits(request: Request, limits: Limits) -> None:
+    stop = request.options.stop or ()
+    counts = {
+        "stop_strings": (len(stop), "stop strings"),
+        "stop_length": (max(map(len, stop), default=0), "characters in a stop string"),
+    }
+    if isinstance(request, GenerateRequest):
+        counts["images"] = len(images_of(request.input)), "images"
+    elif isinstance(request, EmbedRequest | RerankRequest):
+        texts = request.inputs if isinstance(request, EmbedRequest) else request.documents
+        counts["inputs"] = len(texts), "inputs"
+        if not texts:
+            raise BadRequestError("The request has no inputs.", "Send at least one text.")
+    for key, (count, noun) in counts.items():
+        if count > (limit := getattr(limits, key)):
+            raise TooLargeError(
+                f"The request has {count:,} {noun}, and the limit is {limit:,}.",
+                f"Send fewer, or raise `{key}` under [limits] in the config.",
+            )
+
+
+def resolve(request: Request, model: Model) -> Request:
+    """The request with the model's options, system prompt and opening turns, and the config's `overflow`."""
+    overflow = model.settings.overflow
+    changes: dict[str, Any] = {"options": request.options.over(model.settings.options.over(model.options))}
+    if isinstance(request, GenerateRequest):
+        changes["overflow"] = overflow or request.overflow
+        if isinstance(chat := request.input, Chat) and (model.system or model.messages):
+            own = chat.messages[:1] if chat.messages and chat.messages[0].role == "system" else ()
+            system = own or ((Message(role="system", content=(model.system,)),) if model.system else ())
+            messages = (*system, *model.messages, *chat.messages[len(own) :])
+            changes["input"] = structs.replace(chat, messages=messages)
+    elif overflow and isinstance(request, EmbedRequest | RerankRequest):
+        changes["truncate"] = overflow == "truncate"
+    return structs.replace(request, **changes)
+
+
+def load_request(model: Model, options: Options, config: Config, caller: Caller) -> LoadRequest:
+    """What to load for a request: its resolved `options` fill in only what the config leaves open."""
+    settings = model.settings
+    gpu_layers = settings.gpu_layers
+    if gpu_layers is None and settings.placement == "auto" and (options.num_gpu or 0) >= 0:
+        gpu_layers = options.num_gpu
+    threads, batch = settings.threads or options.num_thread or None, settings.batch or options.num_batch
+    settings = structs.replace(settings, gpu_layers=gpu_layers, threads=threads, batch=batch)
+    capabilities = model.details.capabilities
+    if "completion" not in capabilities and ("embedding" in capabilities or "rerank" in capabilities):
+        options = settings.options.over(model.options)  # a request's own `num_ctx` limits only its inputs
+    return LoadRequest(model, settings, options.num_ctx or config.server.default_context, caller)
+
+
+def warnings(
+    asked: Request, model: Model, instance: ModelInstance, *, waited_for_load: bool
+) -> Iterator[Warned]:
+    """All that is known to be amiss before a request runs."""
+    yield from instance.load.warnings if waited_for_load else ()
+    yield from asked.warnings
+    yield from instance.warnings()
+    yield from (Warned(problem.code, f"{problem.message} {problem.remedy}") for problem in model.problems)
+    if isinstance(instance, RunnerInstance):
+        yield from _overridden_load_options(asked.options, model, instance)
+    wanted, pinned = asked.keep_alive, model.settings.keep_alive
+    if pinned is not None and wanted is not None and (wanted > pinned or not wanted):
+        shown = ["forever" if math.isinf(each) else f"{each:g} s" for each in (wanted, pinned)]
+        yield _overridden("keep_alive", shown[0], shown[1], key="keep_alive")
+
+
+def _overridden_load_options(asked: Options, model: Model, instance: RunnerInstance) -> Iterator[Warned]:
+    settings, placement, layout = model.settings, instance.placement, instance.plan.plan.layout
+    if asked.num_ctx and asked.num_ctx > placement.context:
+        if settings.context:
+            yield _overridden("num_ctx", asked.num_ctx, placement.context, key="context")
+        elif instance.plan.shape.has_kv_cache:
+            why = "the model was trained on no more"
+            yield Warned("option_overridden", f"num_ctx is {placement.context}, not {asked.num_ctx}: {why}.")
+    layers = min(asked.num_gpu, placement.layers) if asked.num_gpu is not None else -1
+    key = "placement" if settings.placement != "auto" else settings.gpu_layers is not None and "gpu_layers"
+    if 0 <= layers != placement.gpu_layers and (has_gpus(instance.plan.offered) or key == "placement"):
+        yield _overridden("num_gpu", asked.num_gpu, placement.gpu_layers, key=key)
+    if asked.num_thread and asked.num_thread != layout.threads:
+        yield _overridden("num_thread", asked.num_thread, layout.threads, key=settings.threads and "threads")
+    if asked.num_batch and asked.num_batch != layout.batch:
+        got = layout.batch or "the engine's default"
+        yield _overridden("num_batch", asked.num_batch, got, key=settings.batch and "batch")
+
+
+def _overridden(option: str, asked: object, got: object, key: object) -> Warned:
+    """`key` is the config key that won, if one did."""
+    why = f"`{key}` is set in the config" if key else "the model is loaded so, and is not reloaded for it"
+    return Warned("option_overridden", f"{option} is {got}, not the {asked} that was asked for: {why}.")

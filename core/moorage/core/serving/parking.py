@@ -1,0 +1,68 @@
+"""The cached prefixes of unloaded models, which wait in RAM for their next load.
+
+Each model's are in an anonymous file, which its runner writes and reads by its path under /proc. So nothing
+passes through the server, nothing reaches a disk but by swapping, and all of it ends with the server.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class _Parked(NamedTuple):
+    descriptor: int
+    size: int
+    room: int
+
+
+class ParkedPrefixes:
+    def __init__(self) -> None:
+        self._files: dict[str, _Parked] = {}
+        """By model, the oldest first."""
+
+    @property
+    def size(self) -> int:
+        return sum(parked.size for parked in self._files.values())
+
+    @contextmanager
+    def filling(self, model: str, room: int) -> Iterator[str | None]:
+        """The path of a new file. All of them together stay within the most `room` that one was given."""
+        if not room or not hasattr(os, "memfd_create"):
+            yield None
+            return
+        self._drop(model)
+        descriptor = os.memfd_create("moorage-prefixes")
+        try:
+            yield _path(descriptor)
+        finally:
+            self._files[model] = _Parked(descriptor, os.fstat(descriptor).st_size, room)
+            if not self._files[model].size:
+                self._drop(model)
+            self.trim(max((parked.room for parked in self._files.values()), default=0))
+
+    @contextmanager
+    def taking(self, model: str) -> Iterator[str | None]:
+        """The path of a model's file, which then lives only as long as its runner keeps it open."""
+        try:
+            yield _path(self._files[model].descriptor) if model in self._files else None
+        finally:
+            self._drop(model)
+
+    def trim(self, size: int) -> None:
+        while self._files and self.size > size:
+            self._drop(next(iter(self._files)))
+
+    def _drop(self, model: str) -> None:
+        if parked := self._files.pop(model, None):
+            os.close(parked.descriptor)
+
+
+def prefix_folder(home: str, model: str) -> str:
+    return str(Path(home, "cache", "prefixes", hashlib.sha256(model.encode()).hexdigest()[:32]))
+
+
+def _path(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

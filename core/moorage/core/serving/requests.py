@@ -1,0 +1,172 @@
+"""The path of a request: through the plugins that wrap it, to its model, and back. Read it from the top."""
+
+import asyncio
+import inspect
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+
+from msgspec import structs
+
+from moorage.core.errors import BadRequestError, ChildCrashedError, MoorageError, OverloadedError
+from moorage.core.serving import options
+from moorage.core.serving.catalog import Catalog
+from moorage.core.serving.instances import ModelInstance
+from moorage.core.serving.models import ModelManager
+from moorage.core.serving.runtime import Runtime
+from moorage.core.serving.streams import Emit, EventStream, Outcome, emit_all
+from moorage.core.serving.tracker import RequestState, RequestTracker
+from moorage.core.types.events import Event, Piece, Result, Started, Tokens, Warned
+from moorage.core.types.host import Host
+from moorage.core.types.placement import UNMEASURED
+from moorage.core.types.requests import Caller, Request
+
+_WRAP = "moorage_wrap_request"
+_MAX_LEASES = 4
+_RELOADS = {
+    "changed": "its files or its settings had changed",
+    "crashed": "its runner had crashed",
+    "num_ctx": "the context that was asked for did not fit beside its weights",
+    "num_gpu": "another request's num_gpu had kept layers off the GPUs",
+}
+
+
+class Preload(Request, frozen=True, kw_only=True, tag="preload"):
+    """The server's own request, which no plugin wraps."""
+
+
+class RequestHandler:
+    def __init__(self, host: Host, runtime: Runtime, catalog: Catalog, models: ModelManager) -> None:
+        self.tracker = RequestTracker(runtime.observe)
+        self.refusal: MoorageError | None = None
+        """Once set, it is the answer to every new request."""
+        self._host, self._runtime, self._catalog, self._models = host, runtime, catalog, models
+
+    async def handle(self, request: Request, caller: Caller, emit: Emit = lambda _: None) -> Outcome:
+        """Every request starts here, whatever its dialect or its kind."""
+        if self.refusal:
+            raise self.refusal.event().error()
+        async with self.tracker.track(caller, request.kind) as state:
+            limits = self._runtime.config.limits
+            options.check_limits(request := options.drop_old_images(request, limits.images), limits)
+            announced = False
+
+            def deliver(event: Event) -> None:
+                nonlocal announced
+                if isinstance(event, Warned):
+                    if event in state.warnings:
+                        return
+                    self.tracker.warn(state, event)
+                elif isinstance(event, Started):
+                    if announced:  # a plugin has tried again
+                        return
+                    announced = True
+                elif not announced and isinstance(event, Piece):  # a plugin answers by itself
+                    deliver(Started(placement=UNMEASURED, prompt_tokens=0))
+                emit(event)
+
+            if not caller.may_use(request.model):  # a plugin may answer without ever resolving the model
+                await self._catalog.resolve(request.model, caller)
+            outcome = await self._wrap(state, self._wrappers(request), request, deliver)
+            if not isinstance(outcome, Result):
+                deliver(Started(placement=UNMEASURED, prompt_tokens=outcome.usage.prompt_tokens))
+                return outcome
+            for warning in outcome.warnings:
+                deliver(warning)
+            return structs.replace(outcome, warnings=tuple(state.warnings))
+
+    def _wrappers(self, request: Request) -> list[str]:
+        """Whoever authenticates callers also limits them, so no other plugin's `tryfirst` gets ahead."""
+        plugins = self._runtime.plugins
+        guards = {name: name in plugins.built_in for name in plugins.implementers("moorage_authenticate")}
+        wrappers = [] if isinstance(request, Preload) else plugins.implementers(_WRAP)
+        return sorted(wrappers, key=lambda name: (name in guards, guards.get(name)), reverse=True)
+
+    async def _wrap(
+        self, state: RequestState, plugins: Sequence[str], request: Request, emit: Emit
+    ) -> Outcome:
+        """Offer the request to each plugin in turn. One that wraps it reaches the rest by `call_next`."""
+        if not plugins:
+            async with state.turn:
+                return await self._schedule(state, request, emit)
+        plugin, *rest = plugins
+        async with AsyncExitStack() as streams:
+
+            def call_next(request: Request) -> EventStream:
+                stream = EventStream(partial(self._wrap, state, rest, request))
+                streams.push_async_callback(stream.aclose)
+                return stream
+
+            given = {"host": self._host, "request": request, "caller": state.caller, "call_next": call_next}
+            with self._runtime.plugins.blaming(plugin, _WRAP):
+                events = self._runtime.plugins.call(plugin, _WRAP, **given)
+                events = await events if inspect.isawaitable(events) else events
+                if events is not None:
+                    return await emit_all(events, emit)
+        return await self._wrap(state, rest, request, emit)
+
+    async def _schedule(self, state: RequestState, asked: Request, emit: Emit) -> Outcome:
+        """Find the model, wait for a slot on it, and run there; after a reload, if it needs one."""
+        cause, keep_alive = "preload" if isinstance(asked, Preload) else "request", asked.keep_alive
+        for _ in range(_MAX_LEASES):
+            model = await self._catalog.loadable(asked.model, state.caller)
+            state.model, state.running, state.started = model.name, False, False
+            if fault := next((problem for problem in model.problems if problem.severity == "fault"), None):
+                raise BadRequestError(fault.message, fault.remedy)
+            request = options.resolve(asked, model)
+            state.takes_slot = request.takes_slot
+            state.load = options.load_request(model, request.options, self._runtime.config, state.caller)
+            state.load.cause, state.load.keep_alive = cause, keep_alive
+
+            before = self._models.instances.get(model.name)
+            async with self._models.lease(state) as instance:
+                if instance is None:
+                    continue  # the config changed while it waited
+                try:
+                    reason = await self._models.reload_reason(instance, state.load, request.options.num_ctx)
+                    if reason is None:
+                        waited = instance is not before
+                        state.load_seconds = state.seconds if waited else 0
+                        for warning in options.warnings(asked, model, instance, waited_for_load=waited):
+                            emit(warning)
+                        return await self._run(state, instance, request, emit)
+                except ChildCrashedError:
+                    # One that was already loaded may have died just before it was asked: try a new one.
+                    if state.started or instance is not before:
+                        raise
+                    reason = "crashed"
+                emit(Warned("model_reloaded", f"The model was reloaded: {_RELOADS[reason]}."))
+                cause, keep_alive = reason, self._models.replace(instance, reason) or keep_alive
+        raise OverloadedError(f'Model "{asked.model}" keeps changing.', "Try again soon.", retry_after=1)
+
+    async def _run(
+        self, state: RequestState, instance: ModelInstance, request: Request, emit: Emit
+    ) -> Outcome:
+        """Serve the request, and count its tokens as they come: its caller may leave before the end."""
+        state.running, earlier = True, state.usage
+
+        def count(event: Event) -> None:
+            if isinstance(event, Piece):  # until the model gives its own count, a piece is a token
+                state.first_token_seconds = state.first_token_seconds or state.seconds
+                self.tracker.count(state, 0, 1)
+            elif isinstance(event, Started):
+                state.started, event = True, structs.replace(event, placement=instance.placement)
+                self.tracker.count(state, event.prompt_tokens, 0)
+            emit(event)
+
+        only_loads = type(request) in (Request, Preload)
+        try:
+            outcome = Result() if only_loads else await instance.serve(request, state.caller, count)
+        except asyncio.CancelledError:
+            if instance.load.external and state.usage.prompt_tokens == earlier.prompt_tokens:
+                self.tracker.count(state, instance.load.external.estimate_prompt(request), 0)
+            raise
+        usage = structs.replace(outcome.usage, load_seconds=state.load_seconds, total_seconds=state.seconds)
+        if usage.completion_tokens or not isinstance(outcome, Tokens):  # a tokenizer's work is free
+            prompt = earlier.prompt_tokens + usage.prompt_tokens
+            completion = earlier.completion_tokens + usage.completion_tokens
+            self.tracker.count(state, 0, completion - state.usage.completion_tokens)
+            state.usage = structs.replace(usage, prompt_tokens=prompt, completion_tokens=completion)
+        if isinstance(outcome, Result):
+            outcome = structs.replace(outcome, placement=instance.placement)
+        return structs.replace(outcome, usage=usage)
