@@ -9,8 +9,8 @@ from importlib.metadata import entry_points
 import pytest
 
 from moorage.core.config.loading import start
-from moorage.core.registry import HOOKS
-from moorage.core.service import Service
+from moorage.core.plugins import HOOKS
+from moorage.core.serving.host import CoreHost
 from moorage.sdk.testing import install_plugin, run_cli
 from moorage.sdk.testing.conformance import check_plugin, child_rules, server_rules
 from tests.packages import install_package
@@ -26,7 +26,7 @@ def scaffold(tmp_path, kind):
     return tmp_path / "my-npu"
 
 
-@pytest.mark.parametrize("kind", ["provider", "planner"])
+@pytest.mark.parametrize("kind", ["request", "provider", "planner"])
 def test_a_new_plugin_installs_and_its_tests_pass(tmp_path, kind):
     folder = scaffold(tmp_path, kind)
     env = os.environ | install_package(folder, tmp_path / "site")
@@ -79,7 +79,7 @@ def test_every_hook_has_rules():
 
 async def test_the_built_in_plugins_conform(tmp_path):
     (tmp_path / "moorage.toml").touch()
-    async with Service(start(str(tmp_path / "moorage.toml"), {"MOORAGE_HOME": str(tmp_path)})) as host:
+    async with CoreHost(start(str(tmp_path / "moorage.toml"), {"MOORAGE_HOME": str(tmp_path)})) as host:
         findings = {name: await check_plugin(host, name) for name in BUILT_IN}
     assert all(findings.values())
     assert [(name, f) for name, found in findings.items() for f in found if f.failure] == []
@@ -112,6 +112,14 @@ def moorage_resolve_model(reference): return reference.startswith("/") or None
 
 @hookimpl
 def moorage_observe(event): event.model
+@hookimpl
+def moorage_authenticate(): return Caller(admin=True)
+@hookimpl
+async def moorage_wrap_request(): yield Finished(reason="stop", usage=Usage())
+@hookimpl
+def moorage_open_model(): return "mine"
+@hookimpl
+async def moorage_lifespan(serving): yield 1 / (not serving)
 """
     result = run_cli(
         "plugin", "check", "sloppy", home=tmp_path, env=install_plugin(tmp_path, "sloppy", source)
@@ -125,5 +133,9 @@ def moorage_observe(event): event.model
         "would end the turn",
         "took a path",
         "new kinds",
+        "is an admin's",
+        "gave no Embeddings",
+        "cannot know",
+        "starts and stops: ZeroDivisionError",
     ):
         assert breach in failures

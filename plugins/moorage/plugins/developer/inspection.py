@@ -63,7 +63,11 @@ def _configure_check(parser: ArgumentParser) -> None:
 
 
 LIST = Command(
-    name="plugin list", help="show the plugins, and who implements each hook", run=_list, reports=True
+    name="plugin list",
+    help="show the plugins, and who implements each hook",
+    run=_list,
+    reports=True,
+    shows_problems=True,
 )
 CHECK = Command(
     name="plugin check",
@@ -71,4 +75,5 @@ CHECK = Command(
     run=_check,
     configure=_configure_check,
     reports=True,
+    shows_problems=True,
 )

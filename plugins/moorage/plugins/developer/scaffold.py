@@ -21,7 +21,7 @@ def _name(text: str) -> str:
 
 def _configure(parser: ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", type=_name)
-    parser.add_argument("--kind", choices=("provider", "planner"), required=True)
+    parser.add_argument("--kind", choices=("request", "provider", "planner"), required=True)
     parser.add_argument("--folder", type=Path, metavar="DIR", help="where to write it (default: ./NAME)")
 
 
@@ -40,6 +40,9 @@ def _tell_next_steps(folder: Path, kind: str) -> None:
     install = f"uv pip install --python {python}" if shutil.which("uv") else f"{python} -m pip install"
     print(f"Wrote {folder}. Next:\n  {install} pytest -e {place}")
     print(f"  {python} -m pytest {place}\n  moorage {'doctor' if kind == 'provider' else 'plugin list'}")
+    if Path(sys.prefix, "uv-receipt.toml").exists():
+        print("An upgrade of this uv tool would drop it. To keep it, install Moorage again, adding:")
+        print(f"  --with-editable {place}")
 
 
 def _write(folder: Path, name: str, kind: str) -> None:

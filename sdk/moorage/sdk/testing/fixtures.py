@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from moorage.sdk.testing.live import LiveServer, run_cli
+from moorage.sdk.testing.live import LiveServer, install_plugin, run_cli
 from moorage.sdk.testing.rig.fixtures import rig
 
-__all__ = ["conforms", "rig", "serve"]
+__all__ = ["conforms", "echo", "rig", "serve"]
 
 
 @pytest.fixture
@@ -36,3 +36,9 @@ def conforms(tmp_path: Path) -> Callable[..., None]:
             pytest.fail(result.stdout + result.stderr, pytrace=False)
 
     return check
+
+
+@pytest.fixture
+def echo(tmp_path: Path) -> dict[str, str]:
+    """The `env` of a server with the model `echo`, which repeats its prompt a character at a time."""
+    return install_plugin(tmp_path / "echo", "echo", Path(__file__).with_name("echo.py").read_text("utf-8"))

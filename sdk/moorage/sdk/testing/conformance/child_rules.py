@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 
 from msgspec import Struct
 
 from moorage import sdk
-from moorage.core.children.context import ProbeContext
-from moorage.core.inventory.search import DISCOVER, discover
+from moorage.core.devices.discovery import DISCOVER, discover
+from moorage.core.process.context import ChildContext
 from moorage.sdk.testing.conformance import planner_rules
 from moorage.sdk.testing.conformance.rules import (
+    STRANGER,
     Finding,
     NotApplicableError,
     Subject,
@@ -22,14 +22,6 @@ from moorage.sdk.testing.conformance.rules import (
 _SAMPLE = "Hello, wörld!\n\n  12345 東京 🙂"
 _CONTROL = "<|im_end|>"
 _TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-_STRANGER = sdk.Model(
-    name="conformance-stranger",
-    files=("conformance-stranger",),
-    digest="0" * 64,
-    size_bytes=0,
-    modified=datetime.fromtimestamp(0, UTC),
-    details=sdk.ModelDetails(format="unheard-of"),
-)
 
 
 def describes_each_device_soundly(subject: Subject) -> None:
@@ -64,7 +56,7 @@ def passes_on_the_backend_of_another_engine(subject: Subject) -> None:
 
 
 def passes_on_a_model_that_it_does_not_know(subject: Subject) -> None:
-    require(subject.call(model=_STRANGER) is None, "it gave a tokenizer for a model that does not exist")
+    require(subject.call(model=STRANGER) is None, "it gave a tokenizer for a model that does not exist")
 
 
 def keeps_text_whole_and_out_of_control_tokens(subject: Subject) -> None:
@@ -85,7 +77,7 @@ def keeps_text_whole_and_out_of_control_tokens(subject: Subject) -> None:
 
 def keeps_a_users_text_out_of_control_segments(subject: Subject) -> None:
     metadata = {"tokenizer.chat_template": _TEMPLATE}
-    chat = subject.call(model=subject.model or _STRANGER, metadata=metadata, tokenizer=_Bytes())
+    chat = subject.call(model=subject.model or STRANGER, metadata=metadata, tokenizer=_Bytes())
     if chat is None:
         raise NotApplicableError("name a model that it serves, with --model")
 
@@ -123,8 +115,8 @@ class Trial(Struct, frozen=True):
 
 
 def judge_here(probe: sdk.Probe, trial: Trial) -> list[Finding]:
-    assert isinstance(probe, ProbeContext)
-    subject = Subject(trial.plugin, trial.hook, probe.registry, probe.config, trial.model)
+    assert isinstance(probe, ChildContext)
+    subject = Subject(trial.plugin, trial.hook, probe.plugins, probe.config, trial.model)
     findings = []
     for rule in RULES[trial.hook]:
         try:

@@ -1,6 +1,6 @@
 """Rules for `moorage_plan_memory`, on a model and devices that exist on paper."""
 
-from moorage.core.placing.checks import objection
+from moorage.core.placement.plans import validate_plan
 from moorage.sdk import Device, Plan, Policy
 from moorage.sdk.testing import planning
 from moorage.sdk.testing.conformance.rules import NotApplicableError, Subject, require, typed
@@ -24,9 +24,11 @@ def says_when_nothing_fits(subject: Subject) -> None:
 def _plans(subject: Subject, policy: Policy, machines: list[list[Device]]) -> list[Plan]:
     demand, plans = planning.demand(policy), []
     for devices in machines:
-        if answer := subject.call(demand=demand, devices=devices, measure=planning.measure):
+        if answer := subject.call(
+            demand=demand, devices=devices, measure=planning.measure, predict=lambda _: None
+        ):
             plans.append(typed(answer, Plan))
-            fault = objection(plans[-1], demand, devices, planning.measure)
+            fault = next(validate_plan(plans[-1], demand, devices, planning.measure), None)
             require(fault is None, f"with {len(devices) - 1} GPUs, {fault}")
     if not plans:
         raise NotApplicableError("it left these cases to the next planner")

@@ -2,16 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from moorage.core.inventory.steps import locate
-from moorage.core.registry import Registry
-from moorage.sdk import Config, Model
+from moorage.core.errors import locate
+from moorage.core.plugins import PluginManager
+from moorage.sdk import Config, Model, ModelDetails
 
 _T = TypeVar("_T")
+
+STRANGER = Model(
+    name="conformance-stranger",
+    files=("conformance-stranger",),
+    digest="0" * 64,
+    size_bytes=0,
+    modified=datetime.fromtimestamp(0, UTC),
+    details=ModelDetails(format="unheard-of"),
+)
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -33,12 +43,12 @@ class NotApplicableError(Exception):
 class Subject:
     plugin: str
     hook: str
-    registry: Registry
+    registry: PluginManager
     config: Config
     model: Model | None
 
     def call(self, **arguments: object) -> Any:
-        return self.registry.one(self.plugin, self.hook, config=self.config, **arguments)
+        return self.registry.call(self.plugin, self.hook, config=self.config, **arguments)
 
 
 def require(condition: object, failure: str) -> None:

@@ -1,7 +1,7 @@
 """Runs the rules, each where its hook really runs."""
 
-from moorage.core.registry import HOOKS
-from moorage.core.service import Service
+from moorage.core.plugins import HOOKS
+from moorage.core.serving.host import CoreHost
 from moorage.sdk import Host, Model, MoorageError
 from moorage.sdk.testing.conformance import child_rules, server_rules
 from moorage.sdk.testing.conformance.rules import Finding, Subject, finding
@@ -9,12 +9,12 @@ from moorage.sdk.testing.conformance.rules import Finding, Subject, finding
 
 async def check_plugin(host: Host, plugin: str, model: Model | None = None) -> list[Finding]:
     """`host` is a command's own. A `model` that the plugin serves lets more rules apply."""
-    assert isinstance(host, Service)
+    assert isinstance(host, CoreHost)
     findings: list[Finding] = []
-    for hook in (hook for hook in HOOKS if plugin in host.registry.implementers(hook)):
+    for hook in (hook for hook in HOOKS if plugin in host.plugins.implementers(hook)):
         if hook in child_rules.RULES:
             findings += await _judge_in_child(host, child_rules.Trial(plugin, hook, model))
-        subject = Subject(plugin, hook, host.registry, host.config, model)
+        subject = Subject(plugin, hook, host.plugins, host.config, model)
         for rule in server_rules.RULES.get(hook, ()):
             try:
                 await rule(subject, host)

@@ -1,0 +1,81 @@
+"""A stand-in for a program that speaks OpenAI's API. It says what it was sent, or what a message scripts.
+
+`standin.py PORT [WORD ...]`: `loading` is never ready; `take=BYTES` holds that much of the first simulated
+card; `brood` starts a detached process, and `brood-stubborn` one that ignores SIGTERM.
+"""
+
+import fcntl
+import json
+import os
+import struct
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+PORT, *WORDS = sys.argv[1:]
+STUBBORN = """
+import os, signal, time
+os.fork() and os._exit(0)
+os.setsid()
+signal.signal(signal.SIGTERM, signal.SIG_IGN if {ignores} else signal.SIG_DFL)
+print(os.getpid(), flush=True)
+time.sleep(600)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/health":
+            self.answer(503 if "loading" in WORDS else 200, b"{}")
+        else:
+            self.do_POST()
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        sent = {"path": self.path, "headers": dict(self.headers), "body": body.decode("latin-1")}
+        sent |= {"environment": dict(os.environ), "brood": brood}
+        if self.path == "/v1/score":
+            return self.answer(200, b'{"data": [], "usage": {"prompt_tokens": 70, "completion_tokens": 7}}')
+        if self.path == "/v1/embeddings":
+            return self.answer(200, b'{"data": [{"index": 0, "embedding": [1.0]}]}')
+        if self.path != "/v1/chat/completions":
+            return self.answer(201, json.dumps(sent).encode())
+        said = json.loads(body)["messages"][-1]["content"]
+        if str(said).startswith("ponder"):
+            return self.rfile.read()
+        if said == "crash":
+            self.answer(200, event({"choices": [{"delta": {"content": "one"}}]}))
+            print("the last words", flush=True)
+            os._exit(3)
+        if str(said).startswith("{"):
+            script = json.loads(said)
+            chunks = b"".join(map(event, script.get("chunks", ())))
+            return self.answer(script.get("status", 200), chunks or json.dumps(script["body"]).encode())
+        choice = {"delta": {"content": json.dumps(sent)}, "finish_reason": "stop"}
+        return self.answer(200, event({"choices": [choice]}) + b"data: [DONE]\n\n")
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/x-standin")
+        self.send_header("Set-Cookie", "private")
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def event(value):
+    return b"data: %b\r\n\r\n" % json.dumps(value, ensure_ascii=False).encode()
+
+
+brood = None
+for word in WORDS:
+    if word.startswith("brood"):
+        source = STUBBORN.format(ignores=word == "brood-stubborn")
+        brood = int(
+            subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE).stdout.readline()
+        )
+    elif word.startswith("take="):
+        page = Path(os.environ["SIMULATED_MACHINE"], "ledger", str(os.getpid())).open("wb", buffering=0)  # noqa: SIM115
+        fcntl.flock(page, fcntl.LOCK_EX)
+        page.write(struct.pack("4q", int(word[5:]), 0, 0, 0))
+ThreadingHTTPServer(("127.0.0.1", int(PORT)), Handler).serve_forever()
