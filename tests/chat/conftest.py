@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from tests.chat.stand_ins import TEMPLATES
 from tests.chat.support import Subject
 
 
@@ -16,4 +17,4 @@ def templates(engine_source):
 @pytest.fixture(scope="session")
 def family(templates):
     """Gives the chat format of a model that has the named template."""
-    return cache(lambda name: Subject(templates[name]))
+    return cache(lambda name: Subject(TEMPLATES.get(name) or templates[name]))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, partial
@@ -116,7 +117,8 @@ class Subject:
 
     def parsers(self, *messages, **settings):
         """Makes any number of parsers for one request, without rendering it for each."""
-        return partial(Parser, self.render(*messages, **settings).parser.read)
+        parser = self.render(*messages, **settings).parser
+        return partial(Parser, parser.read, streams_calls=parser.streams_calls)
 
     def matcher(self, rendered):
         matcher = LLMatcher(self.tokenizer.for_grammars(), rendered.grammar, log_level=0)
@@ -165,6 +167,7 @@ class Reply:
     text: str = ""
     thinking: str = ""
     calls: list = field(default_factory=list)
+    """Each is a name and its arguments, which are text if they are not whole."""
     warnings: list = field(default_factory=list)
 
 
@@ -180,12 +183,15 @@ def parse(parser, *chunks):
             case ToolCallStarted():
                 assert event.index == len(ids) and event.id not in ids
                 ids.append(event.id)
-                name = event.name
+                reply.calls.append((event.name, ""))
             case ToolArguments():
                 assert event.index == len(ids) - 1
-                reply.calls.append((name, json.loads(event.text)))
+                reply.calls[-1] = reply.calls[-1][0], reply.calls[-1][1] + event.text
             case Warned(code):
                 reply.warnings.append(code)
+    for at, (name, arguments) in enumerate(reply.calls):
+        with suppress(ValueError):
+            reply.calls[at] = name, json.loads(arguments)
     return reply
 
 

@@ -1,6 +1,5 @@
 """Whatever a client sends, a template says or a model writes."""
 
-import contextlib
 import json
 import random
 from functools import partial
@@ -11,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.plugins.chat.controls import Controls
+from moorage.plugins.chat.grammars.enforcing import enforceable
 from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.grammars.schemas import arguments_schema, enforceable
+from moorage.plugins.chat.grammars.schemas import arguments_schema
 from moorage.plugins.chat.replies.convention import Expectation, TagConvention
 from moorage.plugins.chat.replies.families import CALL_SYNTAXES, THINKING_TAGS
 from moorage.plugins.chat.replies.harmony import Harmony
@@ -20,7 +20,7 @@ from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.templates.base import Call, Conversation, TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
 from moorage.plugins.chat.templates.jinja import JinjaTemplate
-from moorage.sdk import BadRequestError, JsonFormat, Rendered, Tool
+from moorage.sdk import JsonFormat, Rendered, Tool
 from tests.chat.support import END, Reply, Subject, controls_of, flat, parse, system, user
 
 CONVENTIONS = {syntax.family: TagConvention(THINKING_TAGS[-1], syntax) for syntax in CALL_SYNTAXES}
@@ -36,6 +36,8 @@ SCHEMA = {
         "count": {"type": "integer", "minimum": 0, "maximum": 5},
         "maybe": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
         "point": {"$ref": "#/$defs/Point"},
+        "short": {"type": "string", "minLength": 1, "maxLength": 4},
+        "flags": {"type": "array", "items": {"type": ["boolean", "null"]}},
     },
     "required": ["unit", "code"],
     "$defs": {"Point": {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}},
@@ -67,7 +69,9 @@ def test_no_reply_breaks_a_parser_or_reads_differently_when_split(data):
     reply = data.draw(made_of(*convention.literals, *convention.literals, *pieces))
     phase = data.draw(st.sampled_from(["start", "thinking", "thought", "answering"]))
     read = partial(convention.read, Expectation(phase=phase, tools={"f": SCHEMA}))
-    assert parse(Parser(read), *reply) == parse(Parser(read), reply)
+    for streams in (False, True):
+        split, whole = (parse(Parser(read, streams_calls=streams), *chunks) for chunks in (reply, [reply]))
+        assert split == whole
 
 
 @given(st.sampled_from(sorted(CONVENTIONS.keys() - {"gpt-oss"})), st.text())
@@ -91,6 +95,7 @@ def wander(matcher, chance, closers):
     """A reply of tokens drawn from what the grammar allows, which now and then tries a closing tag."""
     tokens = []
     while not matcher.is_stopped():
+        assert len(tokens) < 5000, bytes(token for token in tokens[-300:] if token < END)
         closer = chance.choice(closers)
         if chance.random() < 0.3 and matcher.validate_tokens(closer) == len(closer):
             drawn = closer
@@ -105,16 +110,23 @@ def wander(matcher, chance, closers):
 @pytest.mark.parametrize("name", CONVENTIONS)
 def test_whatever_the_grammar_allows_parses_as_valid_calls(name):
     convention, schemas = CONVENTIONS[name], {"f": SCHEMA, "f.g": EITHER, "none": {}}
-    tools = {tool: enforceable(arguments_schema(schema), tool) for tool, schema in schemas.items()}
-    expected = Expectation(tools=tools, must_call=True, most_calls=2, enforced=True)
+    tools = {tool: enforceable(arguments_schema(schema)).schema for tool, schema in schemas.items()}
+    expected = Expectation(tools=tools, must_call=True, most_calls=2)
     lark = Lark(Controls(SUBJECT.tokenizer.vocabulary.controls))
     matcher = SUBJECT.matcher(Rendered(segments=(), grammar=lark.finish(convention.grammar(expected, lark))))
-    closers = ['"', "}", "<|end|>", *(text.strip() for text in convention.literals if text.startswith("</"))]
+    closers = [
+        '"',
+        "'",
+        "}",
+        "<|end|>",
+        "<escape>",
+        *(text.strip() for text in convention.literals if text.startswith("</")),
+    ]
     for seed in range(12):
         written = wander(
             matcher.deep_copy(), random.Random(seed), list(map(SUBJECT.tokenizer.spell, closers))
         )
-        reply = parse(Parser(partial(convention.read, expected)), written)
+        reply = parse(Parser(partial(convention.read, expected), streams_calls=True), *written)
         assert reply.calls and (reply.text, reply.warnings) == ("", []), written
         for tool, arguments in reply.calls:
             assert jsonschema.Draft202012Validator(schemas[tool]).is_valid(arguments), written
@@ -151,14 +163,13 @@ TAGGED = Subject(
 
 
 @given(st.dictionaries(keywords, schemas, max_size=3))
-def test_any_schema_is_enforced_or_refused(schema):
+def test_any_schema_is_enforced_as_far_as_it_can_be(schema):
     wrapped = {"properties": {"a": schema}}
     call = "<tool_call><function=f><parameter=a>7</parameter></function>"
     assert parse(TAGGED.render(tools=(Tool(name="f", parameters=wrapped),)).parser, call).calls
     for parameters in (schema, wrapped):
         TAGGED.matcher(TAGGED.render(tools=(Tool(name="f", parameters=parameters),), tool_choice="required"))
-    with contextlib.suppress(BadRequestError):
-        CHATML.matcher(CHATML.render(reply_format=JsonFormat(schema)))
+    CHATML.matcher(CHATML.render(reply_format=JsonFormat(schema)))
 
 
 WORDS = """if else end range with break . $ $x := = , | ( ) .Messages .Role .Response 1 "a" nil - eq len index

@@ -5,6 +5,7 @@ import pytest
 
 from moorage.plugins.chat.templates.base import Conversation, TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
+from moorage.sdk import Message
 from tests.chat.support import (
     TIME,
     WEATHER,
@@ -64,6 +65,14 @@ def run(source, turns=TURNS):
         ('{{ or "" "b" }}{{ and 1 0 }}{{ and false (index .Messages 9) }}{{ not nil }}', "b0falsetrue"),
         ('{{ lt 1 2 }} {{ ge 1 2 }} {{ ne "a" "b" }}', "true false true"),
         ('{{ printf "%s=%d %q%%" "a" 1 "b" }}|{{ print 1 2 "x" 3 }}', 'a=1 "b"%|1 2x3'),
+        (
+            '{{ len (printf "a%*s" 2 "") }}{{ printf "|%-*s|%5.2s|%03d|%+d" 3 "a" "xyz" 7 7 }}',
+            "3|a  |   xy|007|+7",
+        ),
+        ('{{ printf "%x %#o %b %c %U %X %t" 255 8 5 233 233 "hi" true }}', "ff 010 101 é U+00E9 6869 true"),
+        ('{{ printf "%.2f %v %e %g %T" 1.5 2.0 1500.0 0.00001 1 }}', "1.50 2 1.500000e+03 1e-05 int"),
+        ('{{ printf "%[2]s %[1]s" "a" "b" }}', "b a"),
+        ('{{ printf "%d %s" "a" }}{{ printf "" 1 }}', "%!d(string=a) %!s(MISSING)%!(EXTRA int=1)"),
         ("{{ json .System }} {{ .Missing }}", '"S" <no value>'),
     ],
 )
@@ -88,6 +97,8 @@ def test_the_language(source, expected):
         ("{{ index .Messages 9 }}", "out of range"),
         ("{{ range 999999999999 }}{{ end }}", "work limit"),
         ('{{ $s := "ab" }}{{ range 99 }}{{ $s = print $s $s }}{{ end }}', "work limit"),
+        ('{{ printf "%*s" 99999999999 "" }}', "too large"),
+        ('{{ range 999 }}{{ $s := printf "%999999s" "" }}{{ end }}', "work limit"),
         ("{{ " + "(" * 500 + " }}", "nested too deep"),
     ],
 )
@@ -123,6 +134,11 @@ def test_a_tools_properties_can_be_walked():
     )
 
 
+def test_an_effort_alone_asks_for_thinking():
+    template = GoTemplate("{{ if .Messages }}{{ .IsThinkSet }} {{ .Think }} {{ .ThinkLevel }}{{ end }}")
+    assert template.render(Conversation(turns=TURNS, effort="low")) == "true true low"
+
+
 def test_tools_and_thinking_are_learnt_from_a_go_template_too():
     subject = Subject(None, stored=WITH_TOOLS)
     history = system("Rules"), user("<|stop|>?"), calling(("get_time", {"zone": "[x]"})), result("noon")
@@ -137,6 +153,25 @@ def test_tools_and_thinking_are_learnt_from_a_go_template_too():
     assert parse(subject.render(tools=(TIME,)).parser, reply) == Reply(
         thinking="Hm.", calls=[("get_time", {})]
     )
+
+
+@pytest.mark.parametrize("stored", ["{{ if .System }}", "{{ range .Messages }}{{ .Nothing }}{{ end }}"])
+def test_a_stored_template_that_fails_yields_to_the_files_own(stored):
+    rendered = Subject(stored=stored).render()
+    assert flat(rendered) == Subject().prompt()
+    assert [warning.code for warning in rendered.warnings] == ["stored_template_failed"]
+
+
+def test_another_role_reaches_a_template_that_reads_it_and_is_otherwise_folded_in():
+    messages = Message(role="user", custom_role="control", content=("thinking",)), user("Hi")
+    only_users = '{{ range .Messages }}{{ if eq .Role "user" }}[{{ .Content }}]{{ end }}{{ end }}'
+    reading = only_users.replace("{{ end }}", '{{ else if eq .Role "control" }}Think.{{ end }}', 1)
+
+    assert Subject(None, stored=reading).prompt(*messages) == "Think.[Hi]"
+    assert Subject().prompt(*messages).startswith("<|im_start|>control\nthinking<|im_end|>")
+    folded = Subject(None, stored=only_users).render(*messages)
+    assert flat(folded) == "[control: thinking\n\nHi]"
+    assert [warning.code for warning in folded.warnings] == ["role_not_supported"]
 
 
 def test_ollamas_own_templates_give_its_expected_outputs():

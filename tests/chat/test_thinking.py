@@ -1,6 +1,6 @@
 import pytest
 
-from moorage.sdk import BadRequestError, JsonFormat
+from moorage.sdk import BadRequestError, JsonFormat, ThinkingBudget
 from tests.chat.support import TIME, Reply, Subject, assistant, every_split, flat, parse, user
 
 HARMONY = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}"
@@ -123,11 +123,36 @@ def test_a_format_cannot_bind_a_reply_that_is_begun():
         Subject().render(user("JSON, please"), assistant("{"), reply_format=JsonFormat())
 
 
-def test_a_budget_reaches_a_template_that_takes_it_and_else_warns_where_the_model_thinks(family):
-    def render(subject, think=None):
-        return subject.render(think=think, template_arguments={"thinking_budget": 2048})
-
-    seed, qwen = render(family("ByteDance-Seed-OSS")), family("Qwen-Qwen3-0.6B")
+@pytest.mark.parametrize(
+    "settings", [{"thinking_budget": 2048}, {"template_arguments": {"thinking_budget": 2048}}]
+)
+def test_a_budget_is_enforced_and_reaches_a_template_that_takes_it(family, settings):
+    seed, opened = (family(name).render(**settings) for name in ("ByteDance-Seed-OSS", "Qwen3.5-4B"))
     assert "2048" in flat(seed)
-    assert [warning.code for warning in render(qwen).warnings] == ["thinking_budget_unsupported"]
-    assert seed.warnings == render(qwen, think=False).warnings == render(Subject()).warnings == ()
+    assert seed.thinking_budget == ThinkingBudget(
+        tokens=2048, opening="<seed:think>", closing="</seed:think>"
+    )
+    assert opened.thinking_budget == ThinkingBudget(tokens=2048, opening="", closing="</think>")
+    assert seed.warnings == opened.warnings == ()
+    assert family("Qwen3.5-4B").render(think=False, **settings).thinking_budget is None
+
+
+def test_gpt_oss_cannot_open_its_thinking_again_once_its_budget_is_spent(family):
+    subject = family("openai-gpt-oss-120b")
+    rendered = subject.render(thinking_budget=5)
+    assert subject.allows(rendered, HARMONY.format("Hm", "Hi"))
+    assert not subject.allows(rendered, HARMONY.format("Hm", "Hi").replace("final", "analysis"))
+
+
+@pytest.mark.parametrize("think", [None, False, True])
+def test_tags_in_the_vocabulary_give_a_formatted_answer_no_way_into_thinking(think):
+    subject = Subject(added=("<think>", "</think>"))
+    rendered = subject.render(think=think, reply_format=JsonFormat())
+    assert not subject.allows(rendered, "<think>Hm</think>{}")
+    assert [warning.code for warning in rendered.warnings] == ["thinking_unsupported"] * bool(think)
+
+
+def test_nor_does_a_switch_that_is_off_by_default(family):
+    subject, reply = family("ibm-granite-granite-3.3-2B-Instruct"), "<think>Hm</think>{}"
+    assert not subject.allows(subject.render(reply_format=JsonFormat()), reply)
+    assert subject.allows(subject.render(think=True, reply_format=JsonFormat()), reply)

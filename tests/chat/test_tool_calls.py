@@ -1,10 +1,12 @@
 """Tool calls of each family, as its real template writes them."""
 
 import re
+from functools import partial
 
 import pytest
 
 from moorage.plugins.chat.replies.families import CALL_SYNTAXES
+from moorage.plugins.chat.replies.parser import Parser
 from moorage.sdk import BadRequestError, JsonFormat, Tool
 from tests.chat.support import TIME, WEATHER, Reply, Subject, calling, every_split, flat, parse, result, user
 
@@ -44,6 +46,14 @@ FAMILIES = [
     ("meetkai-functionary-medium-v3.1", "Functionary", "<function="),
     ("ibm-granite-granite-3.3-2B-Instruct", "Granite 3", "<|tool_call|>"),
     ("LFM2.5-8B-A1B", "LFM", "<|tool_call_start|>"),
+    ("Kimi-K2-Thinking", "Kimi K2", "<|tool_calls_section_begin|>"),
+    ("by-id", "Kimi K2", "<|tool_calls_section_begin|>"),
+    ("phi-4-mini", "Phi-4-mini", "<|tool_call|>"),
+    ("nemotron-mini", "Nemotron Mini", "<toolcall>"),
+    ("firefunction", "FireFunction", "functools["),
+    ("llama-4", "Llama 3", '{"name"'),
+    ("olmo-3", "Olmo 3", "<function_calls>"),
+    ("functiongemma", "FunctionGemma", "<start_function_call>"),
 ]
 ONE_AT_A_TIME = {"Llama 3", "gpt-oss", "GigaChat"}
 END_OF_TURN = re.compile(
@@ -68,7 +78,7 @@ def as_written(subject, start, calls):
     return written[: END_OF_TURN.search(written).start()]
 
 
-def test_every_family_is_tested_on_a_real_template():
+def test_every_family_is_tested_on_a_template():
     assert {name for _, name, _ in FAMILIES} == {syntax.family for syntax in CALL_SYNTAXES} | {"gpt-oss"}
 
 
@@ -91,32 +101,93 @@ def test_the_parser_is_shown_the_control_tokens_of_a_call(family, template, name
     assert used <= subject.render(tools=TOOLS).markers
 
 
-# These write ids, indentation or a notation that the grammar does not ask of the model.
-OWN_FORM = {"Mistral Nemo", "Command R7B", "Command R", "Gemma 4", "LFM", "Apriel"}
-
-
-@pytest.mark.parametrize(("template", "name", "start"), [row for row in FAMILIES if row[1] not in OWN_FORM])
-def test_a_required_call_is_written_as_the_model_was_trained_to(family, template, name, start):
+@pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_grammar_takes_the_familys_own_calls_in_any_order_and_no_wrong_one(
+    family, template, name, start, choice
+):
     subject = family(template)
-    calls = [
-        ("get_weather", {"city": "Oslo", "days": 3}),
-        ("get_weather", {"city": "a < b\n"}),
-    ]
+    calls = [("get_weather", {"days": 3, "tags": ["a"], "metric": True, "city": "a < b\n"}), *CALLS]
     reply = as_written(subject, start, calls[:1] if name in ONE_AT_A_TIME else calls)
-    rendered = subject.render(tools=TOOLS, tool_choice="required", think=False)
+    rendered = subject.render(tools=TOOLS, tool_choice=choice, think=False)
 
     assert subject.allows(rendered, reply), reply
-    assert not subject.allows(rendered, reply.replace("3", "30", 1))
-    assert not subject.allows(rendered, "Hello")
+    assert not subject.allows(rendered, re.sub(r"(days\D*)3", r"\g<1>30", reply, count=1))
+    assert not subject.allows(rendered, reply.replace("city", "town", 1))
+
+
+@pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
+def test_text_is_free_while_tools_are_on_offer(family, template, name, start):
+    subject = family(template)
+    opening = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    for text in ('{"name": "Ada", "parameters": 1}', "Action: run.\n<b> <s>é", ""):
+        assert subject.allows(subject.render(tools=TOOLS, think=False), opening + text)
+    assert not subject.allows(
+        subject.render(tools=TOOLS, tool_choice="required", think=False), opening + "Hi"
+    )
+
+
+@pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
+def test_a_long_string_is_passed_on_while_it_is_written(family, template, name, start):
+    subject = family(template)
+    reply = as_written(subject, start, [("get_weather", {"city": "early\nlate"})])
+    parser = subject.render(tools=TOOLS, think=False).parser
+    started, *pieces = parser.feed(reply[: reply.index("late")])
+    assert started.name == "get_weather"
+    assert '"early' in "".join(piece.text for piece in pieces)
+
+
+@pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
+def test_a_required_call_that_is_cut_anywhere_leaves_no_text(family, template, name, start):
+    subject = family(template)
+    calls = CALLS[:1] if name in ONE_AT_A_TIME else CALLS[:2]
+    reply = as_written(subject, start, calls)
+    fresh = subject.parsers(tools=TOOLS, tool_choice="required", think=False)
+    tokens = subject.tokenizer.spell(reply)
+    for count in range(1, len(tokens)):
+        written = b"".join(subject.tokenizer.pieces[token] for token in tokens[:count]).decode(
+            errors="ignore"
+        )
+        cut = parse(fresh(), written)
+        assert (cut.text, set(cut.warnings) - {"tool_call_incomplete"}) == ("", set()), written
+        assert all(call in calls or cut.warnings for call in cut.calls), written
+
+
+@pytest.mark.parametrize(
+    "template", ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"]
+)
+@pytest.mark.parametrize(
+    ("days", "beside"),
+    [
+        ({"allOf": [{"$ref": "#/definitions/N"}]}, {"definitions": {"N": {"type": "integer"}}}),
+        ({"$ref": "#/properties/hours"}, {}),
+        ({"type": "integer"}, {"additionalProperties": True}),
+        ({"type": "integer"}, {"dependentRequired": {"days": ["city"]}}),
+    ],
+)
+def test_what_generators_write_costs_neither_the_order_nor_the_notation(family, template, days, beside):
+    properties = {
+        "days": days,
+        "hours": {"type": "integer"},
+        "tags": {"type": "array", "items": {"type": "string", "format": "path"}, "maxItems": 3},
+        "city": {"anyOf": [{"type": "string", "maxLength": 20}, {"type": "null"}]},
+    }
+    tool = Tool(name="get_weather", parameters={"properties": properties, "required": ["city"], **beside})
+    subject, start = family(template), next(start for name, _, start in FAMILIES if name == template)
+    calls = [("get_weather", {"city": "Oslo", "tags": ["/a"], "days": 3})]
+    reply, rendered = as_written(subject, start, calls), subject.render(tools=(tool,), think=False)
+    assert subject.allows(rendered, reply), reply
+    assert not subject.allows(rendered, reply.replace("3", "x"))
+    assert parse(rendered.parser, reply).calls == calls
 
 
 def hermes(name, arguments="{}"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def read(subject, reply, **settings):
-    """Parse the reply, and check that no split of it makes a difference."""
-    fresh = subject.parsers(**{"tools": TOOLS, **settings})
+def read(subject, reply):
+    """Parse a reply that no grammar has held, and check that no split of it makes a difference."""
+    fresh = partial(Parser, subject.render(tools=TOOLS).fallback.parser.read)
     whole, *split = (parse(fresh(), *chunks) for chunks in every_split(reply))
     assert all(one == whole for one in split)
     return whole
@@ -249,6 +320,34 @@ class TestToolChoice:
         assert self.subject.allows(rendered, "It is <b>noon</b>.")
         assert not self.subject.allows(rendered, "Again: " + hermes("get_time"))
 
+    def test_text_and_calls_may_alternate_and_thinking_may_mention_one(self, family):
+        subject = family("Qwen-Qwen3-0.6B")
+        reply = f"<think>Use <tool_call>?</think>First. {hermes('get_time')} Then. {hermes('get_time')} Done."
+        assert subject.allows(subject.render(tools=TOOLS), reply)
+
+    def test_only_a_grammar_that_nothing_was_promised_of_has_a_fallback(self):
+        fallback = self.subject.render(tools=TOOLS).fallback
+        assert (fallback.grammar, [one.code for one in fallback.warnings]) == (
+            None,
+            ["tool_schema_not_enforced"],
+        )
+        assert self.subject.render(tools=TOOLS, tool_choice="required").fallback is None
+
+    def test_bare_line_breaks_in_a_string_are_kept(self):
+        rendered, reply = self.subject.render(tools=TOOLS), hermes("get_weather", '{"city": "a\n\tb\\/"}')
+        assert self.subject.allows(rendered, reply)
+        assert parse(rendered.parser, reply) == Reply(calls=[("get_weather", {"city": "a\n\tb/"})])
+
+    def test_a_tool_that_takes_any_object_is_given_it(self):
+        rendered = self.subject.render(tools=(Tool(name="f", parameters={"type": "object"}),))
+        assert self.subject.allows(rendered, hermes("f", '{"any": [1]}'))
+
+    def test_with_no_tag_for_calls_a_format_and_tools_still_go_together(self, family):
+        subject = family("meta-llama-Llama-3.1-8B-Instruct")
+        rendered = subject.render(tools=TOOLS, reply_format=JsonFormat(WEATHER.parameters))
+        assert subject.allows(rendered, '{"name": "get_time", "parameters": {}}')
+        assert subject.allows(rendered, '{"city": "Oslo"}')
+
     def test_strict_leaves_the_model_free_to_answer(self):
         strict = Tool(name="get_weather", parameters=WEATHER.parameters, strict=True)
         rendered = self.subject.render(tools=(strict,))
@@ -276,6 +375,7 @@ class TestToolChoice:
         rendered = self.subject.render(tools=(Tool(name="f", parameters=schema),), tool_choice="required")
         assert [warning.code for warning in rendered.warnings] == ["tool_schema_not_enforced"]
         assert self.subject.allows(rendered, hermes("f", '{"ids": [1, 1]}'))
+        assert not self.subject.allows(rendered, hermes("f", '{"ids": 1}'))
 
     @pytest.mark.parametrize(
         ("settings", "message"),

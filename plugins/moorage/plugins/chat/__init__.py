@@ -18,3 +18,10 @@ def moorage_load_chat_format(model: Model, metadata: Mapping[str, str], tokenize
     from moorage.plugins.chat.format import ModelFormat
 
     return ModelFormat(model, metadata, tokenizer.vocabulary)
+
+
+@hookimpl
+def moorage_check_template(template: str) -> None:
+    from moorage.plugins.chat.templates import compile_template
+
+    compile_template(template)

@@ -30,4 +30,22 @@ def infill(completion: Completion, vocabulary: Vocabulary) -> tuple[Segment, ...
         )
     prefix, suffix, middle = map(Control, vocabulary.infill)
     kind = Control if completion.raw else Plain
-    return prefix, *continuation(completion), suffix, kind(completion.suffix or ""), middle
+    gap = prefix, *continuation(completion), suffix, kind(completion.suffix or ""), middle
+    return *other_files(completion, vocabulary), *gap
+
+
+def other_files(completion: Completion, vocabulary: Vocabulary) -> tuple[Segment, ...]:
+    """As a repository whose last file has the gap, where the model has markers for that.
+
+    The names that stand in for the repository's and that file's are llama-server's, so that answers agree.
+    """
+    if not completion.files:
+        return ()
+    if not vocabulary.file_separator:
+        return tuple(Plain(f"\n\n--- snippet ---\n\n{text}") for _, text in completion.files)
+    segments: list[Segment] = []
+    if vocabulary.repository:
+        segments += Control(vocabulary.repository), Plain("myproject\n")
+    for name, text in (*completion.files, ("filename", "")):
+        segments += Control(vocabulary.file_separator), Plain(f"{name}\n{text}")
+    return tuple(segments)

@@ -1,23 +1,25 @@
 """Renders conversations through one template."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 
+import msgspec
 from msgspec import structs
 
 from moorage.plugins.chat import history
+from moorage.plugins.chat.capabilities import Capabilities
 from moorage.plugins.chat.controls import Controls
-from moorage.plugins.chat.expectations import expect
+from moorage.plugins.chat.escaping import Escaper, risky_characters
+from moorage.plugins.chat.expectations import depends_on_grammar, expect
 from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.grammars.schemas import without_nulls
-from moorage.plugins.chat.habits import Habits
-from moorage.plugins.chat.replies.convention import Convention, TagConvention
+from moorage.plugins.chat.grammars.normalizing import without_blanks
+from moorage.plugins.chat.replies.convention import Convention, Expectation, TagConvention
 from moorage.plugins.chat.replies.families import THINKING_TAGS
 from moorage.plugins.chat.replies.harmony import Harmony
 from moorage.plugins.chat.replies.parser import Parser
-from moorage.plugins.chat.shield import Shield, risky_characters
 from moorage.plugins.chat.templates.base import Json, Template, TemplateError, Turn
-from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, Tool, Vocabulary, Warned
+from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, ThinkingBudget, Tool, Vocabulary, Warned
 
 _LEGIBLE_TAGS = (
     "<tool_response>",
@@ -29,61 +31,83 @@ _TOOLS_NOT_LISTED = Warned(
     "tools_in_system_prompt",
     "The chat template failed on the tools' schemas, so the tools are listed in the system prompt instead.",
 )
-_NO_BUDGET = Warned(
-    "thinking_budget_unsupported",
-    "This model takes no budget for thinking, and may spend the whole token limit on it. "
-    "Raise that limit, or turn thinking off.",
+_UNGUIDED = Warned(
+    "tool_schema_not_enforced",
+    "The engine could not take a grammar for these tools, so calls are not held to their schemas.",
 )
+_BUDGET = "thinking_budget"
 
 
 class Renderer:
     def __init__(self, template: Template, vocabulary: Vocabulary, controls: Controls) -> None:
         self.template = template
-        self.habits = Habits(template, vocabulary)
+        self.capabilities = Capabilities(template, vocabulary)
         self._controls = controls
+        self._ends = vocabulary.ends
         self._risky = risky_characters(controls, [tag for tag in _LEGIBLE_TAGS if tag in template.source])
+        self._grammar = lru_cache(maxsize=16)(self._write_grammar)  # an agent's tools are the same each turn
 
-    def shield(self) -> Shield:
-        return Shield(self._controls, self._risky)
+    def escaper(self) -> Escaper:
+        return Escaper(self._controls, self._risky)
 
     def render(self, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
-        tools = (structs.replace(tool, parameters=without_nulls(tool.parameters)) for tool in chat.tools)
-        chat = structs.replace(chat, tools=tuple(tools))
-        shield, warnings = self.shield(), self._unheeded(chat)
+        tools = (structs.replace(tool, parameters=without_blanks(tool.parameters)) for tool in chat.tools)
+        chat, capabilities = structs.replace(chat, tools=tuple(tools)), self.capabilities
+        escaper, warnings = self.escaper(), self._unheeded(chat)
         uses_tools = bool(chat.tools) or any(message.tool_calls for message in chat.messages)
         convention = self._convention(uses_tools)
-        turns, begun = self._turns(chat, reply_format, shield)
-        prompt = self._prompt(chat, turns, shield, warnings, uses_tools=uses_tools)
-        skip_thinking = chat.think is False and self.habits.thinks and self._still_thinks(prompt)
+        expected = expect(chat, reply_format, warnings, parallel=uses_tools and capabilities.tools.parallel)
+        turns, begun = self._turns(chat, expected, escaper)
+        prompt = self._prompt(chat, turns, escaper, warnings, uses_tools=uses_tools)
+        skip_thinking = chat.think is False and capabilities.thinks and self._still_thinks(prompt)
         lead_in, phase = convention.lead_in(prompt, begun, skip_thinking=skip_thinking)
         prompt += lead_in
-        if shield.lost_images(prompt):
+        if escaper.lost_images(prompt):
             warnings.append(
                 Warned("image_not_shown", "The chat template left out a message that has an image.")
             )
-        parallel = uses_tools and self.habits.tools.parallel
-        expected = expect(chat, reply_format, phase, parallel=parallel, warnings=warnings)
-        lark = Lark(self._controls)
-        return Rendered(
-            segments=shield.segments(prompt),
-            grammar=lark.finish(convention.grammar(expected, lark)) if expected.enforced else None,
-            parser=Parser(partial(convention.read, expected)) if convention.literals else None,
+        expected = replace(
+            expected, phase=phase, thinks=expected.is_free or capabilities.thinks_when(chat.think)
+        )
+        read = partial(convention.read, expected)
+        free = Rendered(
+            segments=escaper.segments(prompt),
+            parser=Parser(read) if convention.literals else None,
             markers=self._controls.within(*convention.literals),
             warnings=tuple(warnings),
+            thinking_budget=_budget(chat, convention, expected),
+        )
+        needed = depends_on_grammar(chat, expected)
+        # With channels, only a grammar keeps the model from opening its thinking again.
+        if not (needed or expected.tools or (free.thinking_budget and capabilities.uses_channels)):
+            return free
+        return structs.replace(
+            free,
+            grammar=self._grammar(msgspec.json.encode(expected), uses_tools),
+            parser=free.parser and Parser(read, streams_calls=True),
+            fallback=None if needed else structs.replace(free, warnings=(*warnings, _UNGUIDED)),
         )
 
-    def _convention(self, uses_tools: bool) -> Convention:
-        if self.habits.uses_channels:
-            return Harmony()
-        return TagConvention(self.habits.tags, self.habits.tools.syntax if uses_tools else None)
+    def _write_grammar(self, expectation: bytes, uses_tools: bool) -> str:
+        convention, controls = self._convention(uses_tools), self._controls
+        wrappers = convention.tags.wrappers if convention.tags else ()
+        meaningful = controls.within(*convention.literals) - {*wrappers}
+        incidental = {token for name, token in controls.tokens.items() if name not in meaningful} - self._ends
+        lark = Lark(controls, incidental)
+        return lark.finish(convention.grammar(msgspec.json.decode(expectation, type=Expectation), lark))
 
-    def _turns(self, chat: Chat, reply_format: JsonFormat | None, shield: Shield) -> tuple[list[Turn], Turn]:
+    def _convention(self, uses_tools: bool) -> Convention:
+        if self.capabilities.uses_channels:
+            return Harmony()
+        return TagConvention(self.capabilities.tags, self.capabilities.tools.syntax if uses_tools else None)
+
+    def _turns(self, chat: Chat, expected: Expectation, escaper: Escaper) -> tuple[list[Turn], Turn]:
         """The turns that are over, and as much of the reply as the client has written itself."""
-        turns = history.to_turns(chat.messages, shield, self.habits)
+        turns = history.to_turns(chat.messages, escaper, self.capabilities)
         begun = Turn("assistant")
         if turns and turns[-1].role == "assistant" and not turns[-1].calls:
             begun = turns.pop()
-        if begun.content and (reply_format or chat.tool_choice == "required"):
+        if begun.content and not expected.is_free:
             raise BadRequestError(
                 "A format or a required tool call cannot be enforced on a reply that is already begun.",
                 "Remove the last message, the assistant's.",
@@ -91,24 +115,25 @@ class Renderer:
         return turns, begun
 
     def _prompt(
-        self, chat: Chat, turns: list[Turn], shield: Shield, warnings: list[Warned], *, uses_tools: bool
+        self, chat: Chat, turns: list[Turn], escaper: Escaper, warnings: list[Warned], *, uses_tools: bool
     ) -> str:
         """What the template writes. Adds to `warnings`."""
-        habits = self.habits
-        tools = () if chat.tool_choice == "none" else tuple(shield.value(_tool(tool)) for tool in chat.tools)
+        capabilities = self.capabilities
+        tools = () if chat.tool_choice == "none" else tuple(escaper.value(_tool(tool)) for tool in chat.tools)
+        budget = {} if chat.thinking_budget is None else {_BUDGET: chat.thinking_budget}
         conversation = structs.replace(
-            habits.blank,
+            capabilities.blank,
             think=chat.think,
-            effort=chat.effort and shield.text(chat.effort),
-            variables=habits.blank.variables | shield.value(chat.template_arguments),
-            arguments_as_text=uses_tools and habits.tools.arguments_as_text,
+            effort=chat.effort and escaper.text(chat.effort),
+            variables=capabilities.blank.variables | budget | escaper.value(chat.template_arguments),
+            arguments_as_text=uses_tools and capabilities.tools.arguments_as_text,
         )
 
         def write(listed: tuple[Json, ...], unlisted: tuple[Json, ...]) -> str:
-            adapted = tuple(history.adapt(turns, unlisted, habits))
+            adapted = tuple(history.adapt(turns, unlisted, capabilities))
             return self.template.render(structs.replace(conversation, turns=adapted, tools=listed))
 
-        if tools and habits.tools.lists_tools:
+        if tools and capabilities.tools.lists_tools:
             try:
                 return write(tools, ())
             except TemplateError:  # some walk through each schema, and trip on as little as a nullable type
@@ -117,23 +142,29 @@ class Renderer:
 
     def _still_thinks(self, prompt: str) -> bool:
         """Whether thinking must be closed for the model, because the template did not turn it off."""
-        tags = self.habits.tags
+        tags = self.capabilities.tags
         opened = tags is not None and prompt.rstrip().endswith(tags.opening)
-        return opened or self.habits.uses_channels or not self.habits.has_thinking_switch
+        return opened or self.capabilities.uses_channels or not self.capabilities.has_thinking_switch
 
     def _unheeded(self, chat: Chat) -> list[Warned]:
         """Warn of what the request asks for and the template will not do."""
         warnings = []
-        if self.habits.ignores_messages:
+        if self.capabilities.ignores_messages:
             warnings.append(Warned("messages_not_shown", "The chat template leaves the user's messages out."))
-        if chat.think and not self.habits.may_think:
+        if chat.think and not self.capabilities.may_think:
             warnings.append(
-                Warned("thinking_unsupported", "This model does not think, so it answers directly.")
+                Warned("thinking_unsupported", "This model's chat template has no thinking to turn on.")
             )
         elif chat.effort and chat.think is not False and not self.template.reads("reasoning_effort"):
             warnings.append(Warned("effort_unsupported", "This model has no levels of reasoning effort."))
         warnings += self._unused_arguments(chat)
-        if chat.tools and chat.tool_choice != "none" and self.habits.tools.foreign:
+        roles = (message.custom_role for message in chat.messages if message.custom_role)
+        if unread := next((role for role in roles if not self.capabilities.reads_role(role)), None):
+            message = (
+                f'The chat template has no role "{unread:.40}", so such messages are shown as the user\'s.'
+            )
+            warnings.append(Warned("role_not_supported", message))
+        if chat.tools and chat.tool_choice != "none" and self.capabilities.tools.foreign:
             message = (
                 "This model's own syntax for tool calls is not known, so it is asked to use a generic one."
             )
@@ -145,13 +176,17 @@ class Renderer:
 
     def _unused_arguments(self, chat: Chat) -> Iterator[Warned]:
         for name in chat.template_arguments:
-            if name not in _FIXED_VARIABLES and self.template.reads(name):
-                continue
-            if name != "thinking_budget":
+            if name in _FIXED_VARIABLES or not (self.template.reads(name) or name == _BUDGET):
                 message = f'The template argument "{name}" has no effect on this chat template.'
                 yield Warned("template_argument_unused", message)
-            elif chat.think is not False and self.habits.may_think:
-                yield _NO_BUDGET
+
+
+def _budget(chat: Chat, convention: Convention, expected: Expectation) -> ThinkingBudget | None:
+    tokens = chat.template_arguments.get(_BUDGET, chat.thinking_budget)
+    if not (isinstance(tokens, int) and tokens >= 0 and convention.tags and expected.may_think):
+        return None
+    opening = "" if expected.phase == "thinking" else convention.tags.opening
+    return ThinkingBudget(tokens=tokens, opening=opening, closing=convention.tags.closing)
 
 
 def _tool(tool: Tool) -> Json:

@@ -1,40 +1,68 @@
-"""Works out what a request wants of the reply, and whether that takes a grammar."""
+"""Works out what a request wants of the reply."""
 
-from moorage.plugins.chat.grammars.schemas import ANY_OBJECT, arguments_schema, enforceable
-from moorage.plugins.chat.replies.convention import Expectation, Phase
+from dataclasses import replace
+
+from moorage.plugins.chat.grammars import gbnf
+from moorage.plugins.chat.grammars.enforcing import enforceable
+from moorage.plugins.chat.grammars.schemas import ANY_OBJECT, arguments_schema
+from moorage.plugins.chat.replies.convention import Expectation
 from moorage.plugins.chat.templates.base import Json
-from moorage.sdk import BadRequestError, Chat, JsonFormat, Tool, Warned
+from moorage.sdk import BadRequestError, Chat, Completion, JsonFormat, Tool, Warned
 
 MOST_CALLS = 16
-"""In one reply under a grammar, where a small model may otherwise repeat a call until its context ends."""
+"""Where a call is required: a small model may otherwise repeat one until its context ends."""
+_MOST_NAMED = 8
 
 
-def format_schema(reply_format: JsonFormat | None) -> Json | None:
-    if reply_format is None:
-        return None
-    return enforceable(reply_format.schema or ANY_OBJECT, "The schema of the reply's format")
-
-
-def expect(
-    chat: Chat, reply_format: JsonFormat | None, phase: Phase, *, parallel: bool, warnings: list[Warned]
+def expect_format(
+    source: Chat | Completion, wanted: JsonFormat | None, warnings: list[Warned]
 ) -> Expectation:
+    """Adds to `warnings`."""
+    if wanted is None:
+        return Expectation(grammar=gbnf.to_lark(source.grammar) if source.grammar else None)
+    if source.grammar:
+        raise BadRequestError(
+            "The request has both a grammar and a JSON format.", "Leave one out.", field="grammar"
+        )
+    schema, loss = _enforce(wanted.schema or ANY_OBJECT, "the reply's format", strict=wanted.strict)
+    if loss:
+        warnings.append(Warned("schema_not_enforced", loss))
+    return Expectation(schema=schema)
+
+
+def expect(chat: Chat, wanted: JsonFormat | None, warnings: list[Warned], *, parallel: bool) -> Expectation:
     """`parallel` is whether the model can make several calls at once. Adds to `warnings`."""
-    tools = _callable(chat)
-    schema = format_schema(reply_format)
-    must_call = chat.tool_choice == "required"
-    if tools:
-        enforced = must_call or not chat.parallel_tool_calls or any(tool.strict for tool in tools)
-    else:  # the tools are hidden, but a model that sees past calls will copy them
-        enforced = chat.tool_choice == "none" and any(message.tool_calls for message in chat.messages)
-    enforced = enforced or schema is not None
-    return Expectation(
-        phase=phase,
-        tools={tool.name: _arguments(tool, warnings) if enforced else tool.parameters for tool in tools},
-        must_call=must_call,
-        most_calls=MOST_CALLS if parallel and chat.parallel_tool_calls and not chat.tool_name else 1,
-        schema=schema,
-        enforced=enforced,
+    expected, tools = expect_format(chat, wanted, warnings), {}
+    for tool in _callable(chat):
+        what = f'the tool "{tool.name}"'
+        tools[tool.name], loss = _enforce(arguments_schema(tool.parameters), what, strict=tool.strict)
+        if loss:
+            warnings.append(Warned("tool_schema_not_enforced", loss))
+    expected = replace(expected, tools=tools, must_call=chat.tool_choice == "required")
+    if not chat.parallel_tool_calls or chat.tool_name:
+        return replace(expected, most_calls=1)
+    return expected if expected.is_free else replace(expected, most_calls=MOST_CALLS if parallel else 1)
+
+
+def depends_on_grammar(chat: Chat, expected: Expectation) -> bool:
+    """Whether the request was promised something that only a grammar can give."""
+    if expected.tools:
+        return not expected.is_free or expected.most_calls == 1 or any(tool.strict for tool in chat.tools)
+    # The tools are hidden, but a model that sees past calls will copy them.
+    return expected.has_format or (
+        chat.tool_choice == "none" and any(past.tool_calls for past in chat.messages)
     )
+
+
+def _enforce(schema: Json, what: str, *, strict: bool) -> tuple[Json, str]:
+    """The schema for the grammar, and a sentence on what it lacks."""
+    enforced, lost = enforceable(schema)
+    if not lost:
+        return enforced, ""
+    loss = f"In the schema of {what}, this cannot be enforced: {', '.join(lost[:_MOST_NAMED])}."
+    if strict:
+        raise BadRequestError(loss, "Remove that from it, or leave `strict` off to have the rest enforced.")
+    return enforced, f"{loss} The rest is."
 
 
 def _callable(chat: Chat) -> list[Tool]:
@@ -55,14 +83,3 @@ def _callable(chat: Chat) -> list[Tool]:
             field="tool_choice",
         )
     return tools
-
-
-def _arguments(tool: Tool, warnings: list[Warned]) -> Json:
-    """Only a strict tool was promised its schema. For another, a call with any object is still a call."""
-    try:
-        return enforceable(arguments_schema(tool.parameters), f'The schema of the tool "{tool.name}"')
-    except BadRequestError as error:
-        if tool.strict:
-            raise
-        warnings.append(Warned("tool_schema_not_enforced", f"{error.cause} Its arguments may be any object."))
-        return ANY_OBJECT

@@ -1,17 +1,17 @@
 """A model's chat format: picks the template for each request."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 
 from msgspec import structs
 
 from moorage.plugins.chat import completions
+from moorage.plugins.chat.capabilities import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Capabilities
 from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.conversations import Renderer
-from moorage.plugins.chat.expectations import format_schema
+from moorage.plugins.chat.expectations import expect_format
 from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.habits import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Habits
 from moorage.plugins.chat.templates import compile_template, is_go
 from moorage.plugins.chat.templates.base import TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
@@ -57,9 +57,15 @@ class ModelFormat:
         own = self._own_for_tools if source.tools and self._own_for_tools else self._own
         if source.template and source.template not in (self._configured, self._stored, self._own):
             _require_go(source.template)
-        if template := source.template or self._configured or self._stored_if_it_adds or own:
+        if template := source.template or self._configured:
             return self._renderer(template).render(source, reply_format)
-        rendered = self._renderer(_CHATML).render(source, reply_format)
+        if own:
+            return self._render_stored_or(own, source, reply_format)
+        if self._stored:
+            return self._renderer(self._stored).render(source, reply_format)
+        return _amended(self._renderer(_CHATML).render(source, reply_format), self._as_chatml)
+
+    def _as_chatml(self, rendered: Rendered) -> Rendered:
         return structs.replace(
             rendered,
             stop=_CHATML_TAGS,
@@ -70,26 +76,35 @@ class ModelFormat:
     def _compile(self, source: str) -> Renderer:
         return Renderer(compile_template(source), self._vocabulary, self._controls)
 
-    @cached_property
-    def _stored_if_it_adds(self) -> str | None:
-        """Ollama's templates are mostly translations of the file's own, which is more exact."""
-        if not self._stored or not self._own:
-            return self._stored
-        if _PLACEHOLDER.fullmatch(self._stored):
-            return None
-        stored = self._renderer(self._stored)
+    def _render_stored_or(self, own: str, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
+        warnings = []
         try:
-            own = self._renderer(self._own)
-        except TemplateError:
-            return self._stored
-        is_translation = isinstance(stored.template, GoTemplate) and self._covers(own.habits, stored.habits)
-        return None if is_translation else self._stored
+            if self._stored and not _PLACEHOLDER.fullmatch(self._stored):
+                stored = self._renderer(self._stored)
+                roles = (message.custom_role for message in chat.messages if message.custom_role)
+                if not self._stored_is_translation or any(map(stored.capabilities.names_role, roles)):
+                    return stored.render(chat, reply_format)
+        except TemplateError as error:
+            message = f"{error.cause} That is the stored template; the GGUF's own is used instead."
+            warnings.append(Warned("stored_template_failed", message))
+        rendered = self._renderer(own).render(chat, reply_format)
+        return _amended(rendered, lambda one: structs.replace(one, warnings=(*warnings, *one.warnings)))
 
-    def _covers(self, own: Habits, stored: Habits) -> bool:
+    @cached_property
+    def _stored_is_translation(self) -> bool:
+        """Ollama's templates mostly are, of the file's own, which is more exact."""
+        stored = self._renderer(self._stored or "")
+        try:
+            own = self._renderer(self._own or "")
+        except TemplateError:
+            return False
+        return isinstance(stored.template, GoTemplate) and self._covers(own.capabilities, stored.capabilities)
+
+    def _covers(self, own: Capabilities, stored: Capabilities) -> bool:
         """Whether `own` writes all that `stored` does. It may add a default system prompt."""
 
-        def outline(habits: Habits, *turns: Turn) -> str:
-            return "".join(habits.attempt(*turns).removeprefix(self._vocabulary.bos).split())
+        def outline(capabilities: Capabilities, *turns: Turn) -> str:
+            return "".join(capabilities.attempt(*turns).removeprefix(self._vocabulary.bos).split())
 
         whole = (SYSTEM, QUESTION, ANSWER, FOLLOW_UP)
         return (
@@ -100,19 +115,29 @@ class ModelFormat:
         )
 
     def _complete(self, completion: Completion, reply_format: JsonFormat | None) -> Rendered:
-        segments = self._infill(completion) if completion.suffix else completions.continuation(completion)
-        schema, lark = format_schema(reply_format), Lark(self._controls)
-        return Rendered(segments=segments, grammar=None if schema is None else lark.finish(lark.json(schema)))
+        fills = completion.suffix is not None
+        segments = self._infill(completion) if fills else completions.continuation(completion)
+        warnings: list[Warned] = []
+        lark = Lark(self._controls)
+        answer = expect_format(completion, reply_format, warnings).formatted(lark)
+        return Rendered(
+            segments=segments, grammar=lark.finish(answer) if answer else None, warnings=tuple(warnings)
+        )
 
     def _infill(self, completion: Completion) -> tuple[Segment, ...]:
         source = self._configured or self._stored
-        if source and ".Suffix" in source and not completion.raw:
+        if source and ".Suffix" in source and completion.suffix and not completion.raw:
             renderer = self._renderer(source)
             if isinstance(renderer.template, GoTemplate):
-                shield = renderer.shield()
-                prefix = shield.content((*completion.images, completion.text))
-                return shield.segments(renderer.template.infill(prefix, shield.text(completion.suffix or "")))
+                escaper = renderer.escaper()
+                prefix = escaper.content((*completion.images, completion.text))
+                prompt = renderer.template.infill(prefix, escaper.text(completion.suffix or ""))
+                return *completions.other_files(completion, self._vocabulary), *escaper.segments(prompt)
         return completions.infill(completion, self._vocabulary)
+
+
+def _amended(rendered: Rendered, amend: Callable[[Rendered], Rendered]) -> Rendered:
+    return structs.replace(amend(rendered), fallback=rendered.fallback and amend(rendered.fallback))
 
 
 def _require_go(template: str) -> None:

@@ -6,9 +6,9 @@ from itertools import count, groupby, pairwise
 
 from msgspec.structs import replace
 
-from moorage.plugins.chat.habits import Habits, ToolHabits
+from moorage.plugins.chat.capabilities import Capabilities, ToolCapabilities
+from moorage.plugins.chat.escaping import Escaper
 from moorage.plugins.chat.replies.notations import dump
-from moorage.plugins.chat.shield import Shield
 from moorage.plugins.chat.templates.base import Call, Json, Turn
 from moorage.sdk import Message, ToolCall
 
@@ -27,8 +27,8 @@ _BRIDGE = "OK."
 """The assistant's turn between a result and the user's next message, for templates that insist on one."""
 
 
-def to_turns(messages: Sequence[Message], shield: Shield, habits: Habits) -> list[Turn]:
-    """Cover the client's text, and pair each result with its call.
+def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabilities) -> list[Turn]:
+    """Escape the client's text, and pair each result with its call.
 
     Calls are numbered afresh: clients leave ids out, and templates have their own rules for them. Results
     are put in the order of their calls, since most templates show nothing else to match them by.
@@ -38,22 +38,25 @@ def to_turns(messages: Sequence[Message], shield: Shield, habits: Habits) -> lis
     waiting: list[tuple[ToolCall, Call]] = []
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         if is_result:
-            turns += _results(list(group), waiting, shield)
+            turns += _results(list(group), waiting, escaper)
             continue
         for message in group:
-            calls = tuple(_call(call, next(numbers), shield, habits) for call in message.tool_calls)
+            calls = tuple(_call(call, next(numbers), escaper, capabilities) for call in message.tool_calls)
             if message.role == "assistant":
                 waiting = list(zip(message.tool_calls, calls, strict=True))
-            turns.append(
-                Turn(message.role, shield.content(message.content), shield.text(message.thinking), calls)
-            )
+            role, content = str(message.role), escaper.content(message.content)
+            if message.custom_role and capabilities.reads_role(message.custom_role):
+                role = escaper.text(message.custom_role)
+            elif message.custom_role:
+                content = f"{escaper.text(message.custom_role)}: {content}"
+            turns.append(Turn(role, content, escaper.text(message.thinking), calls))
     return turns
 
 
-def _call(call: ToolCall, number: int, shield: Shield, habits: Habits) -> Call:
-    name = shield.text(call.name)
-    call_id = habits.tools.syntax.id_format.format(name=name, number=number)
-    return Call(name, shield.value(arguments_of(call) or {}), call_id)
+def _call(call: ToolCall, number: int, escaper: Escaper, capabilities: Capabilities) -> Call:
+    name = escaper.text(call.name)
+    call_id = capabilities.tools.syntax.id_format.format(name=name, number=number)
+    return Call(name, escaper.value(arguments_of(call) or {}), call_id)
 
 
 def arguments_of(call: ToolCall) -> Json | None:
@@ -75,12 +78,12 @@ def _is_shallow(value: Json) -> bool:
     return not level
 
 
-def _results(messages: list[Message], waiting: list[tuple[ToolCall, Call]], shield: Shield) -> list[Turn]:
+def _results(messages: list[Message], waiting: list[tuple[ToolCall, Call]], escaper: Escaper) -> list[Turn]:
     """Match by id, then by name, then by order. What is matched is taken out of `waiting`."""
     results, strays = {}, []
     order = [call.id for _, call in waiting]
     for message in sorted(messages, key=lambda message: not message.tool_call_id):
-        content = shield.content(message.content)
+        content = escaper.content(message.content)
         if not waiting:  # its call was dropped with the oldest turns, or never sent
             strays.append(_as_user(content))
             continue
@@ -100,22 +103,22 @@ def _as_user(result: str) -> Turn:
     return Turn("user", f"<tool_response>\n{result}\n</tool_response>")
 
 
-def adapt(turns: list[Turn], tools: Sequence[Json], habits: Habits) -> list[Turn]:
+def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) -> list[Turn]:
     """Rewrite whatever the template would refuse or leave out. No text is lost.
 
     `tools` are those that the template will not list, which go in the system prompt instead.
     """
     if tools:
-        example = habits.tools.syntax.write([_EXAMPLE])
+        example = capabilities.tools.syntax.write([_EXAMPLE])
         listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools)), example=example))
         opening = _count_opening_system(turns)
         turns = [*turns[:opening], listing, *turns[opening:]]
     if any(turn.calls for turn in turns):
-        turns = _adapt_calls(turns, habits.tools)
-    turns = _adapt_system(turns, habits)
-    if any(turn.calls for turn in turns) and not habits.tools.user_may_follow_result:
+        turns = _adapt_calls(turns, capabilities.tools)
+    turns = _adapt_system(turns, capabilities)
+    if any(turn.calls for turn in turns) and not capabilities.tools.user_may_follow_result:
         turns = list(_bridged(turns))
-    if not _alternates(turns) and habits.must_alternate:
+    if not _alternates(turns) and capabilities.must_alternate:
         turns = _merged(turns, "user", "assistant")
         opening = _count_opening_system(turns)
         if turns[opening:] and turns[opening].role == "assistant":
@@ -123,16 +126,16 @@ def adapt(turns: list[Turn], tools: Sequence[Json], habits: Habits) -> list[Turn
     return turns
 
 
-def _adapt_calls(turns: list[Turn], habits: ToolHabits) -> list[Turn]:
-    if not habits.parallel:
+def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn]:
+    if not capabilities.parallel:
         turns = list(_one_call_at_a_time(turns))
     adapted: list[Turn] = []
     for previous, turn in pairwise([Turn(""), *turns]):
-        if turn.calls and not habits.writes_calls:
-            turn = replace(turn, content=_join(turn.content, habits.syntax.write(turn.calls)), calls=())
-        elif turn.calls and turn.thinking and not habits.thinks_and_speaks:
+        if turn.calls and not capabilities.writes_calls:
+            turn = replace(turn, content=_join(turn.content, capabilities.syntax.write(turn.calls)), calls=())
+        elif turn.calls and turn.thinking and not capabilities.thinks_and_speaks:
             turn = replace(turn, content="", thinking=_join(turn.thinking, turn.content))
-        elif turn.role == "tool" and not habits.writes_results:
+        elif turn.role == "tool" and not capabilities.writes_results:
             turn = _as_user(turn.content)
             if previous.role == "tool":
                 turn = replace(turn, content=f"{adapted.pop().content}\n{turn.content}")
@@ -151,7 +154,7 @@ def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
                 yield results[call.id]
 
 
-def _adapt_system(turns: list[Turn], habits: Habits) -> list[Turn]:
+def _adapt_system(turns: list[Turn], capabilities: Capabilities) -> list[Turn]:
     """A system message that cannot be one joins the user's turn beside it.
 
     It is not moved to the top, which would change the start of the prompt and so defeat the prefix cache.
@@ -159,7 +162,9 @@ def _adapt_system(turns: list[Turn], habits: Habits) -> list[Turn]:
     adapted: list[Turn] = []
     folded = False
     for turn in _merged(turns, "system"):
-        fold = turn.role == "system" and not (habits.takes_late_system if adapted else habits.takes_system)
+        fold = turn.role == "system" and not (
+            capabilities.takes_late_system if adapted else capabilities.takes_system
+        )
         if fold:
             turn = replace(turn, role="user")
         if (fold or folded) and adapted and adapted[-1].role == turn.role == "user":

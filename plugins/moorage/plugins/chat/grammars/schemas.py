@@ -1,170 +1,122 @@
-"""JSON Schemas: whether one can be enforced, and what it says."""
+"""What a JSON Schema says. Everything here takes whatever a client sent, sound or not."""
 
-import json
-import re
 from collections.abc import Iterator
-from copy import deepcopy
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from moorage.plugins.chat.grammars.lark import with_layout
 from moorage.plugins.chat.templates.base import Json
-from moorage.sdk import BadRequestError
 
 ANY_OBJECT: Json = {"type": "object"}
-MAX_DEPTH = 32
-_MAX_CHAIN = 1200
-
-_DEFINITIONS = ("$defs", "definitions")
-_ANNOTATIONS = {
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$comment",
-    "$schema",
-    *_DEFINITIONS,
-}
-_HOLDS_ONE = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
-_HOLDS_MANY = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
-_HOLDS_NAMED = ("properties", "patternProperties", *_DEFINITIONS)
-_MAY_BE_NULL = ("const", "default")
+DEFINITIONS = ("$defs", "definitions")
+DEFINED = tuple(f"#/{key}/" for key in DEFINITIONS)
+HOLDS_ONE = (
+    *("items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+HOLDS_MANY = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+HOLDS_NAMED = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
+BOUNDS = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
+    *("minItems", "maxItems", "minProperties", "maxProperties", "minContains", "maxContains"),
+)
+_CONSTRAINTS = {
+    *(*HOLDS_ONE, *HOLDS_MANY, *HOLDS_NAMED, *BOUNDS),
+    *("type", "enum", "const", "required", "pattern", "format", "uniqueItems"),
+    *("dependencies", "dependentRequired", "$ref", "$dynamicRef", "$recursiveRef"),
+} - {*DEFINITIONS}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
-def enforceable(schema: Json, what: str) -> Json:
-    """Return the schema to put in a grammar, or raise `BadRequestError` naming the keyword in the way."""
-    prepared, fault = _prepare(json.dumps(schema))
-    if fault:
-        raise BadRequestError(f"{what} cannot be enforced: {fault}.", "Remove or simplify that part of it.")
-    return prepared
+class Members(NamedTuple):
+    """All that a plain schema for an object says."""
+
+    required: Json
+    optional: Json
+    others: Any
+    """The schema of a property that is not listed; False if there may be none."""
 
 
-def without_nulls(schema: Json) -> Json:
-    """A copy that lacks the keywords which are null for want of a value, as Go's clients write them."""
-    copy = deepcopy(schema)
-    for node, _, _ in _walk(copy):
-        for keyword in [key for key, value in node.items() if value is None and key not in _MAY_BE_NULL]:
-            del node[keyword]
-    return copy
-
-
-@lru_cache(maxsize=1024)
-def _prepare(text: str) -> tuple[Json, str]:
-    """An agent sends the same dozens of schemas with every request, hence the cache."""
-    from llguidance import LLMatcher
-
-    schema = without_nulls(json.loads(text))
-    if fault := _too_deep(schema) or _outside_reference(schema):
-        return schema, fault
-    _close_objects([node for node, _, _ in _walk(schema)])
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps(with_layout(schema, spaced=False)))
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return schema, _plain(messages[0]) if failed else ""
-
-
-def _too_deep(schema: Json) -> str:
-    """llguidance follows references by recursion, and a long enough chain overflows its stack.
-
-    It enters each target once, so no chain is longer than all of them laid end to end.
-    """
-    links: dict[str, int] = {}
-    for node, keyword, depth in _walk(schema):
-        if depth > MAX_DEPTH:
-            return f'"{keyword}" is nested more than {MAX_DEPTH} deep'
-        if target := str(node.get("$ref", "")):
-            links[target] = max(links.get(target, 0), depth + 1)
-    return f'"$ref" has too many targets ({len(links)})' if sum(links.values()) > _MAX_CHAIN else ""
-
-
-def _outside_reference(schema: Json) -> str:
-    targets = (str(node.get("$ref", "#")) for node, _, _ in _walk(schema))
-    return "" if all(target.startswith("#") for target in targets) else '"$ref" points outside the schema'
-
-
-def _plain(message: str) -> str:
-    if keys := re.search(r"Unimplemented keys: \[(.*?)\]", message):
-        return f"there is no support for {keys[1]}"
-    if "oneOf" in message:
-        return 'the branches of "oneOf" may overlap (use "anyOf")'
-    if "regex" in message:
-        return f'"pattern" is not supported as written ({message.split("error: ")[-1][:200].strip()})'
-    return " ".join(message.split())[:300].rstrip(".")
-
-
-def _walk(schema: Json) -> Iterator[tuple[Json, str, int]]:
-    """Each subschema, with the keyword that holds it and its depth."""
-    pending: list[tuple[Any, str, int]] = [(schema, "", 0)]
+def walk(schema: Json) -> Iterator[tuple[Json, int]]:
+    """Each subschema once, with its depth. One may be changed before its own subschemas are visited."""
+    pending: list[tuple[Any, int]] = [(schema, 0)]
+    seen: dict[int, Json] = {}
     while pending:
-        node, keyword, depth = pending.pop()
-        if not isinstance(node, dict):
+        node, depth = pending.pop()
+        if not isinstance(node, dict) or id(node) in seen:
             continue
-        yield node, keyword, depth
+        seen[id(node)] = node
+        yield node, depth
         for key, value in node.items():
-            if key in _HOLDS_NAMED and isinstance(value, dict):
-                pending += [(child, key, depth + 1) for child in value.values()]
-            elif key in _HOLDS_MANY and isinstance(value, list):
-                pending += [(child, key, depth + 1) for child in value]
-            elif key in _HOLDS_ONE:
-                pending.append((value, key, depth + 1))
+            if key in HOLDS_NAMED and isinstance(value, dict):
+                pending += [(child, depth + 1) for child in value.values()]
+            elif key in HOLDS_MANY and isinstance(value, list):
+                pending += [(child, depth + 1) for child in value]
+            elif key in HOLDS_ONE:
+                pending.append((value, depth + 1))
+            elif key == "$ref":  # last, as its target is mostly met in its own place
+                pending.insert(0, (follow(str(value), schema), 1))
 
 
-def _close_objects(nodes: list[Json]) -> None:
-    """Forbid keys that a schema does not list, which it allows by default and nobody wants from a model.
-
-    Where schemas are combined, one part may list what another does not, so all are left as they are.
-    """
-    for node in nodes:
-        alternatives = node.keys() & {"anyOf", "oneOf", "$ref"}
-        if "allOf" in node or (alternatives and node.keys() & {"properties", "required"}):
-            return
-    for node in nodes:
-        if _lists_its_properties(node) and node["properties"]:
-            node.setdefault("additionalProperties", False)
-
-
-def _lists_its_properties(schema: Json) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    return (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in properties for key in required)
-        and constraints(schema).keys() <= _PLAIN_OBJECT
-    )
-
-
-def arguments_schema(parameters: Json) -> Json:
-    """A tool's parameters, as a schema for its arguments: an object, and an empty one if it lists nothing."""
-    if constraints(parameters).keys() <= {"type", "properties", "required"} and not (
-        parameters.get("properties") or parameters.get("required")
-    ):
-        return {"type": "object", "properties": {}, "additionalProperties": False}
-    return {**parameters, "type": "object"}
+def follow(reference: str, root: Json) -> Any:
+    """What a JSON pointer names; None if nothing."""
+    start, *steps = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    for step in steps:
+        children = {str(at): item for at, item in enumerate(node)} if isinstance(node, list) else node
+        node = (
+            children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+        )
+    return node
 
 
 def constraints(schema: Json) -> Json:
-    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    """Less its annotations, and the keywords that no draft has."""
+    return {key: value for key, value in schema.items() if key in _CONSTRAINTS}
 
 
-def properties_of(schema: Json) -> dict[str, Json] | None:
-    """Each property's schema, able to stand alone; None unless those say all that `schema` does."""
-    references = (str(node["$ref"]) for node, _, _ in _walk(schema) if "$ref" in node)
-    if (
-        not _lists_its_properties(schema)
-        or schema.get("additionalProperties") is not False
-        or not all(isinstance(value, dict) for value in schema["properties"].values())
-        or not all(reference.startswith(("#/$defs/", "#/definitions/")) for reference in references)
+def is_scalar(schema: Json) -> bool:
+    if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return not any(isinstance(choice, dict | list) for choice in choices)
+    return schema.get("type") in ("string", "number", "integer", "boolean", "null")
+
+
+def is_bare_string(schema: Json) -> bool:
+    """Whether a grammar can hold a string to `schema` with no JSON quotes around it."""
+    return schema.get("type") == "string" and constraints(schema).keys() <= {"type", "minLength", "maxLength"}
+
+
+def choices_of(schema: Json) -> list[Any]:
+    """Every value that `schema` allows, if it says no more than which they are."""
+    rules = constraints(schema)
+    kind = rules.pop("type", None)
+    if not rules:
+        return [True, False] if kind == "boolean" else [None] if kind == "null" else []
+    choices = [rules["const"]] if "const" in rules else rules.get("enum")
+    if len(rules) > 1 or not isinstance(choices, list) or kind not in (None, "string"):
+        return []
+    return [choice for choice in choices if kind is None or isinstance(choice, str)]
+
+
+def members_of(schema: Json) -> Members | None:
+    """None unless `schema` is for an object, and says only what its properties are."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (
+        schema.get("type", "object" if properties else None) == "object"
+        and constraints(schema).keys() <= _PLAIN_OBJECT
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
     ):
         return None
-    definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    properties = {key: {**value, **definitions} for key, value in schema["properties"].items()}
-    # An optional property that nothing can satisfy is no fault in an object, but is one alone.
-    return None if any(_prepare(json.dumps(value))[1] for value in properties.values()) else properties
+    return Members(
+        {key: value for key, value in properties.items() if key in required},
+        {key: value for key, value in properties.items() if key not in required},
+        schema.get("additionalProperties", True),
+    )
 
 
 def branches(schema: Any, root: Json) -> list[Json]:
-    """The alternatives that `schema` offers, each of at most one type. It may be anything a client sent."""
+    """The alternatives that `schema` offers, each of at most one type."""
     found: list[Json] = []
     pending, followed = [schema], set()
     while pending:
@@ -172,18 +124,19 @@ def branches(schema: Any, root: Json) -> list[Json]:
         rules = constraints(node) if isinstance(node, dict) else {}
         if rules.keys() == {"$ref"} and (reference := str(rules["$ref"])) not in followed:
             followed.add(reference)
-            pending.append(_follow(reference, root))
+            pending.append(follow(reference, root))
         elif len(rules) == 1 and isinstance(options := rules.get("anyOf", rules.get("oneOf")), list):
             pending += options
         elif isinstance(rules.get("type"), list):
             found += [{**rules, "type": kind} for kind in rules["type"]]
-        else:
+        elif node is not False:
             found.append(rules)
     return found
 
 
-def _follow(reference: str, root: Json) -> Any:
-    node: Any = root
-    for step in reference.split("/")[1:]:
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
+def arguments_schema(parameters: Json) -> Json:
+    """A tool's parameters, as a schema for its arguments: an object, and an empty one if it lists none."""
+    schema = {**parameters, "type": "object"}
+    if parameters.get("properties", bool(parameters)) in ({}, False) and members_of(schema):
+        return {"additionalProperties": False, **schema}
+    return schema

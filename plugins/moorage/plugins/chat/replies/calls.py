@@ -2,9 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.replies.notations import JsonNotation, Notation, dump, load_object
+from moorage.plugins.chat.grammars.lark import Lark, quote
+from moorage.plugins.chat.grammars.schemas import DEFINITIONS
+from moorage.plugins.chat.grammars.values import JsonValues
+from moorage.plugins.chat.replies.notations import (
+    JsonNotation,
+    Notation,
+    copy_bracketed,
+    copy_string,
+    dump,
+    load_object,
+)
 from moorage.plugins.chat.replies.parser import Output
 from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, atoms
 from moorage.plugins.chat.templates.base import Call, Json
@@ -14,6 +24,7 @@ Schemas = Mapping[str, Json]
 
 UNKNOWN_TOOL = "names no tool of this request"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_LABEL_KEYS = ("type", "id", "tool_call_id")
 
 
 @dataclass(frozen=True)
@@ -27,23 +38,89 @@ class Envelope:
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return ("{",)
 
-    def read(self, stream: Stream, tools: Schemas, end: str) -> Step[Call]:
-        fields = load_object((yield from stream.bracketed()))
-        name = fields.get(self.name_key)
-        if not isinstance(name, str) or name not in tools:
+    def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
+        """Arguments that follow the name are passed on as they come. Any others wait for the object's end."""
+        if not (yield from stream.accept("{")):
+            raise stream.fault("has no arguments")
+        fields: Json = {}
+        called = False
+        while (yield from stream.peek('"')):
+            key = str((yield from _read_value(stream)))
+            yield from stream.skip(":")
+            name = fields.get(self.name_key)
+            if (
+                key in _ARGUMENT_KEYS
+                and not called
+                and name in tuple(tools)
+                and (yield from stream.peek("{"))
+            ):
+                output.begin_call(str(name))
+                yield from copy_bracketed(stream, output.arguments)
+                output.end_call()
+                called = True
+            else:
+                fields[key] = yield from _read_value(stream)
+            yield from stream.skip(",")
+        closed = yield from stream.accept("}")
+        if not called:
+            if not closed:
+                raise stream.fault("is not valid JSON")
+            self._call(fields, output, tools)
+
+    def _call(self, fields: Json, output: Output, tools: Schemas) -> None:
+        if (name := fields.get(self.name_key)) not in tuple(tools):
             raise MalformedError(UNKNOWN_TOOL)
         key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
-        if key is None and fields.keys() - {self.name_key, "type", "id"}:
+        if key is None and fields.keys() - {self.name_key, *_LABEL_KEYS}:
             raise MalformedError(f'has no "{self.arguments_key}"')
         arguments = fields.get(key or "") or {}
-        return Call(name, load_object(arguments if isinstance(arguments, str) else dump(arguments)))
+        text = dump(load_object(arguments if isinstance(arguments, str) else dump(arguments)))
+        output.begin_call(str(name))
+        output.arguments(text)
+        output.end_call()
 
     def write(self, call: Call) -> str:
         return dump({self.name_key: call.name, self.arguments_key: call.arguments})
 
+    def schema(self, name: str, arguments: Json) -> Json:
+        """For a whole call."""
+        properties = {self.name_key: {"const": name}, self.arguments_key: arguments}
+        plain = {"type": "object", "properties": properties, "required": [*properties]}
+        return (
+            plain | {"additionalProperties": False} | {k: arguments[k] for k in DEFINITIONS if k in arguments}
+        )
+
+    def head(self, lark: Lark, name: str) -> str:
+        """A terminal for all that comes before the arguments."""
+        space, keys = lark.space, " | ".join(quote(dump(key)) for key in _ARGUMENT_KEYS)
+        named = f'{quote(dump(self.name_key))} {space} ":" {space} {quote(dump(name))}'
+        label = f'({_label(lark)} "," {space})?'
+        return f'{space} "{{" {space} {label} {named} {space} "," {space} ({keys}) {space} ":"'
+
+    def rest(self, lark: Lark, schema: Json) -> str:
+        space, arguments = lark.space, JsonValues(lark, schema).arguments()
+        return f'{space} {arguments} {space} ("," {space} {_label(lark)})? "}}" {space}'
+
     def grammar(self, lark: Lark, name: str, schema: Json) -> str:
-        opening = f'{{"{self.name_key}": {dump(name)}, "{self.arguments_key}": '
-        return f'{lark.literal(opening)} {lark.json(schema, spaced=True)} "}}"'
+        return f"{lark.terminal(self.head(lark, name))} {self.rest(lark, schema)}"
+
+
+def _label(lark: Lark) -> str:
+    """A member that some families add to a call, and that says nothing of it."""
+    keys = " | ".join(quote(dump(key)) for key in _LABEL_KEYS)
+    return lark.terminal(f'({keys}) {lark.space} ":" {lark.space} /"[A-Za-z0-9_-]{{1,40}}"/ {lark.space}')
+
+
+def _read_value(stream: Stream) -> Step[Any]:
+    pieces: list[str] = []
+    if (yield from stream.accept('"')):
+        yield from copy_string(stream, pieces.append, '"')
+    elif (yield from stream.peek("{", "[")):
+        yield from copy_bracketed(stream, pieces.append)
+    else:
+        yield from stream.copy_until(pieces.append, ",", "}")
+        stream.at -= 1
+    return load_object(f'{{"value": {"".join(pieces)}}}')["value"]
 
 
 @dataclass(frozen=True)
@@ -63,34 +140,37 @@ class Named:
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return tuple(tools)
 
-    def read(self, stream: Stream, tools: Schemas, end: str) -> Step[Call]:
+    def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
         name = yield from stream.accept(*tools)
         follows = [*atoms(self.middle)[:1], *atoms(self.before_id), "{", "(", "<"]
         if name is None or not (yield from stream.peek(*follows)):
-            raise MalformedError(UNKNOWN_TOOL)
+            raise stream.fault(
+                UNKNOWN_TOOL, *(follows if name else tools), *(one.removeprefix(name or "") for one in tools)
+            )
         if self.before_id and (yield from stream.accept(self.before_id)):
             yield from stream.until(self.middle)
         else:
             yield from stream.skip(self.middle)
-        return Call(name, (yield from self.notation.read(stream, tools[name], end)))
+        output.begin_call(name)
+        yield from self.notation.read(stream, tools[name], end, output.arguments)
+        output.end_call()
 
     def write(self, call: Call) -> str:
         label = self.before_id and self.before_id + call.id.rpartition(":")[2]
         return call.name + label + self.middle + self.notation.write(call.arguments)
 
     def grammar(self, lark: Lark, name: str, schema: Json) -> str:
-        if self.before_id:
-            head = f"{lark.literal(name + self.before_id)} /{self.id_pattern}/ {lark.literal(self.middle)}"
-        else:
-            head = lark.literal(name + self.middle)
-        return f"{head} {self.notation.grammar(lark, schema)}"
+        label = self.before_id and f"{lark.literal(self.before_id)} /{self.id_pattern}/"
+        return (
+            f"{lark.literal(name)} {label} {lark.spaced(self.middle)} {self.notation.grammar(lark, schema)}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
     """Calls are written `opening before BODY after (separator before BODY after)... closing`.
 
-    That exact text is what a grammar enforces. Reading forgives other spacing and a missing tag.
+    A grammar enforces that text, in any spacing. Reading also forgives a missing tag.
     """
 
     family: str
@@ -120,11 +200,13 @@ class CallSyntax:
         yield from stream.skip(self.opening)
         while True:
             yield from stream.skip(self.before)
-            output.call((yield from self.body.read(stream, tools, next(iter(atoms(self.after)), ""))))
+            yield from self.body.read(stream, output, tools, next(iter(atoms(self.after)), ""))
             yield from stream.skip(self.after + self.separator)
             more = yield from stream.peek(*starts)
             if not more:
                 yield from stream.skip(self.closing)
+                if stream.ends_within(*starts):  # the next call, cut before it said anything
+                    stream.at = len(stream.text)
             stream.take()
             if not more:
                 return
@@ -133,10 +215,26 @@ class CallSyntax:
         written = (self.before + self.body.write(call) + self.after for call in calls)
         return self.opening + self.separator.join(written) + self.closing
 
-    def grammar(self, lark: Lark, tools: Schemas, most: int) -> str:
-        """An expression for what follows the trigger: from one call up to `most`."""
+    def grammar(self, lark: Lark, tools: Schemas, most: int | None, *, amid_text: bool) -> str:
+        """An expression for one call up to `most`. With `amid_text`, free text may come before them."""
         body = lark.rule(" | ".join(self.body.grammar(lark, name, schema) for name, schema in tools.items()))
-        call = f"{body} {lark.literal(self.after)}"
-        first = (self.opening + self.before).removeprefix(self.trigger)
-        more = f"({lark.literal(self.separator + self.before)} {call}){{0,{most - 1}}}" if most > 1 else ""
-        return f"{lark.literal(first)} {call} {more} {lark.literal(self.closing)}"
+        after = lark.spaced(self.after)
+        repeat = "*" if most is None else f"{{0,{most - 1}}}"
+        more = "" if most == 1 else f"({lark.spaced(self.separator + self.before)} {body} {after}){repeat}"
+        rest = f"{after} {more} {lark.spaced(self.closing)}"
+        start = self.opening + self.before
+        if not amid_text:
+            return f"{lark.spaced(start)} {body} {rest}"
+        if not self.trigger and isinstance(self.body, Envelope):  # any other JSON is an answer
+            firsts = (
+                f"{lark.trigger(self.body.head(lark, name))} {self.body.rest(lark, schema)}"
+                for name, schema in tools.items()
+            )
+            return f"({' | '.join(firsts)}) {rest}"
+        # A trigger that is a word, such as `Action:`, also occurs in prose.
+        marker = self.trigger if self.trigger[0] in "<[" else self.opening
+        starts = [
+            f"{lark.text_through(marker)} {lark.space} {lark.spaced(start.removeprefix(marker).lstrip())}"
+        ]
+        starts += [lark.text_through(self.shortcut)] if self.shortcut else []
+        return f"({' | '.join(starts)}) {body} {rest}"

@@ -1,20 +1,20 @@
-"""The ways in which a call's arguments are written as one bracketed value."""
+"""The ways in which a call's arguments are written as one bracketed value. Each is read into JSON."""
 
 import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream
+from moorage.plugins.chat.grammars.values import GemmaValues, JsonValues, PythonValues
+from moorage.plugins.chat.replies.stream import MalformedError, Sink, Step, Stream
 from moorage.plugins.chat.templates.base import Json
 
-_GEMMA_QUOTE = '<|"|>'
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
-_GEMMA_TOKEN = re.compile(
-    rf'<\|"\|>(?P<raw>.*?)<\|"\|>|(?P<quoted>{_QUOTED})|(?P<word>[^\s{{}}\[\],:"<]+)(?P<key>\s*:)?', re.S
-)
-_PYTHON_TOKEN = re.compile(rf"(?P<quoted>{_QUOTED})|(?P<word>[\w.$+-]+)(?P<key>\s*=)?", re.S)
+_GEMMA_WORD = re.compile(r"(?P<word>[^\s,:]+)(?P<key>\s*:)?")
+_PYTHON_WORD = re.compile(r"(?P<word>[\w.$+-]+)(?P<key>\s*=)?")
+_CLOSING = {"{": "}", "[": "]"}
 
 
 class Notation(Protocol):
@@ -23,8 +23,8 @@ class Notation(Protocol):
         """The fixed text in it, any of which may be a control token."""
         ...
 
-    def read(self, stream: Stream, schema: Json, end: str) -> Step[Json]:
-        """Read the arguments, or raise `MalformedError`. `end` is the tag that should follow them."""
+    def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
+        """Pass the arguments on as JSON, or raise `MalformedError`. `end` is the tag that should follow."""
         ...
 
     def write(self, arguments: Json) -> str: ...
@@ -35,9 +35,9 @@ class Notation(Protocol):
 
 
 def load_object(text: str) -> Json:
-    """Models put bare line breaks in strings, so those are let through."""
     try:
-        value = json.loads(text, strict=False)
+        value = json.loads(text, strict=False, parse_constant=int)  # `int` refuses NaN and Infinity
+        dump(value).encode()  # JSON can spell half a surrogate pair, which no client takes
     except (ValueError, RecursionError):
         raise MalformedError("is not valid JSON") from None
     if not isinstance(value, dict):
@@ -49,24 +49,63 @@ def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def escaping(sink: Sink) -> Sink:
+    """Passes text on as the inside of a JSON string."""
+    return lambda text: sink(dump(text)[1:-1])
+
+
+def copy_bracketed(
+    stream: Stream, sink: Sink, quotes: tuple[str, ...] = ('"',), convert: Callable[[str], str] = str
+) -> Step[None]:
+    """Read from the bracket that comes next through its partner, and pass it on as JSON.
+
+    `convert` is given what lies between brackets and strings. The outermost round brackets are an object's.
+    """
+    if not (yield from stream.peek(*"{[(")):
+        raise stream.fault("has no arguments")
+    opened: list[str] = []
+    while True:
+        between, mark = yield from stream.until(*quotes, *"{}[]()")
+        if mark in quotes:
+            sink(convert(between))
+            yield from copy_string(stream, sink, mark)
+        elif mark in "{[(":
+            opened.append(mark if mark != "(" else "[" if opened else "{")
+            sink(convert(between) + opened[-1])
+        else:
+            sink(re.sub(r",\s*\Z", "", convert(between)) + _CLOSING[opened.pop()])
+            if not opened:
+                return
+
+
+def copy_string(stream: Stream, sink: Sink, quote: str) -> Step[None]:
+    """Read on from an opening quote. One that is a whole tag needs no escapes, and has none."""
+    sink('"')
+    ends = (quote, "\\") if len(quote) == 1 else (quote,)
+    while (yield from stream.copy_until(escaping(sink), *ends)) != quote:
+        character = yield from stream.character()
+        stream.at += 1
+        if character in '"\\/bfnrtu':
+            sink("\\" + character)
+        else:  # as in Python, a backslash that escapes nothing stands for itself
+            escaping(sink)(character if character == "'" else "\\" + character)
+    sink('"')
+
+
 def python_to_json(text: str) -> str:
-    return _PYTHON_TOKEN.sub(_json_token, text)
+    """Raise `MalformedError` unless `text` is a list of values, as Python writes them."""
+    stream, pieces = Stream(), list[str]()
+    stream.text, stream.ended = f"[{text}]", True
+    next(copy_bracketed(stream, pieces.append, ('"', "'"), _python_words), None)
+    return "".join(pieces)[1:-1] + stream.text[stream.at :]
 
 
-def _json_token(token: re.Match[str]) -> str:
-    if token.lastgroup == "raw":
-        return dump(token["raw"])
-    if token.lastgroup == "quoted":
-        return '"' + re.sub(r'\\.|"', _json_escape, token["quoted"][1:-1], flags=re.S) + '"'
+def _json_word(token: re.Match[str]) -> str:
     return dump(token["word"]) + ":" if token["key"] else _WORDS.get(token["word"], token["word"])
 
 
-def _json_escape(match: re.Match[str]) -> str:
-    """As in Python, a backslash that escapes nothing stands for itself."""
-    character = match[0][-1]
-    if character in "'\"":
-        return dump(character)[1:-1]
-    return match[0] if character in "\\/bfnrtu" else "\\" + match[0]
+def _python_words(text: str) -> str:
+    return _PYTHON_WORD.sub(_json_word, text)
 
 
 class JsonNotation:
@@ -74,44 +113,53 @@ class JsonNotation:
 
     literals: tuple[str, ...] = ()
 
-    def read(self, stream: Stream, schema: Json, end: str) -> Step[Json]:
-        return load_object((yield from stream.bracketed()))
+    def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
+        return copy_bracketed(stream, sink)
 
     def write(self, arguments: Json) -> str:
         return dump(arguments)
 
     def grammar(self, lark: Lark, schema: Json) -> str:
-        return lark.json(schema, spaced=True)
+        return JsonValues(lark, schema).arguments()
 
 
-class GemmaNotation(JsonNotation):
-    """`{city:<|"|>Oslo<|"|>}`. A schema is enforced on JSON, which stands in the same place."""
+@dataclass(frozen=True)
+class GemmaNotation:
+    """`{city:<|"|>Oslo<|"|>}`"""
 
-    literals = (_GEMMA_QUOTE,)
+    quote: str = '<|"|>'
 
-    def read(self, stream: Stream, schema: Json, end: str) -> Step[Json]:
-        text = yield from stream.bracketed((_GEMMA_QUOTE, '"'))
-        return load_object(_GEMMA_TOKEN.sub(_json_token, text))
+    @property
+    def literals(self) -> tuple[str, ...]:
+        return (self.quote,)
+
+    def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
+        return copy_bracketed(stream, sink, (self.quote, '"'), lambda text: _GEMMA_WORD.sub(_json_word, text))
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
             return "{" + ",".join(f"{key}:{self.write(item)}" for key, item in arguments.items()) + "}"
         if isinstance(arguments, list):
             return "[" + ",".join(map(self.write, arguments)) + "]"
-        return _GEMMA_QUOTE + arguments + _GEMMA_QUOTE if isinstance(arguments, str) else dump(arguments)
+        return self.quote + arguments + self.quote if isinstance(arguments, str) else dump(arguments)
+
+    def grammar(self, lark: Lark, schema: Json) -> str:
+        return GemmaValues(lark, schema, self.quote).arguments()
 
 
 class PythonNotation:
-    """`(city="Oslo")`. A schema is enforced on `(**{"city": "Oslo"})`, which means the same."""
+    """`(city="Oslo")`, or `(**{"city": "Oslo"})`"""
 
     literals: tuple[str, ...] = ()
 
-    def read(self, stream: Stream, schema: Json, end: str) -> Step[Json]:
-        inside = (yield from stream.bracketed(('"', "'")))[1:-1].strip().removesuffix(",")
-        return load_object(inside[2:] if inside.startswith("**") else "{" + python_to_json(inside) + "}")
+    def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
+        unpacked = yield from stream.accept("(**")
+        yield from copy_bracketed(stream, sink, ('"', "'"), _python_words)
+        if unpacked:
+            yield from stream.skip(")")
 
     def write(self, arguments: Json) -> str:
         return "(" + ", ".join(f"{key}={dump(value)}" for key, value in arguments.items()) + ")"
 
     def grammar(self, lark: Lark, schema: Json) -> str:
-        return f'"(**" {lark.json(schema, spaced=True)} ")"'
+        return PythonValues(lark, schema).arguments()

@@ -1,12 +1,13 @@
 """Runs a reader over a reply, and turns what it finds into events."""
 
-import json
 import secrets
 from collections.abc import Callable, Sequence
 
-from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, markers
-from moorage.plugins.chat.templates.base import Call
+from moorage.plugins.chat.replies.notations import dump, load_object
+from moorage.plugins.chat.replies.stream import CutShortError, MalformedError, Sink, Step, Stream, markers
 from moorage.sdk import Piece, Text, Thinking, ToolArguments, ToolCallStarted, Warned
+
+_CUT_SHORT = Warned("tool_call_incomplete", "The reply ended inside a tool call.")
 
 
 class _Trimmer:
@@ -31,14 +32,20 @@ class _Trimmer:
 
 
 class Output:
-    """The events of one reply. The white space that a model puts around thinking and calls is dropped."""
+    """The events of one reply. The white space that a model puts around thinking and calls is dropped.
 
-    def __init__(self) -> None:
+    Arguments stream only under a grammar. With none a call may yet prove broken, and must then be text.
+    """
+
+    def __init__(self, *, streams_calls: bool) -> None:
         self.events: list[Piece | Warned] = []
         self._thinking = _Trimmer(started=False)
         self._text = _Trimmer(started=True)
         self._calls = 0
         self._spoke = False
+        self._streams_calls = streams_calls
+        self._name = ""
+        self._arguments: list[str] = []
 
     def text(self, text: str) -> None:
         if ready := self._text.feed(text):
@@ -50,35 +57,56 @@ class Output:
         if ready := self._thinking.feed(text):
             self.events.append(Thinking(ready))
 
-    def call(self, call: Call) -> None:
-        """A call goes out whole: one that had begun to stream could not be taken back if it broke."""
-        try:
-            arguments = json.dumps(call.arguments, ensure_ascii=False, allow_nan=False)
-            arguments.encode()
-        except (ValueError, RecursionError):
-            raise MalformedError("has a value that JSON cannot carry") from None
-        self._trim_start()
-        self.events += [
-            ToolCallStarted(index=self._calls, id=f"call_{secrets.token_hex(12)}", name=call.name),
-            ToolArguments(index=self._calls, text=arguments),
-        ]
-        self._calls += 1
+    def begin_call(self, name: str) -> None:
+        self._name, self._arguments = name, []
 
-    def malformed(self, text: str, error: MalformedError) -> None:
-        message = f"The model wrote a tool call that {error}. It is returned as text."
-        self.events.append(Warned("malformed_tool_call", message))
-        self.text(text)
+    def arguments(self, text: str) -> None:
+        """A piece of the call's arguments, as JSON."""
+        if text and self._streams_calls:
+            self._send(text, first=not self._arguments)
+        if text:
+            self._arguments.append(text)
+
+    def end_call(self) -> None:
+        """Raise `MalformedError` unless its arguments are a JSON object."""
+        arguments = load_object("".join(self._arguments))
+        if not self._streams_calls:
+            self._send(dump(arguments), first=True)
+        self._arguments = []
+
+    def broken_call(self, text: str, error: MalformedError) -> None:
+        """`text` is what the model wrote of it."""
+        sent, self._arguments = self._streams_calls and self._arguments, []
+        if self._streams_calls and isinstance(error, CutShortError):
+            self.events.append(_CUT_SHORT)
+            return
+        outcome = "" if sent else " It is returned as text."
+        self.events.append(
+            Warned("malformed_tool_call", f"The model wrote a tool call that {error}.{outcome}")
+        )
+        self.text("" if sent else text)
 
     def finish(self) -> None:
         if self._text.held and not self._calls:
             self.events.append(Text(self._text.held))
+
+    def _send(self, arguments: str, *, first: bool) -> None:
+        if first:
+            self._trim_start()
+            call_id = f"call_{secrets.token_hex(12)}"
+            self.events.append(ToolCallStarted(index=self._calls, id=call_id, name=self._name))
+            self._calls += 1
+        elif self.events and isinstance(last := self.events[-1], ToolArguments):
+            arguments = last.text + arguments
+            self.events.pop()
+        self.events.append(ToolArguments(index=self._calls - 1, text=arguments))
 
     def _trim_start(self) -> None:
         if not self._spoke:
             self._text.started, self._text.held = False, ""
 
 
-def relay(stream: Stream, sink: Callable[[str], None], *ends: str) -> Step[str | None]:
+def relay(stream: Stream, sink: Sink, *ends: str) -> Step[str | None]:
     """Pass text on as it comes, up to one of `ends`, which is returned unread; None at the reply's end."""
     pattern = markers(*ends)
     while True:
@@ -92,10 +120,11 @@ def relay(stream: Stream, sink: Callable[[str], None], *ends: str) -> Step[str |
 class Parser:
     """A `ReplyParser`. Its reader must go on until the stream has ended."""
 
-    def __init__(self, read: Callable[[Stream, Output], Step[None]]) -> None:
+    def __init__(self, read: Callable[[Stream, Output], Step[None]], *, streams_calls: bool = False) -> None:
         self.read = read
+        self.streams_calls = streams_calls
         self._stream = Stream()
-        self._output = Output()
+        self._output = Output(streams_calls=streams_calls)
         self._reader = read(self._stream, self._output)
 
     def feed(self, text: str) -> Sequence[Piece | Warned]:

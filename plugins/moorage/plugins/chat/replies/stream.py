@@ -5,7 +5,7 @@ were at hand, reads each character about once, and cannot tell where the tokens 
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
@@ -16,8 +16,16 @@ _SPACE = re.compile(r"\s*")
 _ATOM = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|<?[^<\s]+|<")
 
 
+Sink: TypeAlias = Callable[[str], None]
+
+
 class MalformedError(Exception):
     """What began like a tool call is not one. The message completes "a tool call that ..."."""
+
+
+class CutShortError(MalformedError):
+    def __init__(self) -> None:
+        super().__init__("was cut short")
 
 
 @lru_cache(maxsize=256)
@@ -61,14 +69,31 @@ class Stream:
 
     def until(self, *ends: str) -> Step[tuple[str, str]]:
         """Read through the first of `ends`. Return what came before it, and which it was."""
-        start, pattern = self.at, markers(*ends)
-        while (end := self.scan(pattern)) is None:
+        before: list[str] = []
+        end = yield from self.copy_until(before.append, *ends)
+        return "".join(before), end
+
+    def copy_until(self, sink: Sink, *ends: str) -> Step[str]:
+        """Read through the first of `ends`, and return it. What comes before it is passed on as it comes."""
+        pattern = markers(*ends)
+        while True:
+            start = self.at
+            end = self.scan(pattern)
+            sink(self.text[start : self.at])
+            if end is not None:
+                self.at += len(end)
+                return end
             if self.ended:
-                raise MalformedError("was cut short")
+                raise CutShortError
             yield
-        before = self.text[start : self.at]
-        self.at += len(end)
-        return before, end
+
+    def character(self) -> Step[str]:
+        """The next one, which is left unread."""
+        while self.at == len(self.text):
+            if self.ended:
+                raise CutShortError
+            yield
+        return self.text[self.at]
 
     def peek(self, *options: str) -> Step[str | None]:
         """Move past white space, and return the longest of `options` that comes next."""
@@ -86,26 +111,18 @@ class Stream:
         return found
 
     def skip(self, literal: str) -> Step[None]:
-        """Read whichever parts of `literal` the model wrote."""
+        """Read whichever parts of `literal` the model wrote, even one that the reply's end has cut."""
         for atom in atoms(literal):
-            yield from self.accept(atom)
+            if not (yield from self.accept(atom)) and self.ends_within(atom):
+                self.at = len(self.text)
 
-    def bracketed(self, quotes: tuple[str, ...] = ('"',)) -> Step[str]:
-        """Read from the bracket that comes next through its partner. Brackets in strings do not count."""
-        if not (yield from self.peek("{", "(")):
-            raise MalformedError("has no arguments")
-        start, depth = self.at, 0
-        while True:
-            _, mark = yield from self.until(*quotes, *"{}[]()")
-            if mark in quotes:
-                yield from self._string(mark)
-                continue
-            depth += 1 if mark in "{[(" else -1
-            if depth == 0:
-                return self.text[start : self.at]
+    def ends_within(self, *options: str) -> bool:
+        """Whether the reply is over, and all that is left of it is a start of one of `options`."""
+        return self.ended and any(option.startswith(self.text[self.at :]) for option in options)
 
-    def _string(self, quote: str) -> Step[None]:
-        """A quote that is a whole tag needs no escapes, and has none."""
-        escapes = ("\\\\", "\\" + quote) if len(quote) == 1 else ()
-        while (yield from self.until(*escapes, quote))[1] != quote:
-            pass
+    def fault(self, what: str, *expected: str) -> MalformedError:
+        """The error for a call that lacks what was `expected` here, unless that has only been cut off."""
+        if not self.ends_within("", *expected):
+            return MalformedError(what)
+        self.at = len(self.text)
+        return CutShortError()

@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.grammars.schemas import branches, constraints, properties_of
-from moorage.plugins.chat.replies.notations import dump, load_object, python_to_json
-from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, atoms
+from moorage.plugins.chat.grammars.lark import ANY_TEXT, Lark
+from moorage.plugins.chat.grammars.schemas import branches, choices_of, is_bare_string
+from moorage.plugins.chat.grammars.values import JsonValues, PythonValues
+from moorage.plugins.chat.replies.notations import copy_bracketed, dump, escaping, python_to_json
+from moorage.plugins.chat.replies.stream import MalformedError, Sink, Step, Stream, atoms
 from moorage.plugins.chat.templates.base import Json
 
 _JSON_TYPES = {
@@ -36,18 +37,28 @@ class TaggedNotation:
     def literals(self) -> tuple[str, ...]:
         return self.before_key, self.before_value, self.after_value, self.before_json
 
-    def read(self, stream: Stream, schema: Json, end: str) -> Step[Json]:
+    def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
         if (yield from stream.peek("{")):
-            return load_object((yield from stream.bracketed()))
-        arguments: Json = {}
-        while (found := (yield from stream.peek(atoms(self.before_key)[0], end))) != end:
+            yield from copy_bracketed(stream, sink)
+            return
+        sink("{")
+        follows, separator = (atoms(self.before_key)[0], end), ""
+        while (found := (yield from stream.peek(*follows))) != end:
             if found is None:
-                raise MalformedError("was cut short" if stream.ended else "has text between its arguments")
+                raise stream.fault("has text between its arguments", *follows)
             yield from stream.skip(self.before_key)
             key, is_string = yield from self._key(stream)
-            text = yield from self._value(stream, end)
-            arguments[key] = text if is_string else _typed(text, schema, key)
-        return arguments
+            sink(f"{separator}{dump(key)}: ")
+            separator, options = ", ", _options(schema, key)
+            if is_string or (options and all(map(is_bare_string, options))):
+                sink('"')
+                yield from self._value(stream, follows, escaping(sink))
+                sink('"')
+            else:
+                pieces: list[str] = []
+                yield from self._value(stream, follows, pieces.append)
+                sink(dump(_typed("".join(pieces), options)))
+        sink("}")
 
     def _key(self, stream: Stream) -> Step[tuple[str, bool]]:
         if self.before_json:
@@ -58,14 +69,17 @@ class TaggedNotation:
         yield from stream.skip("".join(rest))
         return key.strip(), False
 
-    def _value(self, stream: Stream, end: str) -> Step[str]:
+    def _value(self, stream: Stream, follows: tuple[str, str], sink: Sink) -> Step[None]:
         """A closing tag that no other tag follows is part of the value, which may be a file about XML."""
-        start, closing = stream.at, self.after_value.strip()
+        if (yield from stream.character()) == self.padding:
+            stream.at += 1
+        closing = self.after_value.strip()
         while True:
-            yield from stream.until(closing)
-            stop = stream.at - len(closing)
-            if (yield from stream.peek(atoms(self.before_key)[0], end)):
-                return stream.text[start:stop].removeprefix(self.padding).removesuffix(self.padding)
+            found = yield from stream.copy_until(sink, self.padding + closing, closing)
+            start = stream.at - len(found)
+            if (yield from stream.peek(*follows)) or stream.ends_within(*follows):
+                return
+            sink(stream.text[start : stream.at])
 
     def write(self, arguments: Json) -> str:
         return "".join(
@@ -82,59 +96,64 @@ class TaggedNotation:
 
     def grammar(self, lark: Lark, schema: Json) -> str:
         """A schema that is more than a list of properties is enforced on a JSON object instead."""
-        properties = properties_of(schema)
-        if properties is None:
-            return lark.json(schema, spaced=True)
-        required = schema.get("required", ())
-        return " ".join(
-            lark.rule(self._argument(lark, key, value)) + ("" if key in required else "?")
-            for key, value in properties.items()
-        )
+        values = PythonValues(lark, schema)
+        if (members := values.plain(schema)) is None:
+            return f"{JsonValues(lark, schema).arguments()} {lark.space}"
 
-    def _argument(self, lark: Lark, key: str, schema: Json) -> str:
-        closing = self.padding + self.after_value
-        as_string = lark.literal(self._opening(key, True))
-        options = branches(schema, schema)
-        if any(_is_free_string(option) for option in options) and not (self.before_json and options[1:]):
-            tag = self.after_value.strip()
-            return f"{as_string} {lark.text_through(tag)} {lark.literal(self.after_value.partition(tag)[2])}"
-        if words := _words(options):
-            return f"{as_string} ({' | '.join(lark.literal(word + closing) for word in words)})"
-        value = lark.json(schema, spaced=True)
-        return f"{lark.literal(self._opening(key, False))} {value} {lark.literal(closing)}"
+        def member(name: str | None, value: Any) -> str:
+            key = lark.name([*members.required, *members.optional]) if name is None else lark.literal(name)
+            return f"{lark.spaced(self.before_key)} {key} ({self._argument(values, value)}) {lark.space}"
+
+        return values.members(members, member, "")
+
+    def _argument(self, values: JsonValues, schema: Any) -> str:
+        """What follows its name. A string with a pattern or a format is held to it inside JSON's quotes."""
+        lark, options, tag = values.lark, values.options(schema), self.after_value.strip()
+        padding = lark.literal(self.padding)
+        as_string = f"{lark.spaced(self.before_value)} {padding}"
+        closing = f"{lark.space} {lark.literal(tag)}"
+        as_json = f"{lark.spaced(self.before_json or self.before_value)} {padding}"
+        bare = next((option for option in options if not option or is_bare_string(option)), None)
+        if bare is not None:
+            body = lark.string(bare, tag)
+            if body != ANY_TEXT and len(options) > 1 and not self.before_json:
+                if [option for option in options if option is not bare] != [{"type": "null"}]:
+                    return f"{as_json} {values.value(schema)} {closing}"
+                body = f'({body} | "null" | "None")'
+            text = lark.text_through(tag, body if body == ANY_TEXT else f"{body} {padding}")
+            choices = [f"{as_string} {text}"]
+            if not self.before_json or (bare and len(options) == 1):
+                return choices[0]
+        else:
+            words = [choice for option in options for choice in choices_of(option) if isinstance(choice, str)]
+            choices = [f"{as_string} {lark.literal(word + self.padding + tag)}" for word in words]
+        return " | ".join([*choices, f"{as_json} {values.value(schema)} {closing}"])
 
 
-def _is_free_string(schema: Json) -> bool:
-    return constraints(schema) == {"type": "string"}
-
-
-def _words(options: list[Json]) -> list[str]:
-    """The choices, if the schema is only a choice among strings."""
-    if len(options) != 1 or not constraints(options[0]).keys() <= {"type", "enum"}:
-        return []
-    choices = options[0].get("enum", [])
-    return choices if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices) else []
-
-
-def _typed(text: str, parameters: Json, key: str) -> Any:
-    """The value that `text` spells, where the schema allows it; else the text itself."""
+def _options(parameters: Json, key: str) -> list[Json]:
     declared = parameters.get("properties")
-    options = branches(declared.get(key, {}) if isinstance(declared, dict) else {}, parameters)
+    is_listed = isinstance(declared, dict) and key in declared
+    return branches(
+        parameters["properties"][key] if is_listed else parameters.get("additionalProperties"), parameters
+    )
+
+
+def _typed(text: str, options: list[Json]) -> Any:
+    """The value that `text` spells, where the schema allows it; else the text itself."""
+    if any(text in choices_of(option) for option in options):
+        return text
     try:
         value = _load(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, MalformedError):
         return text
     if isinstance(value, str):  # the grammar quotes a string that it must check
-        return text if any(map(_is_free_string, options)) else value
-    if text in _words(options):
-        return text
+        return text if {"type": "string"} in options else value
     types = {str(option.get("type")) for option in options}
     return text if "string" in types and not types & _JSON_TYPES[type(value)] else value
 
 
 def _load(text: str) -> Any:
     """Templates print values as Python does, and models learn that from them."""
-    try:
-        return json.loads(text, strict=False, parse_constant=int)  # `int` refuses NaN and Infinity
-    except ValueError:
-        return json.loads(python_to_json(text), strict=False, parse_constant=int)
+    return json.loads(
+        python_to_json(text), strict=False, parse_constant=int
+    )  # `int` refuses NaN and Infinity

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import minijinja
 
-from moorage.plugins.chat.shield import STAND_INS
+from moorage.plugins.chat.escaping import STAND_INS
 from moorage.plugins.chat.templates.base import Call, Conversation, Json, TemplateError, Turn
 
 # Fuel is spent on each instruction and on the bytes that it allocates. This much is about a second's work.

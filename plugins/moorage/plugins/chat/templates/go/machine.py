@@ -139,7 +139,11 @@ class Machine:
         prints = name.startswith("print") or name == "json"
         for value in values:  # paid for first, so that no huge text is ever built
             self._spend(len(show(value)) if prints else length_hint(value))
-        return FUNCTIONS[name](*values)
+        if name == "printf":  # one argument may be printed many times
+            self._spend(str(values[0]).count("[") * sum(len(show(value)) for value in values))
+        result = FUNCTIONS[name](*values)
+        self._spend(length_hint(result) if prints else 0)
+        return result
 
     def _operand(self, operand: Operand, dot: Any) -> Any:
         self._spend()

@@ -31,10 +31,11 @@ class GoTemplate:
 
     def render(self, conversation: Conversation) -> str:
         turns = _collated(conversation.turns)
+        think = True if conversation.think is None and conversation.effort else conversation.think
         shared = {
-            "Think": bool(conversation.think),
-            "ThinkLevel": conversation.effort or ("medium" if conversation.think else ""),
-            "IsThinkSet": conversation.think is not None,
+            "Think": bool(think),
+            "ThinkLevel": conversation.effort or ("medium" if think else ""),
+            "IsThinkSet": think is not None,
             "Response": "",
         }
         machine = Machine()

@@ -2,11 +2,13 @@
 
 import json
 import operator
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, timedelta
+from functools import partial
 from typing import Any
+
+from moorage.plugins.chat.templates.go.printf import printf
 
 _TYPESCRIPT = {
     "string": "string",
@@ -82,19 +84,6 @@ def _print(*values: Any) -> str:
     )
 
 
-def _printf(pattern: str, *values: Any) -> str:
-    pending = list(reversed(values))
-
-    def fill(verb: re.Match[str]) -> str:
-        if verb[1] == "%":
-            return "%"
-        if verb[1] not in ("s", "v", "d", "t", "q") or not pending:
-            raise ValueError(f"printf cannot fill {verb[0]}")
-        return to_json(show(pending.pop())) if verb[1] == "q" else show(pending.pop())
-
-    return re.sub(r"%(.?)", fill, pattern)
-
-
 def typescript_type(schema: Any) -> str:
     schema = schema.json if isinstance(schema, Record) else schema
     if not isinstance(schema, dict):
@@ -121,7 +110,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "index": _index,
     "slice": _slice,
     "print": _print,
-    "printf": _printf,
+    "printf": partial(printf, show),
     "println": lambda *values: " ".join(map(show, values)) + "\n",
     "json": to_json,
     "currentDate": lambda *_layout: date.today().isoformat(),

@@ -20,7 +20,7 @@ _STAND_IN = f"[{chr(STAND_INS[0])}-{chr(STAND_INS[-1])}]"
 
 
 def risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
-    """Match each character that a `Shield` must swap.
+    """Match each character that an `Escaper` must swap.
 
     `tags` are what templates look for in messages, such as `</think>`. They are left legible, unless
     they have something in common with a control token.
@@ -40,8 +40,8 @@ def risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]
     return re.compile(f"{unless}(?:{'|'.join([*sorted(marks), *sorted(words), _STAND_IN])})")
 
 
-class Shield:
-    """Covers the client's text on its way into one prompt, and uncovers it on the way out."""
+class Escaper:
+    """Escapes the client's text on its way into one prompt, and restores it on the way out."""
 
     def __init__(self, controls: Controls, risky: re.Pattern[str]) -> None:
         self._controls = controls
@@ -56,7 +56,7 @@ class Shield:
         return "".join(self.text(part) if isinstance(part, str) else self._image(part) for part in parts)
 
     def value(self, value: Any) -> Any:
-        """Cover every string in a JSON value, keys included."""
+        """Escape every string in a JSON value, keys included."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 from msgspec import structs
@@ -44,10 +45,12 @@ _CALL = Call("probe_tool", {"place": "Probe-first", "span": 7}, "call00000")
 _OTHER_CALL = Call("probe_tool", {"place": "Probe-second"}, "call00001")
 _CALLING = Turn("assistant", calls=(_CALL,))
 _RESULT = Turn("tool", "Probe-result", answers=_CALL)
+_ID_FORMATS = tuple(dict.fromkeys(syntax.id_format for syntax in CALL_SYNTAXES))
+"""Some templates write a call's id in place of its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolHabits:
+class ToolCapabilities:
     """The defaults are those of a template that knows nothing of tools."""
 
     syntax: CallSyntax = HERMES
@@ -63,7 +66,7 @@ class ToolHabits:
     """The template has a syntax of its own for calls, which is not among the known ones."""
 
 
-class Habits:
+class Capabilities:
     """Each is found when it is first needed, so a plain chat pays for few."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
@@ -125,24 +128,54 @@ class Habits:
 
     @property
     def may_think(self) -> bool:
-        return self.thinks or self.tags is not None or self.has_thinking_switch
+        return self.thinks or self.has_thinking_switch or _tags_in(self.attempt(QUESTION)) is not None
+
+    def thinks_when(self, think: bool | None) -> bool:
+        """Whether the prompt invites thinking. Tags that are only in the vocabulary do not."""
+        if think is False or not self.may_think:
+            return False
+        return think or not self.has_thinking_switch or self._thinks_by_default
 
     @cached_property
-    def tools(self) -> ToolHabits:
-        listing = self.attempt(QUESTION, tools=(_TOOL,))
-        for as_text in (False, True):
-            prompt = self.attempt(QUESTION, _CALLING, _RESULT, tools=(_TOOL,), arguments_as_text=as_text)
-            if _CALL.arguments["place"] in prompt:
-                syntax = HERMES if self.uses_channels else _syntax_in(prompt, listing)
-                return self._written(syntax, listing, as_text) if syntax else ToolHabits(foreign=True)
-        return self._unwritten(listing) if _CALL.name in listing else ToolHabits()
+    def _thinks_by_default(self) -> bool:
+        return self.attempt(QUESTION) != self.attempt(QUESTION, think=False)
 
-    def _written(self, syntax: CallSyntax, listing: str, as_text: bool) -> ToolHabits:
+    def reads_role(self, role: str) -> bool:
+        return self.names_role(role) or self._shows_any_role
+
+    def names_role(self, role: str) -> bool:
+        """A role may carry a label after its first word, as in `document 7`."""
+        word = re.match("[A-Za-z_]*", role)[0]  # type: ignore[index]
+        return re.search(rf"""(?i:role).{{0,24}}["']{word}["']""", self.template.source) is not None and bool(
+            word
+        )
+
+    @cached_property
+    def _shows_any_role(self) -> bool:
+        turn = Turn("probe_role", "Probe-content")
+        return self._shows(turn, QUESTION) and turn.role in self.attempt(turn, QUESTION)
+
+    @cached_property
+    def tools(self) -> ToolCapabilities:
+        listing, foreign = self.attempt(QUESTION, tools=(_TOOL,)), False
+        for as_text, id_format in product((False, True), _ID_FORMATS):
+            call = structs.replace(_CALL, id=id_format.format(name=_CALL.name, number=0))
+            turns = QUESTION, Turn("assistant", calls=(call,)), structs.replace(_RESULT, answers=call)
+            prompt = self.attempt(*turns, tools=(_TOOL,), arguments_as_text=as_text)
+            if _CALL.arguments["place"] in prompt:
+                if syntax := HERMES if self.uses_channels else _syntax_in(prompt, listing):
+                    return self._written(syntax, listing, as_text)
+                foreign = True
+        if foreign:
+            return ToolCapabilities(foreign=True)
+        return self._unwritten(listing) if _CALL.name in listing else ToolCapabilities()
+
+    def _written(self, syntax: CallSyntax, listing: str, as_text: bool) -> ToolCapabilities:
         write = partial(self.attempt, QUESTION, tools=(_TOOL,), arguments_as_text=as_text)
         two_calls = structs.replace(_CALLING, calls=(_CALL, _OTHER_CALL))
         two_results = (_RESULT, structs.replace(_RESULT, answers=_OTHER_CALL))
         wordy = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
-        return ToolHabits(
+        return ToolCapabilities(
             syntax=syntax,
             lists_tools=_CALL.name in listing,
             writes_calls=True,
@@ -153,14 +186,14 @@ class Habits:
             thinks_and_speaks=bool(write(wordy, _RESULT)),
         )
 
-    def _unwritten(self, listing: str) -> ToolHabits:
+    def _unwritten(self, listing: str) -> ToolCapabilities:
         """The template lists tools and writes no calls: look for the family's tag elsewhere."""
         for place in (listing, self._vocabulary.controls, self._vocabulary.added):
             for syntax in UNWRITTEN_SYNTAXES:
                 if syntax.trigger in place:
                     results = self._shows(QUESTION, ANSWER, _RESULT, tools=(_TOOL,))
-                    return ToolHabits(syntax=syntax, lists_tools=True, writes_results=results)
-        return ToolHabits()
+                    return ToolCapabilities(syntax=syntax, lists_tools=True, writes_results=results)
+        return ToolCapabilities()
 
 
 def _tags_in(place: Container[str]) -> ThinkingTags | None:
@@ -177,21 +210,22 @@ def _syntax_in(prompt: str, listing: str) -> CallSyntax | None:
     return max(readers, key=lambda syntax: _likeness(syntax, prompt), default=None)
 
 
-def _likeness(syntax: CallSyntax, prompt: str) -> tuple[bool, bool]:
+def _likeness(syntax: CallSyntax, prompt: str) -> tuple[bool, bool, int]:
     written = syntax.write([_CALL])
-    return written in prompt, "".join(written.split()) in "".join(prompt.split())
+    closing = len(syntax.closing) if syntax.closing in prompt else 0
+    return written in prompt, "".join(written.split()) in "".join(prompt.split()), closing
 
 
 def _starts(syntax: CallSyntax, prompt: str, listing: str) -> Iterator[int]:
-    """Where the call may begin. With no trigger, that is right where the assistant's turn does."""
+    """Where the call may begin. With no trigger, that is where the assistant's turn does, after any tags."""
     if syntax.trigger:
         return (found.start() for found in re.finditer(re.escape(syntax.trigger), prompt))
     cue = listing.rstrip()[-24:]
-    return (found.end() for found in re.finditer(re.escape(cue), prompt))
+    return (found.end() for found in re.finditer(rf"{re.escape(cue)}(\s*<\|\w+\|>)*", prompt))
 
 
 def _reads_back(syntax: CallSyntax, reply: str) -> bool:
-    expected = Expectation(tools={_CALL.name: _PARAMETERS}, enforced=True)
+    expected = Expectation(tools={_CALL.name: _PARAMETERS})
     parser = Parser(partial(TagConvention(None, syntax).read, expected))
     match [*parser.feed(reply), *parser.finish()]:
         case [ToolCallStarted(), ToolArguments(text=arguments), *_]:

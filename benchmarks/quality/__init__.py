@@ -1,0 +1,1 @@
+"""Right answers, beside llama-server and Ollama."""
