@@ -7,8 +7,9 @@ import pytest
 from msgspec import inspect
 
 from moorage.plugins.anthropic.wire import MessagesBody
+from moorage.plugins.llama_server import wire as llama_server
 from moorage.plugins.ollama import wire as ollama
-from moorage.plugins.ollama.environment import ELSEWHERE, VARIABLES
+from moorage.plugins.ollama.environment import ELSEWHERE, NO_EQUIVALENT, VARIABLES
 from moorage.plugins.openai.chat_wire import ChatBody
 from moorage.plugins.openai.completions import CompletionsBody
 from moorage.plugins.openai.embeddings import EmbeddingsBody
@@ -20,6 +21,7 @@ LEVELS = {"harmless": "accepted", "ignored": "warning", "refused": "400"}
 LOADING = "Fields of generate, chat, embed and embeddings"
 GENERATING = "Fields of generate and chat"
 SAMPLING = "Fields of chat completions, completions and responses"
+COMPLETING = "Fields of completion and infill"
 CONVERSING = "Fields of chat completions and responses"
 
 
@@ -53,6 +55,9 @@ def supported(body):
         (ResponsesBody, "api-openai.md", [SAMPLING, CONVERSING, "POST /v1/responses"]),
         (EmbeddingsBody, "api-openai.md", ["POST /v1/embeddings"]),
         (RerankBody, "api-openai.md", ["POST /v1/rerank"]),
+        (llama_server.CompletionBody, "api-llama-server.md", [COMPLETING, "POST /completion"]),
+        (llama_server.InfillBody, "api-llama-server.md", [COMPLETING, "POST /infill"]),
+        (llama_server.TokenizeBody, "api-llama-server.md", ["POST /tokenize"]),
         (MessagesBody, "api-anthropic.md", ["POST /v1/messages"]),
     ],
 )
@@ -62,6 +67,6 @@ def test_each_field_is_documented_with_its_level_of_support(body, page, headings
 
 def test_each_variable_is_documented_with_its_key():
     page = (DOCS / "coming-from-ollama.md").read_text("utf-8")
-    assert set(re.findall(r"`(OLLAMA_\w+)`", page)) == {*VARIABLES, *ELSEWHERE}
+    assert set(re.findall(r"`(OLLAMA_\w+)`", page)) == {*VARIABLES, *ELSEWHERE, *NO_EQUIVALENT}
     for variable, (table, key, _) in VARIABLES.items():
         assert f"| `{variable}` | `{table}.{key}` |" in page

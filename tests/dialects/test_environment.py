@@ -5,6 +5,7 @@ import math
 import pytest
 
 from moorage.core.config.loading import start
+from moorage.sdk import ConfigError
 
 
 @pytest.fixture
@@ -46,6 +47,8 @@ def test_the_variables_set_their_keys(read):
         ("localhost:8080", "localhost:8080"),
         ("http://127.0.0.1:8080/", "127.0.0.1:8080"),
         ("http://127.0.0.1", "127.0.0.1:80"),
+        ("https://proxy.example/llm/", "https://proxy.example:443/llm"),
+        ("proxy.example/a/b", "http://proxy.example:11434/a/b"),
         ("::1", "[::1]:11434"),
         ("[::]", "[::]:11434"),
         ("[::1]:8080", "[::1]:8080"),
@@ -72,3 +75,38 @@ def test_a_variable_that_has_no_effect_is_reported(read, variable, code):
     (problem,) = read(**{variable: "many"}).problems
     assert problem.code == code
     assert variable in problem.message
+
+
+def test_the_variables_for_gpus_and_loads(read):
+    startup = read(
+        OLLAMA_GPU_OVERHEAD="1000",
+        OLLAMA_LOAD_TIMEOUT="10m",
+        OLLAMA_LLM_LIBRARY="cuda_v12",
+        OLLAMA_SCHED_SPREAD="1",
+    )
+    defaults = startup.config.defaults
+    assert not startup.problems
+    assert (defaults.reserve, defaults.backend, defaults.spread) == (2**30 + 1000, "cuda", True)
+    assert startup.config.server.stall_timeout == 600
+    for endless in ("0", "0s", "-1"):
+        assert read(OLLAMA_LOAD_TIMEOUT=endless).config.server.stall_timeout == math.inf
+
+
+@pytest.mark.parametrize(
+    ("variable", "remedy"),
+    [
+        ("OLLAMA_KEEPALIVE", "Did you mean OLLAMA_KEEP_ALIVE?"),
+        ("OLLAMA_TMPDIR", "Unset it, or use the config file."),
+        ("OLLAMA_REMOTES", "To serve a model from another machine, set `url` in its table."),
+    ],
+)
+def test_only_a_near_miss_gets_a_guess(read, variable, remedy):
+    assert [problem.remedy for problem in read(**{variable: "1"}).problems] == [remedy]
+
+
+@pytest.mark.parametrize(
+    ("key", "remedy"), [("mlock", 'Did you mean "load_mode"?'), ("numa", "The keys there are")]
+)
+def test_a_config_key_gets_no_wild_guess(read, key, remedy):
+    with pytest.raises(ConfigError, match=remedy):
+        read(f"[defaults]\n{key} = true")

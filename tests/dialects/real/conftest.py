@@ -29,6 +29,9 @@ def server(tmp_path_factory, chat_model, embedding_model, rerank_model):
         [models.minilm]
         source = '{embedding_model}'
 
+        [models.cold]
+        source = '{embedding_model}'
+
         [models.marco]
         source = '{rerank_model}'
     """

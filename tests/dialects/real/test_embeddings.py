@@ -50,6 +50,26 @@ def test_a_long_input_is_cut_only_where_the_api_says_so(http):
     assert http.post("/v1/embeddings", json=body).json()["error"]["code"] == "context_length_exceeded"
 
 
+def test_num_ctx_limits_its_own_request_and_no_later_one(http):
+    def embed(**fields):
+        return http.post("/api/embed", json={"model": "cold", "input": "word " * 400, **fields})
+
+    def counted(**fields):
+        return embed(**fields).json()["prompt_eval_count"]
+
+    assert [counted(options={"num_ctx": 100}), counted(), counted(options={"num_ctx": 3})] == [100, 402, 3]
+    assert embed(options={"num_ctx": 1}).status_code == 400
+    refusal = embed(options={"num_ctx": 100}, truncate=False).json()["error"]
+    assert refusal.startswith("the input length exceeds the context length")
+
+
+def test_more_dimensions_than_the_model_has_are_refused_except_on_ollamas_route(http):
+    body = {"model": "minilm", "input": "a", "dimensions": 1000}
+    reply = http.post("/api/embed", json=body).json()
+    assert (len(reply["embeddings"][0]), len(reply["warnings"])) == (384, 1)
+    assert http.post("/v1/embeddings", json=body).status_code == 400
+
+
 def test_the_reranker_orders_as_its_reference_does(http):
     query = "How many people live in Berlin?"
     documents = [

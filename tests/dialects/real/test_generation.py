@@ -119,10 +119,11 @@ def test_a_schema_is_enforced_in_every_dialect(ollama_api, openai_api, anthropic
         jsonschema.validate(json.loads(text), CITY)
 
 
-def test_a_schema_that_cannot_be_enforced_names_its_keyword(ollama_api):
-    with pytest.raises(ollama.ResponseError, match="uniqueItems") as caught:
-        ollama_api.chat("smol", HELLO, format={"type": "array", "uniqueItems": True})
-    assert caught.value.status_code == 400
+def test_what_a_schema_says_that_cannot_be_enforced_is_named(http):
+    body = {"model": "smol", "messages": HELLO, "format": {"type": "array", "uniqueItems": True}}
+    reply = http.post("/api/chat", json=body | {"stream": False, "options": EIGHT}).json()
+    assert reply["message"]["content"].lstrip().startswith("[")
+    assert "uniqueItems" in " ".join(reply["warnings"])
 
 
 def test_a_tool_loop_in_ollamas_chat(ollama_api):
@@ -137,10 +138,10 @@ def test_a_tool_loop_in_ollamas_chat(ollama_api):
             {"role": "assistant", "content": "It rains."},
         ]
 
-    history = [*turns("Oslo"), *turns("Rome"), turns("Paris")[0]]
+    history = [*turns("Paris"), *turns("Rome"), turns("Oslo")[0]]
     asked = ollama_api.chat("smol", history, tools=[WEATHER_NESTED]).message
     assert [(call.function.name, call.function.arguments) for call in asked.tool_calls] == [
-        ("weather", {"city": "Paris"})
+        ("weather", {"city": "Oslo"})
     ]
     parts = ollama_api.chat("smol", [*history, asked, turns("Paris")[2]], tools=[WEATHER_NESTED], stream=True)
     assert "".join(part.message.content for part in parts) == "It rains."
@@ -257,3 +258,16 @@ def test_show_tags_and_ps(ollama_api, openai_api, anthropic_api):
     assert set(digests) == {model.id for model in anthropic_api.models.list()}
     (loaded,) = [model for model in ollama_api.ps().models if model.model == "smol"]
     assert (loaded.digest, loaded.size_vram, loaded.context_length) == (digests["smol"], 0, 1024)
+
+
+def test_doubled_slashes_are_served_and_an_unknown_route_says_that_it_is_one(http, url):
+    for path in ("//api/chat", "/v1//chat/completions"):
+        assert (
+            http.post(url + path, json={"model": "smol", "messages": HELLO, "n_predict": 1}).status_code
+            == 200
+        )
+    assert http.post("/v1/chats", json={}).json()["error"]["code"] == "unknown_route"
+    assert (
+        http.post("/v1/completions", json={"model": "x", "prompt": "a"}).json()["error"]["code"]
+        == "model_not_found"
+    )

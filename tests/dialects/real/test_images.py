@@ -53,3 +53,18 @@ def test_an_image_that_cannot_be_seen_gets_400(ollama_api, model, image):
     with pytest.raises(ollama.ResponseError) as caught:
         look(ollama_api, model, image)
     assert caught.value.status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("model", "image"), [("smol", png("red")), ("seeing", b"no picture")], ids=["blind", "bad"]
+)
+@pytest.mark.parametrize("answered", [True, False])
+def test_such_an_image_in_an_earlier_turn_becomes_a_placeholder(http, model, image, answered):
+    sent = {"role": "user", "content": "Look.", "images": [base64.b64encode(image).decode()]}
+    messages = [
+        sent,
+        *[{"role": "assistant", "content": "No."}] * answered,
+        {"role": "user", "content": "Hi"},
+    ]
+    reply = http.post("/api/chat", json={"model": model, "messages": messages, "stream": False}).json()
+    assert reply["done"] and "placeholder" in " ".join(reply["warnings"])

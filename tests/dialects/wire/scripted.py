@@ -19,7 +19,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from moorage import sdk
-from moorage.plugins import anthropic, ollama, openai
+from moorage.plugins import anthropic, llama_server, ollama, openai
 
 PLACEMENT = sdk.Placement(
     layers=31,
@@ -112,7 +112,7 @@ class ScriptedHost:
         self.script = says("Hello", " there")
         self.model = MODEL
         self.loaded = ()
-        self.caller = sdk.Caller(request_id="test")
+        self.caller = sdk.Caller(request_id="test", admin=True)
         self.requests, self.replies, self.unloaded = [], [], []
         self.asked = threading.Event()
 
@@ -157,7 +157,7 @@ class ScriptedHost:
             raise sdk.NotFoundError(f'Model "{reference}" was not found.')
         return self.model
 
-    async def models(self):
+    async def models(self, caller=None):
         return [self.model]
 
     def status(self):
@@ -166,13 +166,14 @@ class ScriptedHost:
 
 def _application(host):
     by_path = {}
-    for plugin in (anthropic, ollama, openai):
+    for plugin in (anthropic, llama_server, ollama, openai):
         for route in plugin.moorage_register_routes(host):
             by_path.setdefault(route.path, []).append(route)
 
     def endpoint(routes):
         async def dispatch(request):
-            route = next(route for route in routes if route.when is None or route.when(request.headers))
+            fitting = (route for route in routes if request.method in route.methods)
+            route = next(route for route in fitting if route.when is None or route.when(request.headers))
             request.state.caller = host.caller
             try:
                 return await route.handler(request)
@@ -181,7 +182,10 @@ def _application(host):
 
         return dispatch
 
-    routes = [Route(path, endpoint(shared), methods=shared[0].methods) for path, shared in by_path.items()]
+    routes = [
+        Route(path, endpoint(shared), methods=[method for route in shared for method in route.methods])
+        for path, shared in by_path.items()
+    ]
     return Starlette(routes=routes)
 
 

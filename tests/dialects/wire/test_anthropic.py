@@ -97,9 +97,14 @@ def test_stop_reasons(anthropic_api, host, ending, reason, sequence):
     assert (reply.stop_reason, reply.stop_sequence) == (reason, sequence)
 
 
-def test_a_call_that_was_cut_short_is_text(anthropic_api, host):
+def test_a_call_that_was_cut_short_ends_the_message_with_no_input(anthropic_api, host):
     host.script = says(*call(0, "weather", '{"city": "Os'), reason="length")
-    assert anthropic_api.messages.create(**ASKED).content[0].text == 'weather {"city": "Os'
+    message = anthropic_api.messages.create(**ASKED)
+    assert (message.stop_reason, message.content[-1].type, message.content[-1].input) == (
+        "max_tokens",
+        "tool_use",
+        {},
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +174,6 @@ def test_count_tokens_and_models(anthropic_api):
     assert list(anthropic_api.models.list()) == [anthropic_api.models.retrieve(MODEL.name)]
 
 
-@pytest.mark.parametrize(("limit", "passed"), [(4096, {"thinking_budget": 1024}), (1025, {})])
-def test_a_budget_goes_to_the_template_unless_the_token_limit_enforces_it(http, host, limit, passed):
-    create(http, thinking={"type": "enabled", "budget_tokens": 1024}, max_tokens=limit)
-    assert host.request.input.template_arguments == passed
+def test_a_budget_reaches_the_neutral_request(http, host):
+    create(http, thinking={"type": "enabled", "budget_tokens": 1024})
+    assert host.request.input.thinking_budget == 1024

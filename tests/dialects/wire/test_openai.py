@@ -128,8 +128,9 @@ def test_thinking_can_be_set_in_each_usual_way(http, host, fields, think, effort
         ({"type": "json_object"}, sdk.JsonFormat()),
         (
             {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": CITY}},
-            sdk.JsonFormat(CITY),
+            sdk.JsonFormat(CITY, strict=True),
         ),
+        ({"type": "json_schema", "schema": CITY}, sdk.JsonFormat(CITY)),
     ],
 )
 def test_response_format(http, host, given, expected):
@@ -195,18 +196,18 @@ def test_a_custom_tool_takes_and_gives_plain_text(openai_api, http, host):
     assert message.tool_calls[0].custom.input == 'print("hi")\n'
     history = [*HELLO, message.model_dump()]
     events = server_events(chat(http, messages=history, tools=tools, stream=True).text)
-    assert events[1]["choices"][0]["delta"]["tool_calls"] == [
-        {"index": 0, **message.tool_calls[0].model_dump()}
-    ]
+    start, piece = (event["choices"][0]["delta"]["tool_calls"][0] for event in events[1:3])
+    assert start == {"index": 0, "id": "call_0", "type": "custom", "custom": {"name": "run", "input": ""}}
+    assert piece == {"index": 0, "custom": {"input": 'print("hi")\n'}}
     assert json.loads(host.request.input.messages[1].tool_calls[0].arguments) == {"input": 'print("hi")\n'}
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"model": None}, "model"),
+        ({"model": 7}, "model"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "wizard"}]}, "messages[0].role"),
+        ({"messages": [{"role": 7}]}, "messages[0].role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "messages[0].content[0].type",

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from moorage import sdk
+from moorage.plugins.openai.responses.store import Store
 from tests.dialects.clients import CITY, HELLO, WEATHER_FLAT
 from tests.dialects.wire.scripted import CRASH, STARTED, THINKS_AND_CALLS, call, says, server_events
 
@@ -108,7 +109,7 @@ def test_fields_reach_the_neutral_request(http, host):
         include=["message.output_text.logprobs"],
     )
     request = host.request
-    assert (request.format, request.overflow, request.logprobs) == (sdk.JsonFormat(CITY), "truncate", 0)
+    assert (request.format, request.overflow, request.logprobs) == (sdk.JsonFormat(CITY, True), "truncate", 0)
     assert (request.input.tool_choice, request.input.tool_name) == ("required", "weather")
 
 
@@ -118,19 +119,80 @@ def test_fields_reach_the_neutral_request(http, host):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "c"}, "conversation"),
         ({"background": True}, "background"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input"),
         ({"input": ""}, "input"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
     ],
 )
-def test_what_needs_stored_state_or_a_hosted_tool_is_refused(http, fields, param):
+def test_what_needs_other_state_or_a_hosted_tool_is_refused(http, fields, param):
     response = respond(http, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_asking_to_store_earns_a_warning(http):
-    assert "X-Moorage-Warning" not in respond(http, store=False).headers
-    assert '"store" has no effect' in respond(http, store=True).headers["X-Moorage-Warning"]
+def said(host):
+    return [(message.role, message.text) for message in host.request.input.messages]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_conversation_goes_on_from_a_previous_response(openai_api, host, stream):
+    first = openai_api.responses.create(model="m", instructions="Once.", input="One", stream=stream)
+    first = list(first)[-1].response if stream else first
+    second = openai_api.responses.create(model="m", input="Two", previous_response_id=first.id)
+    openai_api.responses.create(model="m", input="Three", previous_response_id=second.id)
+    answer = ("assistant", "Hello there")
+    assert said(host) == [("user", "One"), answer, ("user", "Two"), answer, ("user", "Three")]
+    assert openai_api.responses.retrieve(second.id) == second
+
+
+def test_an_item_reference_is_resolved_and_one_that_is_gone_ends_nothing(http, host):
+    (item,) = respond(http).json()["output"]
+    references = [{"type": "item_reference", "id": name} for name in (item["id"], "msg_gone")]
+    reply = respond(http, input=[*HELLO, *references, *HELLO])
+    assert said(host) == [("user", "Hello"), ("assistant", "Hello there"), ("user", "Hello")]
+    assert "not stored" in reply.headers["X-Moorage-Warning"]
+
+
+@pytest.mark.parametrize("why", ["store", "key", "deleted", "config"])
+def test_what_is_not_stored_for_this_key_is_not_found(http, host, why):
+    if why == "config":
+        host.config = sdk.Config(home="unused", plugins={"openai": {"store": 0}})
+    first = respond(http, store=why != "store").json()
+    assert first["store"] == (why in ("key", "deleted"))
+    if why == "key":
+        host.caller = sdk.Caller(request_id="test", key="other")
+    if why == "deleted":
+        assert http.delete(f"/v1/responses/{first['id']}").json()["deleted"]
+    error = respond(http, previous_response_id=first["id"]).json()["error"]
+    assert error["code"] == "previous_response_not_found"
+    assert http.get(f"/v1/responses/{first['id']}").status_code == 404
+    respond(http, input=[{"type": "item_reference", "id": first["output"][0]["id"]}, *HELLO])
+    assert said(host) == [("user", "Hello")]
+
+
+def test_a_full_store_takes_from_the_key_that_holds_most(host):
+    host.config = sdk.Config(home="unused", plugins={"openai": {"store": 10_000}})
+    store = Store(host)
+    store.put("quiet", {"a": "x"})
+    for number in range(50):
+        store.put("busy", {str(number): "x" * 1000, "huge": "x" * 10_000})
+    kept = [number for number in range(50) if store.get("busy", str(number))]
+    assert (store.get("quiet", "a"), kept, store.get("busy", "huge")) == ("x", list(range(43, 50)), None)
+
+
+def test_a_custom_tools_input_streams_however_it_is_split(http, host):
+    text = 'a "b"\\\n\U0001f642é'
+    started, *_ = call(0, "patch", {})
+    host.script = says(
+        started, *(sdk.ToolArguments(index=0, text=one) for one in json.dumps({"input": text}))
+    )
+    events = server_events(respond(http, tools=[{"type": "custom", "name": "patch"}], stream=True).text)
+    assert [event["delta"] for event in events if "delta" in event] == list(text)
+
+
+def test_a_call_that_the_limit_cuts_is_incomplete(http, host):
+    host.script = says(*call(0, "weather", '{"city": "Os'), reason="length")
+    response = respond(http).json()
+    assert (response["status"], response["output"][0]["status"]) == ("incomplete", "incomplete")
 
 
 def test_input_tokens(openai_api):

@@ -11,6 +11,7 @@ _TYPES = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
 }
 
 
@@ -27,6 +28,7 @@ def _describe(error: MoorageError) -> dict[str, str]:
     if isinstance(error, PromptTooLongError):
         # Claude Code matches this wording, reads the numbers from it, and then compacts the conversation.
         counts = f"{error.details.get('prompt_tokens')} tokens > {error.details.get('limit')} maximum"
-        message = f"prompt is too long: {counts}. {message}"
+        bound = "at least " if error.details.get("at_least") else ""
+        message = f"prompt is too long: {bound}{counts}. {message}"
     kind = "overloaded_error" if error.code == "overloaded" else _TYPES.get(error.status, "api_error")
     return {"type": kind, "message": message}

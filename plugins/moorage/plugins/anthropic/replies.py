@@ -100,10 +100,8 @@ def _block(part: Part) -> Json:
         return {"type": "text", "text": part.text}
     if isinstance(part, Thinking):
         return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
-    if (arguments := json_object(part.arguments)) is None:
-        # The token limit cut the call short. As text it loses nothing, and no client can run it.
-        return {"type": "text", "text": f"{part.name} {part.arguments}"}
-    return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
+    # A call that the token limit cut short has no input, so that no client runs half of it.
+    return {"type": "tool_use", "id": part.id, "name": part.name, "input": json_object(part.arguments) or {}}
 
 
 def _usage(usage: Usage) -> Json:

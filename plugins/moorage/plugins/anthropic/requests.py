@@ -1,7 +1,10 @@
 """From a Messages body to a neutral request."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import structs
 
 from moorage.plugins.anthropic import wire
 from moorage.sdk import (
@@ -20,7 +23,9 @@ from moorage.sdk.web import (
     FieldReader,
     arguments_text,
     inline_image,
+    message_from,
     paragraphs,
+    placeholder,
     quoted,
     token_limit,
 )
@@ -39,7 +44,9 @@ _THINK = {"enabled": True, "disabled": False}
 def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
     tools = tuple(_tools(exchange.fields, body.tools))
     turns = (
-        message for at, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{at}]")
+        message
+        for at, turn in enumerate(body.messages)
+        for message in _messages(exchange.fields, turn, f"messages[{at}]", last=turn is body.messages[-1])
     )
     chat = Chat(
         messages=(*_system(body.system), *turns),
@@ -50,7 +57,7 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         think=_THINK.get(body.thinking.type) if body.thinking else False,
         # "high" is this API's default, which Claude Code always spells out.
         effort=None if body.output_config.effort == "high" else body.output_config.effort,
-        template_arguments=_budget(body),
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
     )
     shape = body.output_config.format or body.output_format
     return GenerateRequest(
@@ -60,14 +67,6 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         format=JsonFormat(shape.schema) if shape else None,
         warnings=exchange.warnings(),
     )
-
-
-def _budget(body: wire.MessagesBody) -> wire.Json:
-    """Only a template can pass a budget on to the model. One that `max_tokens` enforces needs no passing."""
-    budget = body.thinking.budget_tokens if body.thinking and body.thinking.type != "disabled" else None
-    if budget is None or (body.max_tokens is not None and body.max_tokens <= budget + 1):
-        return {}
-    return {"thinking_budget": budget}
 
 
 def _options(fields: FieldReader, body: wire.MessagesBody) -> Options:
@@ -90,34 +89,50 @@ def _system(given: str | tuple[wire.TextBlock, ...]) -> list[Message]:
     return [Message(role="system", content=(text,))] if text else []
 
 
-def _messages(turn: wire.Turn, path: str) -> Iterator[Message]:
+def _messages(fields: FieldReader, turn: wire.Turn, path: str, *, last: bool) -> Iterator[Message]:
     """Here tool results are blocks of a user's turn. Templates want each as a turn, ahead of the rest."""
+    message = message_from(turn.role)
     if isinstance(turn.content, str):
-        yield Message(role=turn.role, content=(turn.content,))
+        yield structs.replace(message, content=(turn.content,))
         return
-    results = [block for block in turn.content if isinstance(block, wire.ToolResultBlock)]
+    blocks = _blocks(fields, wire.AnyBlock, turn.content, path, message.role, last=last)
+    results = [block for block in blocks if isinstance(block, wire.ToolResultBlock)]
     for result in results:
-        content = _content(result.content, path)
+        given = result.content
+        content = [given] if isinstance(given, str) else _blocks(fields, wire.Material, given, path, "tool")
         failed = ("Error: ",) if result.is_error else ()
-        yield Message(role="tool", content=failed + content, tool_call_id=result.tool_use_id)
-    if results and len(results) == len(turn.content):
+        yield Message(role="tool", content=failed + paragraphs(content), tool_call_id=result.tool_use_id)
+    if results and len(results) == len(blocks):
         return
-    yield Message(
-        role=turn.role,
-        content=_content([block for block in turn.content if isinstance(block, wire.Material)], path),
-        thinking="".join(block.thinking for block in turn.content if isinstance(block, wire.ThinkingBlock)),
+    yield structs.replace(
+        message,
+        content=paragraphs(block for block in blocks if isinstance(block, str | Image)),
+        thinking="".join(block.thinking for block in blocks if isinstance(block, wire.ThinkingBlock)),
         tool_calls=tuple(
             ToolCall(id=block.id, name=block.name, arguments=arguments_text(block.input))
-            for block in turn.content
+            for block in blocks
             if isinstance(block, wire.ToolUseBlock)
         ),
     )
 
 
-def _content(blocks: str | Iterable[wire.Material], path: str) -> tuple[str | Image, ...]:
-    if isinstance(blocks, str):
-        return (blocks,)
-    return paragraphs(part for block in blocks for part in _parts(block, path))
+def _blocks(
+    fields: FieldReader, kind: Any, given: Iterable[wire.Json], path: str, role: str, *, last: bool = False
+) -> list[Any]:
+    """Texts and images, and the blocks that are more than those."""
+
+    def read(block: wire.Json, place: str) -> list[Any]:
+        known = fields.read(kind, block, place)
+        return _parts(known, place) if isinstance(known, wire.Material) else [known]
+
+    return [
+        part
+        for at, block in enumerate(given)
+        for part in fields.salvage(
+            partial(read, block, f"{path}.content[{at}]"), latest=last and role == "user"
+        )
+        or [placeholder(role, block.get("type"))]
+    ]
 
 
 def _parts(block: wire.Material, path: str) -> list[str | Image]:

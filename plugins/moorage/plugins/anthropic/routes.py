@@ -18,8 +18,10 @@ from moorage.sdk.web import SSE, Exchange, Stream, caller_of, json_response, jso
 def routes(host: Host) -> list[Route]:
     shared = partial(Route, when=_is_anthropic_client, on_error=error_response)
     return [
-        json_route(host, "/v1/messages", _create, on_error=error_response),
-        json_route(host, "/v1/messages/count_tokens", _count_tokens, on_error=error_response),
+        json_route(host, "/v1/messages", _create, on_error=error_response, body=MessagesBody),
+        json_route(
+            host, "/v1/messages/count_tokens", _count_tokens, on_error=error_response, body=MessagesBody
+        ),
         shared(path="/v1/models", handler=partial(_list_models, host)),
         shared(path="/v1/models/{name:path}", handler=partial(_retrieve_model, host)),
     ]
@@ -47,8 +49,8 @@ async def _count_tokens(exchange: Exchange) -> Response:
     return json_response(reply, reply_headers(result.placement, result.warnings))
 
 
-async def _list_models(host: Host, _request: Request) -> Response:
-    models = await host.models()
+async def _list_models(host: Host, request: Request) -> Response:
+    models = await host.models(caller_of(request))
     first, last = (models[0].name, models[-1].name) if models else (None, None)
     data = [_describe(model) for model in models]
     return json_response({"data": data, "has_more": False, "first_id": first, "last_id": last})

@@ -77,7 +77,7 @@ class ToolUseBlock(Block, kw_only=True, tag="tool_use"):
 
 class ToolResultBlock(Block, kw_only=True, tag="tool_result"):
     tool_use_id: str = ""
-    content: str | tuple[Material, ...] = ()
+    content: str | tuple[Json, ...] = ()
     is_error: bool = False
 
 
@@ -90,11 +90,14 @@ class RedactedThinkingBlock(Block, kw_only=True, tag="redacted_thinking"):
     data: Harmless = None
 
 
+AnyBlock = Material | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
+
+
 class Turn(Wire, kw_only=True):
-    role: Literal["user", "assistant", "system"]
-    content: (
-        str | tuple[Material | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock, ...]
-    )
+    """Its blocks are read one at a time, so that one which cannot be taken costs only itself."""
+
+    role: str
+    content: str | tuple[Json, ...]
 
 
 class ClientTool(Block, kw_only=True, tag="custom"):

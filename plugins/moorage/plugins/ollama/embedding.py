@@ -15,7 +15,8 @@ async def embed(exchange: Exchange) -> Response:
         **structs.asdict(common),
         inputs=(body.input,) if isinstance(body.input, str) else body.input,
         truncate=body.truncate,
-        dimensions=body.dimensions or None,
+        dimensions=body.dimensions if body.dimensions > 0 else None,
+        exact_dimensions=False,
     )
     result = await _embed(exchange, request)
     vectors = [floats(vector) for vector in result.vectors]

@@ -18,7 +18,7 @@ async def generate(exchange: Exchange) -> Response:
         exchange.fields.warn("unsupported_field", '"system" and "template" have no effect beside "suffix".')
     if body.think and (body.raw or body.suffix):
         exchange.fields.warn("unsupported_field", '"think" has no effect beside "raw" or "suffix".')
-    request = _request(exchange, common, body, requests.prompt_of(body))
+    request = _request(exchange, common, body, requests.prompt_of(exchange.fields, body))
     request = structs.replace(request, prefix=body.context, return_tokens=not body.raw)
     return await _answer(exchange, request, writer, body.stream)
 
@@ -28,7 +28,7 @@ async def chat(exchange: Exchange) -> Response:
     writer = ChatWriter(common.model)
     if not body.messages:
         return await _load_or_unload(exchange, common, writer)
-    request = _request(exchange, common, body, requests.conversation_of(body))
+    request = _request(exchange, common, body, requests.conversation_of(exchange.fields, body))
     request = structs.replace(request, overflow="truncate" if body.truncate else "error")
     return await _answer(exchange, request, writer, body.stream)
 

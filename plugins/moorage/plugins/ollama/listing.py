@@ -1,4 +1,4 @@
-"""What the server is, and which models it has: /, /api/version, /api/tags and /api/ps."""
+"""What the server is, and which models it has: /, /api/version, /api/status, /api/tags and /api/ps."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from moorage.sdk import VERSION, Host, LoadedStatus, Model, ModelDetails
-from moorage.sdk.web import json_response
+from moorage.sdk.web import caller_of, json_response
 
 API_VERSION = "0.24.0"
 """The release of Ollama whose command line is tested. Clients compare it as integers, to gate features."""
@@ -25,13 +25,19 @@ async def version(_request: Request) -> Response:
     return json_response({"version": API_VERSION, "moorage": VERSION})
 
 
-async def tags(host: Host, _request: Request) -> Response:
-    models = sorted(await host.models(), key=lambda model: model.modified, reverse=True)
+async def status(_request: Request) -> Response:
+    """Clients ask this before they offer cloud models."""
+    return json_response({"cloud": {"disabled": True, "source": "config"}})
+
+
+async def tags(host: Host, request: Request) -> Response:
+    models = sorted(await host.models(caller_of(request)), key=lambda model: model.modified, reverse=True)
     return json_response({"models": [_stored(model) for model in models]})
 
 
-async def loaded(host: Host, _request: Request) -> Response:
-    return json_response({"models": [_loaded(model) for model in host.status().models]})
+async def loaded(host: Host, request: Request) -> Response:
+    status = host.status().visible_to(caller_of(request))
+    return json_response({"models": [_loaded(model) for model in status.models]})
 
 
 def details_of(details: ModelDetails) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """From Ollama's bodies to neutral requests."""
 
-from typing import Any, Literal, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from msgspec import structs
 
 from moorage.plugins.ollama import wire
+from moorage.plugins.ollama.options import gather_options
 from moorage.sdk import (
     BadRequestError,
     Chat,
     Completion,
+    Image,
     JsonFormat,
     Message,
     Options,
@@ -17,22 +20,22 @@ from moorage.sdk import (
     ToolCall,
 )
 from moorage.sdk.quantities import parse_seconds
-from moorage.sdk.web import Exchange, arguments_text, inline_image, quoted, token_limit
+from moorage.sdk.web import (
+    Exchange,
+    FieldReader,
+    arguments_text,
+    inline_image,
+    message_from,
+    placeholder,
+    quoted,
+)
 
 _L = TypeVar("_L", bound=wire.Loading)
-
-_ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
 
 
 def read(exchange: Exchange, kind: type[_L]) -> tuple[_L, Request]:
     """The body, and the part of it that every request for a loaded model has."""
-    _gather_options(exchange)
+    gather_options(exchange)
     body = exchange.read(kind)
     if not body.options.use_mmap:
         exchange.fields.warn("unsupported_field", '"options.use_mmap" has no effect. Weights are mapped.')
@@ -46,35 +49,6 @@ def model_name(body: wire.Named) -> str:
     return name
 
 
-def _gather_options(exchange: Exchange) -> None:
-    """Move options that were put at the top level to where they belong, however that is capitalised."""
-    key = max((key for key in exchange.body if key.lower() == "options"), default="options")
-    options = exchange.body.get(key) or {}
-    if not isinstance(options, dict):
-        return
-    for name in Options.__struct_fields__:
-        if (value := exchange.body.pop(name, None)) in (None, "", [], {}):
-            continue
-        outcome = "was applied" if options.get(name) is None else "yielded to the one there"
-        exchange.fields.warn("misplaced_option", f'"{name}" belongs in "options". It {outcome}.')
-        if options.get(name) is None:
-            options[name] = value
-    _settle_spellings(options)
-    exchange.body[key] = options
-
-
-def _settle_spellings(options: dict[str, Any]) -> None:
-    if isinstance(options.get("num_predict"), int):
-        options["num_predict"] = token_limit(options["num_predict"])
-    if isinstance(options.get("stop"), str):
-        options["stop"] = [options["stop"]]
-    if isinstance(options.get("stop"), list):
-        options["stop"] = [stop for stop in options["stop"] if stop != ""]
-    for name in ("num_ctx", "num_batch", "num_thread"):
-        if options.get(name) in (0, -1):  # how clients spell "the default"
-            del options[name]
-
-
 def _keep_alive(value: float | str | None) -> float | None:
     try:
         return None if value is None else parse_seconds(value)
@@ -86,23 +60,28 @@ def _keep_alive(value: float | str | None) -> float | None:
         ) from error
 
 
-def prompt_of(body: wire.GenerateBody) -> Chat | Completion:
-    images = tuple(inline_image(image, "images") for image in body.images)
+def prompt_of(fields: FieldReader, body: wire.GenerateBody) -> Chat | Completion:
+    images = tuple(filter(None, (_image(fields, image, "images", latest=True) for image in body.images)))
     if body.raw and (body.system or body.template or body.context):
         raise BadRequestError(
             'A "raw" prompt takes no "system", "template" or "context".', "Leave those out.", field="raw"
         )
     if body.raw or body.suffix:
-        return Completion(text=body.prompt, raw=body.raw, suffix=body.suffix, images=images)
+        return Completion(
+            text=body.prompt, raw=body.raw, suffix=body.suffix, images=images, grammar=body.grammar
+        )
     system = [Message(role="system", content=(body.system,))] if body.system else []
     user = Message(role="user", content=(*images, body.prompt))
-    return _with_thinking(Chat(messages=(*system, user), template=body.template), body)
+    return _with_thinking(Chat(messages=(*system, user), template=body.template, grammar=body.grammar), body)
 
 
-def conversation_of(body: wire.ChatBody) -> Chat:
-    messages = tuple(_message(turn, f"messages[{at}]") for at, turn in enumerate(body.messages))
+def conversation_of(fields: FieldReader, body: wire.ChatBody) -> Chat:
+    messages = tuple(
+        _message(fields, turn, f"messages[{at}]", last=turn is body.messages[-1])
+        for at, turn in enumerate(body.messages)
+    )
     tools = tuple(Tool(**structs.asdict(tool.function)) for tool in body.tools)
-    return _with_thinking(Chat(messages=messages, tools=tools), body)
+    return _with_thinking(Chat(messages=messages, tools=tools, grammar=body.grammar), body)
 
 
 def format_of(body: wire.Generating) -> JsonFormat | None:
@@ -121,16 +100,20 @@ def _with_thinking(chat: Chat, body: wire.Generating) -> Chat:
     return structs.replace(chat, think=body.think)
 
 
-def _message(turn: wire.Turn, path: str) -> Message:
-    if (role := _ROLES.get(turn.role.lower())) is None:
-        raise BadRequestError(
-            f'"{path}.role" is {quoted(turn.role)}.',
-            'Use "system", "user", "assistant" or "tool".',
-            field=f"{path}.role",
-        )
-    images = (inline_image(image, f"{path}.images") for image in turn.images)
-    return Message(
-        role=role,
+def _image(fields: FieldReader, text: str, path: str, *, latest: bool) -> Image | None:
+    """Clients send an empty one for none."""
+    return fields.salvage(partial(inline_image, text, path), latest=latest and bool(text))
+
+
+def _message(fields: FieldReader, turn: wire.Turn, path: str, *, last: bool) -> Message:
+    message = message_from(turn.role)
+    role = message.role
+    images = (
+        _image(fields, image, f"{path}.images", latest=last and role == "user") or placeholder(role, "image")
+        for image in turn.images
+    )
+    return structs.replace(
+        message,
         content=(*images, turn.content),
         thinking=turn.thinking,
         tool_calls=tuple(_call(call) for call in turn.tool_calls),

@@ -29,6 +29,7 @@ class WireOptions(Options, frozen=True, kw_only=True):
     max_tokens: Annotated[Any, ignored('Did you mean "num_predict"?')] = None
     keep_alive: _TopLevel = None
     format: _TopLevel = None
+    grammar: _TopLevel = None
     think: _TopLevel = None
 
 
@@ -46,6 +47,7 @@ class Loading(Named, kw_only=True):
 class Generating(Loading, kw_only=True):
     stream: bool = True
     format: Literal["json"] | dict[str, Any] | None = None
+    grammar: str | None = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
@@ -116,7 +118,7 @@ class ChatBody(Generating, kw_only=True):
 class EmbedBody(Loading, kw_only=True):
     input: str | tuple[str, ...] = ()
     truncate: bool = True
-    dimensions: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    dimensions: Annotated[int, Meta(lt=2**31)] = 0
     prompt: Annotated[Any, refused('This route takes "input"; /api/embeddings takes "prompt".')] = None
 
 

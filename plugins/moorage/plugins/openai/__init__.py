@@ -1,8 +1,11 @@
-"""OpenAI's API: chat completions, completions, responses, embeddings and models; and /v1/rerank."""
+"""OpenAI's API, with reranking, and the routes of llama-server that take the same bodies."""
 
 from collections.abc import Sequence
 
-from moorage.sdk import Host, Route, hookimpl
+from moorage.plugins.openai.settings import OpenAISettings
+from moorage.sdk import Host, Manifest, Route, hookimpl
+
+manifest = Manifest(settings=OpenAISettings)
 
 
 @hookimpl

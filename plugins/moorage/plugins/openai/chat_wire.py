@@ -2,21 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, field
+from msgspec import Meta
 
 from moorage.plugins.openai.choices import MOST_CHOICES
-from moorage.plugins.openai.common import (
-    Conversing,
-    Effort,
-    Json,
-    ObjectFormat,
-    Reasoning,
-    Schema,
-    TextFormat,
-)
+from moorage.plugins.openai.common import Conversing, Effort, Json
 from moorage.sdk.web import Harmless, Wire, ignored, refused
 
-_NoAudio = Annotated[Any, refused("Moorage neither hears nor speaks.")]
+_NO_AUDIO = "Moorage neither hears nor speaks."
 
 
 class Part(Wire, kw_only=True):
@@ -39,6 +31,9 @@ class ImageUrl(Wire, kw_only=True):
 
 class ImagePart(Part, kw_only=True, tag="image_url"):
     image_url: ImageUrl | str
+
+
+AnyPart = TextPart | ImagePart | RefusalPart
 
 
 class CalledFunction(Wire, kw_only=True):
@@ -65,11 +60,17 @@ class CustomCall(Wire, kw_only=True, tag="custom"):
     index: Harmless = None
 
 
+AnyCall = FunctionCall | CustomCall
+
+
 class Turn(Wire, kw_only=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | tuple[TextPart | ImagePart | RefusalPart, ...] = ()
+    """Its parts and calls are read one at a time, so that one which cannot be taken costs only itself."""
+
+    role: str
+    content: str | tuple[Json, ...] = ()
     name: str = ""
-    tool_calls: tuple[FunctionCall | CustomCall, ...] = ()
+    tool_calls: tuple[Json, ...] = ()
+    function_call: Json | None = None
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -77,29 +78,28 @@ class Turn(Wire, kw_only=True):
     annotations: Harmless = None
     parsed: Harmless = None
     cache_control: Harmless = None
-    audio: _NoAudio = None
-    function_call: Annotated[Any, refused('Use "tool_calls".')] = None
-
-
-class SchemaFormat(Wire, kw_only=True, tag="json_schema"):
-    json_schema: Schema
+    audio: Annotated[Any, ignored(_NO_AUDIO)] = None
 
 
 class ChatBody(Conversing, kw_only=True):
+    model: str = ""
     messages: Annotated[tuple[Turn, ...], Meta(min_length=1)]
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    response_format: TextFormat | ObjectFormat | SchemaFormat | None = None
     tools: tuple[Json, ...] = ()
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning = field(default_factory=Reasoning)
+    store: Annotated[Any, ignored("Only /v1/responses stores a conversation.")] = None
     modalities: tuple[Literal["text"], ...] = ()
     prediction: Harmless = None
     verbosity: Annotated[Any, ignored("Ask for brevity or detail in the prompt.")] = None
     web_search_options: Annotated[Any, ignored("Moorage searches no web.")] = None
-    audio: _NoAudio = None
+    audio: Annotated[Any, refused(_NO_AUDIO)] = None
     functions: Annotated[Any, refused('Use "tools".')] = None
     function_call: Annotated[Any, refused('Use "tool_choice".')] = None
+
+
+class TemplateBody(ChatBody, kw_only=True):
+    add_generation_prompt: bool = True

@@ -24,6 +24,7 @@ from moorage.sdk.web import (
     sse_comment,
     sse_data,
 )
+from moorage.sdk.web.timings import timings
 
 MOST_CHOICES = 128
 
@@ -78,7 +79,7 @@ class Choices:
         self._usage = {index: answer.finished.usage for index, answer in enumerate(answers)}
         choices = [{"index": at, **self._writers[at].whole(answer)} for at, answer in enumerate(answers)]
         warnings = [warning for reader in readers for warning in reader.warnings]
-        reply = self._head | {"choices": choices, "usage": self._total()}
+        reply = self._head | {"choices": choices, "usage": self._total()} | self._timings()
         return json_response(reply, reply_headers(readers[0].placement, warnings))
 
     async def _chunks(self, readers: Sequence[ReplyReader]) -> AsyncGenerator[bytes, None]:
@@ -92,19 +93,20 @@ class Choices:
             return sse_comment("waiting")
         if isinstance(event, Warned):
             return sse_comment(f"warning: {event.message}")
-        lines = b""
-        for delta in self._writers[index].deltas(event):
-            lines += sse_data({**self._head, "choices": [{"index": index, **delta}]})
+        deltas = self._writers[index].deltas(event)
+        chunks = [{**self._head, "choices": [{"index": index, **delta}]} for delta in deltas]
         if isinstance(event, Finished):
             self._usage[index] = event.usage
-            if len(self._usage) == len(self._writers):
-                lines += self._ending()
-        return lines
+        if len(self._usage) < len(self._writers):
+            return b"".join(map(sse_data, chunks))
+        if self._body.stream_options.include_usage:
+            chunks.append(self._head | {"choices": [], "usage": self._total()})
+        chunks[-1] |= self._timings()
+        return b"".join(map(sse_data, chunks)) + b"data: [DONE]\n\n"
 
-    def _ending(self) -> bytes:
-        wanted = self._body.stream_options.include_usage
-        usage = sse_data(self._head | {"choices": [], "usage": self._total()}) if wanted else b""
-        return usage + b"data: [DONE]\n\n"
+    def _timings(self) -> Json:
+        """Several choices overlap in time, and so have none."""
+        return {"timings": timings(self._usage[0])} if len(self._writers) == 1 else {}
 
     def _total(self) -> Json:
         firsts = [usage for index, usage in self._usage.items() if index % self._count == 0]

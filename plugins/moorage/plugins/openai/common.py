@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moorage.sdk import Chat, JsonFormat, Logprob, Message, Options
+from moorage.plugins.openai.formats import Constraining
+from moorage.sdk import Chat, Logprob, Message, Options
 from moorage.sdk.web import Exchange, Harmless, Wire, describe_token, ignored, refused, token_limit
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
 NoFiles = Annotated[Any, refused("Moorage stores no files. Send the content itself.")]
 
 
@@ -19,7 +20,7 @@ class StreamOptions(Wire, kw_only=True):
     include_obfuscation: Harmless = None
 
 
-class Generating(Wire, kw_only=True):
+class Generating(Constraining, kw_only=True):
     """Sampling fields are checked when they are read as `Options`, which has their ranges."""
 
     model: str
@@ -38,15 +39,38 @@ class Generating(Wire, kw_only=True):
     typical_p: Any = None
     repeat_penalty: Any = None
     repetition_penalty: Any = None
+    dry_multiplier: Any = None
+    dry_base: Any = None
+    dry_allowed_length: Any = None
+    dry_penalty_last_n: Any = None
+    dry_sequence_breakers: Any = None
+    xtc_probability: Any = None
+    xtc_threshold: Any = None
+    n_predict: int | None = None
     user: Harmless = None
+    id_slot: Harmless = None
+    cache_prompt: Harmless = None
+    response_fields: Harmless = None
+    samplers: Annotated[Any, ignored("To switch a sampler off, give it its neutral value.")] = None
     options: Annotated[Any, ignored("It is Ollama's. Put sampling fields at the top level.")] = None
     keep_alive: Annotated[Any, ignored("It is Ollama's. Set it in the config.")] = None
+
+
+class Reasoning(Wire, kw_only=True):
+    effort: Effort | None = None
+    max_tokens: int | None = None
+    summary: Harmless = None
+    generate_summary: Harmless = None
+    context: Harmless = None
 
 
 class Conversing(Generating, kw_only=True):
     parallel_tool_calls: bool = True
     top_logprobs: Alternatives = 0
     think: bool | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget_tokens: int | None = None
+    reasoning: Reasoning = field(default_factory=Reasoning)
     chat_template_kwargs: Json = field(default_factory=dict)
     metadata: Harmless = None
     service_tier: Harmless = None
@@ -54,33 +78,7 @@ class Conversing(Generating, kw_only=True):
     prompt_cache_key: Harmless = None
     prompt_cache_options: Harmless = None
     prompt_cache_retention: Harmless = None
-    store: Annotated[Any, ignored("Moorage stores no conversation.")] = None
     moderation: Annotated[Any, refused("Moorage has no moderation model.")] = None
-
-
-class TextFormat(Wire, tag="text"):
-    pass
-
-
-class ObjectFormat(Wire, kw_only=True, tag="json_object"):
-    schema: Json | None = None
-
-
-class Schema(Wire, kw_only=True):
-    """Every schema is enforced, so `strict` changes nothing."""
-
-    schema: Json | None = None
-    name: Harmless = None
-    description: Harmless = None
-    strict: Harmless = None
-    properties: Annotated[Any, refused('Put the JSON Schema one level down, in "schema".')] = None
-
-
-class Reasoning(Wire, kw_only=True):
-    effort: Effort | None = None
-    summary: Harmless = None
-    generate_summary: Harmless = None
-    context: Harmless = None
 
 
 def options_of(exchange: Exchange, body: Generating, limit: int | None) -> Options:
@@ -88,25 +86,28 @@ def options_of(exchange: Exchange, body: Generating, limit: int | None) -> Optio
     if body.repeat_penalty is None:
         given["repeat_penalty"] = body.repetition_penalty
     given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
-    given["num_predict"] = token_limit(limit)
+    given["num_predict"] = token_limit(body.n_predict if limit is None else limit)
     return exchange.fields.read(Options, given)
 
 
-def format_of(given: TextFormat | ObjectFormat | Schema | None) -> JsonFormat | None:
-    return None if given is None or isinstance(given, TextFormat) else JsonFormat(given.schema)
-
-
-def chat_of(messages: tuple[Message, ...], body: Conversing, effort: Effort | None) -> Chat:
+def chat_of(
+    messages: tuple[Message, ...], body: Conversing, effort: Effort | None, grammar: str | None
+) -> Chat:
     """The conversation, before its tools. Thinking is set by an effort, or else by a switch."""
     arguments = dict(body.chat_template_kwargs)
     think = body.think
     if isinstance(arguments.get("enable_thinking"), bool):
         think = arguments.pop("enable_thinking")
+    budgets = (body.reasoning_budget_tokens, body.thinking_budget_tokens, body.reasoning.max_tokens)
     return Chat(
         messages=messages,
         parallel_tool_calls=body.parallel_tool_calls,
         think=think if effort is None else effort != "none",
-        effort=None if effort == "none" else effort,
+        effort={"none": None, "ultra": "max"}.get(effort or "none", effort),
+        thinking_budget=next(
+            (token_limit(tokens) for tokens in budgets if tokens is not None and tokens >= 0), None
+        ),
+        grammar=grammar,
         template_arguments=arguments,
     )
 

@@ -8,8 +8,10 @@ from starlette.responses import Response
 
 from moorage.plugins.openai.choices import MOST_CHOICES, Choices, Kind, variants
 from moorage.plugins.openai.common import Alternatives, Generating, Json, options_of
+from moorage.plugins.openai.formats import constraint_of
 from moorage.sdk import BadRequestError, Completion, Event, Finished, GenerateRequest, Logprob, Started, Text
 from moorage.sdk.web import Answer, Exchange
+from moorage.sdk.web.implied import implied_model
 
 _KIND = Kind("cmpl-", "text_completion", "text_completion")
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -17,6 +19,7 @@ _Prompt = str | tuple[int, ...]
 
 
 class CompletionsBody(Generating, kw_only=True):
+    model: str = ""
     prompt: str | tuple[Any, ...]
     suffix: str | None = None
     max_tokens: int | None = None
@@ -28,10 +31,11 @@ class CompletionsBody(Generating, kw_only=True):
 
 async def complete(exchange: Exchange) -> Response:
     body = exchange.read(CompletionsBody)
+    body.model = body.model or await implied_model(exchange.host, exchange.caller, "completion")
     prompts = _prompts(exchange, body.prompt)
     logprobs = None if body.logprobs is False else int(body.logprobs)
     _check(body, len(prompts), logprobs)
-    options = options_of(exchange, body, body.max_tokens)
+    options, constraint = options_of(exchange, body, body.max_tokens), constraint_of(body)
     requests: list[GenerateRequest] = []
     writers: list[_TextWriter] = []
     for prompt in prompts:
@@ -39,7 +43,10 @@ async def complete(exchange: Exchange) -> Response:
         request = GenerateRequest(
             model=body.model,
             # Whoever writes a whole prompt writes its control tokens too. Text around a gap is a file's.
-            input=Completion(text=text, raw=body.suffix is None, suffix=body.suffix),
+            input=Completion(
+                text=text, raw=body.suffix is None, suffix=body.suffix, grammar=constraint.grammar
+            ),
+            format=constraint.format,
             prefix=tokens,
             options=options,
             logprobs=logprobs,

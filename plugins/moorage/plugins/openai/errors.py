@@ -23,9 +23,10 @@ def _message(error: MoorageError) -> str:
     if not isinstance(error, PromptTooLongError):
         return str(error)
     # Agents match this wording, read the numbers from it, and then shorten the conversation.
+    bound = "at least " if error.details.get("at_least") else ""
     return (
         f"This model's maximum context length is {error.details.get('limit')} tokens. "
-        f"However, your messages resulted in {error.details.get('prompt_tokens')} tokens. {error}"
+        f"However, your messages resulted in {bound}{error.details.get('prompt_tokens')} tokens. {error}"
     )
 
 
@@ -33,7 +34,7 @@ def _code(error: MoorageError) -> str:
     match error:
         case PromptTooLongError():
             return "context_length_exceeded"
-        case NotFoundError():
+        case NotFoundError(code=NotFoundError.code):
             return "model_not_found"
         case UnauthorizedError():
             return "invalid_api_key"

@@ -7,8 +7,9 @@ from moorage.sdk import Host, Model
 from moorage.sdk.web import caller_of, json_response
 
 
-async def list_all(host: Host, _request: Request) -> Response:
-    return json_response({"object": "list", "data": [_describe(model) for model in await host.models()]})
+async def list_all(host: Host, request: Request) -> Response:
+    models = await host.models(caller_of(request))
+    return json_response({"object": "list", "data": [_describe(model) for model in models]})
 
 
 async def retrieve(host: Host, request: Request) -> Response:
@@ -16,5 +17,15 @@ async def retrieve(host: Host, request: Request) -> Response:
 
 
 def _describe(model: Model) -> dict[str, object]:
-    created = int(model.modified.timestamp())
-    return {"id": model.name, "object": "model", "created": created, "owned_by": "moorage"}
+    """Agents look for the context under OpenRouter's name, vLLM's or llama-server's."""
+    trained = model.details.context_length or None
+    context = model.settings.context or trained
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": int(model.modified.timestamp()),
+        "owned_by": "moorage",
+        "context_length": context,
+        "max_model_len": context,
+        "meta": {"n_ctx": context, "n_ctx_train": trained},
+    }

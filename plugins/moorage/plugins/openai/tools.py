@@ -4,6 +4,8 @@ A custom tool takes free text: the model sees a function with the one parameter 
 A namespace holds tools: the model sees each as `NAMESPACE__NAME`.
 """
 
+import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,7 +13,13 @@ from msgspec import Struct, field, structs
 
 from moorage.plugins.openai.common import Json
 from moorage.sdk import BadRequestError, Chat, Tool
-from moorage.sdk.web import FieldReader, Harmless, Wire, arguments_text, ignored, json_object, quoted
+from moorage.sdk.web import FieldReader, Harmless, Wire, arguments_text, ignored, quoted
+
+_INPUT_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})+"
+)
 
 
 class Definition(Wire, kw_only=True):
@@ -151,9 +159,29 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """The reverse of `custom_arguments`. What a model wrote in any other shape is passed on whole."""
-    text = (json_object(arguments) or {}).get("input")
-    return text if isinstance(text, str) else arguments
+    """The reverse of `custom_arguments`."""
+    reader = CustomInput()
+    return reader.feed(arguments) + reader.finish()
+
+
+class CustomInput:
+    """Unwraps a custom tool's input as it comes. What a model wrote in any other shape is passed on whole."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._opened = False
+
+    def feed(self, text: str) -> str:
+        self._unread += text
+        if not self._opened and (opening := _INPUT_OPENING.match(self._unread)):
+            self._opened, self._unread = True, self._unread[opening.end() :]
+        if not self._opened or not (whole := _WHOLE_CHARACTERS.match(self._unread)):
+            return ""
+        self._unread = self._unread[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False))
+
+    def finish(self) -> str:
+        return "" if self._opened else self._unread
 
 
 def _kind(tool: Json) -> str:

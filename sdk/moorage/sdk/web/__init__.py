@@ -8,7 +8,14 @@ from moorage.sdk.web.body import decode_json, read_json
 from moorage.sdk.web.exchange import Exchange, caller_of, json_route
 from moorage.sdk.web.fields import FieldReader, Harmless, Wire, ignored, quoted, refused
 from moorage.sdk.web.images import inline_image
-from moorage.sdk.web.neutral import arguments_text, describe_token, paragraphs, token_limit
+from moorage.sdk.web.neutral import (
+    arguments_text,
+    describe_token,
+    message_from,
+    paragraphs,
+    placeholder,
+    token_limit,
+)
 from moorage.sdk.web.replies import Answer, Part, ReplyReader, json_object
 from moorage.sdk.web.responses import floats, json_response, plain_error, reply_headers
 from moorage.sdk.web.streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
@@ -35,7 +42,9 @@ __all__ = [
     "json_object",
     "json_response",
     "json_route",
+    "message_from",
     "paragraphs",
+    "placeholder",
     "plain_error",
     "quoted",
     "read_json",

@@ -65,16 +65,17 @@ def json_route(
     on_error: Callable[[MoorageError], Response] = plain_error,
     method: str = "POST",
     access: Literal["open", "user", "admin"] = "user",
+    body: type | None = None,
 ) -> Route:
-    """A route that takes a JSON object. Its handler is cancelled if the client leaves."""
+    """A route that takes a JSON object, which `body` describes. A client that leaves cancels the handler."""
 
     async def handle(request: Request) -> Response:
-        body, warnings = await read_json(request, host.config.limits)
+        given, warnings = await read_json(request, host.config.limits)
         with ExitStack() as cleanup:
-            exchange = Exchange(host, caller_of(request), body, FieldReader(warnings), cleanup)
+            exchange = Exchange(host, caller_of(request), given, FieldReader(warnings), cleanup)
             response = await while_connected(request.receive, handler(exchange))
             if isinstance(response, Stream):
                 response.on_close = cleanup.pop_all().close
             return response or Response(status_code=_CLIENT_LEFT)
 
-    return Route(path=path, handler=handle, methods=(method,), access=access, on_error=on_error)
+    return Route(path=path, handler=handle, methods=(method,), access=access, on_error=on_error, body=body)

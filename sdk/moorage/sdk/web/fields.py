@@ -12,7 +12,7 @@ A struct lists every field that its API has, and says of those that Moorage does
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -87,6 +87,19 @@ class FieldReader:
             return msgspec.convert(self._tidy(value, shape_of(kind), path), kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise _invalid(error, path) from error
+
+    def salvage(self, read: Callable[[], _T], *, latest: bool) -> _T | None:
+        """Read a part of a conversation; None, with a warning, if Moorage cannot take it.
+
+        Only in the user's `latest` message is that an error. Anywhere else it would fail every later turn.
+        """
+        try:
+            return read()
+        except BadRequestError as error:
+            if latest:
+                raise
+            self.warn("content_left_out", f"{_INDEX.sub('[]', error.cause)} It was left out of the prompt.")
+            return None
 
     def _tidy(self, value: object, shape: Shape, path: str) -> object:
         if isinstance(value, dict) and shape.objects:

@@ -1,13 +1,27 @@
 """Small translations to and from the neutral types, which every dialect must make in the same way."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from moorage.sdk import Image, Logprob
+from moorage.sdk import Image, Logprob, Message
 
 _MOST_TOKENS = 2**31 - 1
+_ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+def message_from(role: str) -> Message:
+    """An empty message with this role. One that no API defines is kept for the templates that read it."""
+    known = _ROLES.get(role.lower())
+    return Message(role=known or "user", custom_role="" if known else role)
 
 
 def paragraphs(parts: Iterable[str | Image]) -> tuple[str | Image, ...]:
@@ -17,6 +31,11 @@ def paragraphs(parts: Iterable[str | Image]) -> tuple[str | Image, ...]:
         follows_text = content and isinstance(content[-1], str)
         content.append(f"\n\n{part}" if follows_text and isinstance(part, str) else part)
     return tuple(content)
+
+
+def placeholder(role: str, kind: object) -> str:
+    """What a model is shown for content that was left out. In its own turns, nothing: it would copy it."""
+    return "" if role == "assistant" else f"[{kind!s:.40} not shown]"
 
 
 def arguments_text(arguments: str | dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Reading a reply's events: as far as its headers, then as a stream or as a whole."""
 
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from itertools import groupby
@@ -29,6 +30,7 @@ from moorage.sdk import (
 from moorage.sdk.web.responses import reply_headers
 
 _LARGEST_WRITE = 64 * KIB
+_QUIET_SECONDS = 10
 
 Part = Text | Thinking | ToolCall
 
@@ -84,18 +86,27 @@ class ReplyReader:
                     return
 
     async def chunks(self, encode: Callable[[Event], bytes]) -> AsyncGenerator[bytes, None]:
-        """Every event, encoded. Those that are here together share a chunk, and so one write."""
+        """Every event, encoded. Those that are here together share a chunk, and so one write.
+
+        While a dialect holds events back, as Ollama's does a long call, it is given heartbeats to send.
+        """
         early, reply = self._early, self._reply
-        chunk = b""
+        chunk, written_at = b"", time.monotonic()
         while True:
             event = early.popleft() if early else await anext(reply)
             if isinstance(event, Failed) and chunk:
                 yield chunk
             chunk += encode(self._note(event))
+            if (
+                not chunk
+                and isinstance(event, ToolArguments)
+                and time.monotonic() - written_at > _QUIET_SECONDS
+            ):
+                chunk = encode(Heartbeat())
             finished = isinstance(event, Finished)
             if chunk and (finished or not (early or reply.ready) or len(chunk) > _LARGEST_WRITE):
                 yield chunk
-                chunk = b""
+                chunk, written_at = b"", time.monotonic()
             if finished:
                 return
 

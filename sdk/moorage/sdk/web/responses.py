@@ -35,7 +35,8 @@ def reply_headers(placement: Placement | None, warnings: Iterable[Warned] = ()) 
     """`X-Moorage-Placement` and `X-Moorage-Warning`, each where there is something to say."""
     headers = {}
     if placement is not None:
-        headers["X-Moorage-Placement"] = f"{placement.gpu_layers}/{placement.layers}"
+        layers = f"{placement.gpu_layers}/{placement.layers}"
+        headers["X-Moorage-Placement"] = "unmeasured" if placement.unmeasured else layers
     if text := _header_text(" | ".join(dict.fromkeys(warning.message for warning in warnings))):
         headers["X-Moorage-Warning"] = text
     return headers

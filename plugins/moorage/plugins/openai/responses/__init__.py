@@ -1,1 +1,1 @@
-"""/v1/responses, without state: each request carries its whole conversation."""
+"""/v1/responses."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from moorage.plugins.openai.common import Json, new_id, token_logprob
-from moorage.plugins.openai.tools import Origin, custom_input
+from moorage.plugins.openai.tools import CustomInput, Origin, custom_input
 from moorage.sdk import Logprob
 
 Events = list[tuple[str, Json]]
@@ -108,21 +108,20 @@ class FunctionCallItem(Item):
 
 
 class CustomCallItem(Item):
-    """Its input goes out in one piece, since it can be unwrapped only when it is whole."""
-
     def __init__(self, call_id: str, origin: Origin) -> None:
         super().__init__("ctc_")
+        self._input = CustomInput()
         self._call = _call_fields(call_id, origin)
 
     def closing(self) -> Events:
-        text = custom_input(self.text)
-        return [
-            ("custom_tool_call_input.delta", {"delta": text}),
-            ("custom_tool_call_input.done", {"input": text}),
-        ]
+        done = ("custom_tool_call_input.done", {"input": custom_input(self.text)})
+        return [*self._unwrapped(self._input.finish()), done]
 
     def _delta(self, text: str, logprobs: list[Json]) -> Events:
-        return []
+        return self._unwrapped(self._input.feed(text))
+
+    def _unwrapped(self, text: str) -> Events:
+        return [("custom_tool_call_input.delta", {"delta": text})] if text else []
 
     def _fields(self) -> Json:
         return {"type": "custom_tool_call", **self._call, "input": custom_input(self.text)}

@@ -4,18 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import field
 
-from moorage.plugins.openai.common import (
-    Conversing,
-    Json,
-    NoFiles,
-    ObjectFormat,
-    Reasoning,
-    Schema,
-    TextFormat,
-)
+from moorage.plugins.openai.common import Conversing, Json, NoFiles
+from moorage.plugins.openai.formats import Format
 from moorage.sdk.web import Harmless, Wire, ignored, refused
 
-_NoState = Annotated[Any, refused('Moorage stores nothing. Send the whole conversation in "input".')]
+_NoState = Annotated[Any, refused('Send the conversation in "input", or give "previous_response_id".')]
 
 
 class Words(Wire, kw_only=True):
@@ -49,7 +42,9 @@ class InputImage(Wire, kw_only=True, tag="input_image"):
     prompt_cache_breakpoint: Harmless = None
 
 
-Content = str | tuple[InputText | OutputText | PlainText | InputImage | Refusal, ...]
+Part = InputText | OutputText | PlainText | InputImage | Refusal
+Content = str | tuple[Json, ...]
+"""Parts, like items, are read one at a time, so that one which cannot be taken costs only itself."""
 
 
 class Item(Wire, kw_only=True):
@@ -59,7 +54,7 @@ class Item(Wire, kw_only=True):
 
 class Turn(Item, kw_only=True, tag="message"):
     implied = True
-    role: Literal["system", "developer", "user", "assistant"]
+    role: str
     content: Content = ()
     phase: Harmless = None
 
@@ -106,12 +101,8 @@ class ReasoningItem(Item, kw_only=True, tag="reasoning"):
     encrypted_content: Harmless = None
 
 
-class SchemaFormat(Schema, tag="json_schema"):
-    pass
-
-
 class TextSettings(Wire, kw_only=True):
-    format: TextFormat | ObjectFormat | SchemaFormat | None = None
+    format: Format | None = None
     verbosity: Harmless = None
 
 
@@ -119,13 +110,14 @@ InputItem = Turn | FunctionCall | CustomCall | FunctionOutput | CustomOutput | R
 
 
 class ResponsesBody(Conversing, kw_only=True):
-    input: str | tuple[InputItem, ...] = ()
+    input: str | tuple[Json, ...] = ()
+    previous_response_id: str = ""
+    store: bool = True
     instructions: str | None = None
     max_output_tokens: int | None = None
     text: TextSettings = field(default_factory=TextSettings)
     tools: tuple[Json, ...] = ()
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
-    reasoning: Reasoning = field(default_factory=Reasoning)
     include: tuple[str, ...] = ()
     truncation: Literal["auto", "disabled"] = "disabled"
     client_metadata: Harmless = None
@@ -133,7 +125,6 @@ class ResponsesBody(Conversing, kw_only=True):
     storage_routing: Harmless = None
     access_programs: Harmless = None
     context_management: Annotated[Any, ignored("Moorage does not compact a conversation.")] = None
-    previous_response_id: _NoState = None
     conversation: _NoState = None
     prompt: _NoState = None
-    background: Annotated[Any, refused("Moorage stores nothing. Wait for the reply, or stream it.")] = None
+    background: Annotated[Any, refused("Wait for the reply, or stream it.")] = None

@@ -1,6 +1,7 @@
 """From neutral events to a response object, and to the stream of events that builds it."""
 
 import time
+from collections.abc import Callable
 
 from moorage.plugins.openai.common import Json, new_id
 from moorage.plugins.openai.errors import describe
@@ -33,14 +34,20 @@ from moorage.sdk.web import Answer, sse_comment, sse_event
 
 
 class ResponseWriter:
-    """`sent` is the body as the client sent it, parts of which a response repeats."""
+    """`sent` is the body as the client sent it, parts of which a response repeats.
 
-    def __init__(self, body: ResponsesBody, sent: Json, toolbox: Toolbox) -> None:
+    `keep` is given the finished response, before the client can learn that it has ended.
+    """
+
+    def __init__(
+        self, body: ResponsesBody, sent: Json, toolbox: Toolbox, keep: Callable[[Json], None] | None
+    ) -> None:
+        self._keep = keep
         self._toolbox = toolbox
         self._items: list[Item] = []
         self._open: Item | None = None
         self._events_sent = 0
-        self._response = _new_response(body, sent)
+        self._response: Json = _new_response(body, sent) | {"store": keep is not None}
 
     def encode(self, event: Event) -> bytes:
         if isinstance(event, Warned):
@@ -123,7 +130,10 @@ class ResponseWriter:
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}
-        return self._close(self._response["status"])
+        events = self._close(self._response["status"])
+        if self._keep:
+            self._keep(self._state())
+        return events
 
     def _of_item(self, events: Events) -> bytes:
         place = {"item_id": self._items[-1].id, "output_index": len(self._items) - 1}
@@ -147,7 +157,7 @@ def _new_response(body: ResponsesBody, sent: Json) -> Json:
         "error": None,
         "incomplete_details": None,
         "usage": None,
-        "store": False,
+        "previous_response_id": body.previous_response_id or None,
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
         "temperature": body.temperature,

@@ -1,0 +1,24 @@
+"""llama-server's `timings`, from which its clients show a reply's speed."""
+
+from moorage.sdk import Usage
+
+__all__ = ["stage_timings", "timings"]
+
+
+def timings(usage: Usage) -> dict[str, float]:
+    """`prompt_n` counts only the tokens that were not cached."""
+    return (
+        {"cache_n": usage.cached_tokens}
+        | stage_timings("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
+        | stage_timings("predicted", usage.completion_tokens, usage.completion_seconds)
+    )
+
+
+def stage_timings(stage: str, tokens: int, seconds: float) -> dict[str, float]:
+    """The four figures of one stage: `prompt` or `predicted`."""
+    return {
+        f"{stage}_n": tokens,
+        f"{stage}_ms": seconds * 1000,
+        f"{stage}_per_token_ms": seconds * 1000 / tokens if tokens else 0.0,
+        f"{stage}_per_second": tokens / seconds if seconds else 0.0,
+    }
