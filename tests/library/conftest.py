@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 
 import pytest
@@ -18,7 +19,16 @@ async def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
     monkeypatch.setattr("moorage.sdk.download.client._FIRST_WAIT", 0.001)
+    monkeypatch.setattr("moorage.sdk.convert.external.packages._install", None)  # only a slow test may
+    monkeypatch.setattr("moorage.sdk.convert.external.packages._torch_index", None)
     return Machine(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def converter_settings():
+    """Lines for `[plugins.library]`. Without CONVERTER_PYTHON, torch comes from the usual index alone."""
+    python = os.environ.get("CONVERTER_PYTHON")
+    return f"converter_python = {json.dumps(python)}\n" if python else 'torch_index = ""\n'
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@
 from functools import partial
 
 from moorage.core.config import loading
-from moorage.core.service import Service
+from moorage.core.serving.host import CoreHost
 from moorage.plugins.library import upkeep
 from moorage.plugins.library.recipes import read_modelfile
 from moorage.sdk import Caller
 from moorage.sdk.progress import reporting
 from moorage.sdk.store.names import Name
 
-LOCAL = Caller(request_id="test", local=True)
+LOCAL = Caller(request_id="test", local=True, admin=True)
 CLIENT = Caller(request_id="test")
 
 
@@ -23,7 +23,7 @@ class Machine:
     def configure(self, config):
         self.config_path = self.home / "moorage.toml"
         self.config_path.write_text(config)
-        self.host = Service(loading.start(str(self.config_path), {"MOORAGE_HOME": str(self.home)}))
+        self.host = CoreHost(loading.start(str(self.config_path), {"MOORAGE_HOME": str(self.home)}))
 
     async def pull(self, reference, caller=LOCAL):
         return [step async for step in self.host.fetch(reference, caller)]
@@ -40,7 +40,7 @@ class Machine:
         await upkeep.copy(self.host, LOCAL, source, Name.require(target))
 
     async def remove(self, reference):
-        await upkeep.remove(self.host, LOCAL, reference)
+        return await upkeep.remove(self.host, LOCAL, reference)
 
     async def find(self, reference, caller=LOCAL):
         return await self.host.resolve(reference, caller)
@@ -50,7 +50,7 @@ class Machine:
 
     async def preview(self, reference, folder):
         folder.mkdir()
-        return await self.host.registry.first(
+        return await self.host.plugins.call_first(
             "moorage_preview_model",
             host=self.host,
             reference=reference,

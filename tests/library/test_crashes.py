@@ -8,13 +8,14 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from moorage.plugins.registry.pulling import pull
 from moorage.sdk import Config
 from moorage.sdk.store.names import Name
-from moorage.sdk.store.shelf import Shelf
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.store.store import DiskError
 from tests.library.samples import write_gguf
 from tests.library.sources import sha256
@@ -26,7 +27,9 @@ _CHANGES = ("os.rename", "os.remove", "os.link", "os.rmdir")
 
 def pull_now(home, reference):
     name = Name.require(reference)
-    asyncio.run(pull(Config(home=str(home)), f"http://{name.host}", name, lambda step: None))
+    asyncio.run(
+        pull(SimpleNamespace(config=Config(home=str(home))), f"http://{name.host}", name, lambda step: None)
+    )
 
 
 def pull_until_killed(home, reference, moment):
@@ -60,7 +63,7 @@ def exit_code_of(function, *arguments):
 
 
 def whole_models(home):
-    models = Shelf(home / "models").models()
+    models = StoreReader(home / "models").models()
     assert [model.problems for model in models] == [()] * len(models)
     return {model.name: sha256(Path(model.files[0]).read_bytes()) for model in models}
 

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -8,7 +10,7 @@ import gguf
 import pytest
 
 from moorage.sdk import NotFoundError
-from moorage.sdk.gguf import DamagedError, LongArray, describe, read_header, shards_of
+from moorage.sdk.gguf import DamagedError, LongArray, describe, foreign_layout, read_header, shards_of
 from moorage.sdk.gguf.kinds import QUANTIZATIONS, TENSOR_TYPES
 from tests.library.samples import write_adapter, write_gguf, write_projector, write_shards
 
@@ -42,10 +44,21 @@ def test_header_agrees_with_the_formats_own_reader(tmp_path):
     ]
 
 
-def test_type_tables_agree_with_the_formats_own():
-    for number, (name, *sizes) in TENSOR_TYPES.items():
-        kind = gguf.GGMLQuantizationType(number)
-        assert (kind.name, *gguf.GGML_QUANT_SIZES[kind]) == (name, *sizes)
+ENGINE_TYPES = """
+import json
+from ctypes import c_char_p, c_int64, c_size_t
+from llama_cpp._ggml import libggml as ggml
+ggml.ggml_type_name.restype = c_char_p
+ggml.ggml_blck_size.restype, ggml.ggml_type_size.restype = c_int64, c_size_t
+facts = lambda n: [ggml.ggml_type_name(n).decode().upper(), ggml.ggml_blck_size(n), ggml.ggml_type_size(n)]
+print(json.dumps({n: facts(n) for n in range(%d) if ggml.ggml_blck_size(n)}))
+"""
+
+
+def test_type_tables_agree_with_the_engines(engine_source):
+    count = re.search(r"GGML_TYPE_COUNT += (\d+)", (engine_source / "ggml/include/ggml.h").read_text())[1]
+    engines = json.loads(subprocess.check_output([sys.executable, "-c", ENGINE_TYPES % int(count)]))
+    assert {str(number): [kind.name.upper(), *kind[1:]] for number, kind in TENSOR_TYPES.items()} == engines
     for kind in gguf.LlamaFileType:
         if kind.value in QUANTIZATIONS:
             assert kind.name.endswith(f"_{QUANTIZATIONS[kind.value]}")
@@ -184,7 +197,4 @@ EPSILON = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6}
 )
 def test_ollamas_own_layouts_are_told_from_the_usual_ones(tmp_path, architecture, keys, tensor, is_foreign):
     path = write_gguf(tmp_path / "m.gguf", architecture=architecture, keys=keys, tensors=[tensor])
-    problems = describe("m", [path]).problems
-    assert [(p.code, "moorage pull hf.co/" in p.remedy) for p in problems] == [
-        ("layout_unsupported", True)
-    ] * is_foreign
+    assert (foreign_layout(read_header(path)) is not None) == is_foreign

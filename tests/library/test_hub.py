@@ -1,7 +1,9 @@
 """Pulls from a hub on loopback, and Hugging Face's cache."""
 
 import asyncio
+import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import huggingface_hub
@@ -13,6 +15,7 @@ from moorage.sdk.convert import UnsupportedError
 from moorage.sdk.download import SourceError
 from moorage.sdk.gguf import read_header
 from moorage.sdk.store.names import Name
+from tests.library.listings import read_listings
 from tests.library.machine import CLIENT
 from tests.library.samples import (
     content,
@@ -160,8 +163,8 @@ async def test_a_checkpoint_is_imported_once_and_only_its_gguf_is_kept(machine, 
 
 
 async def test_what_cannot_be_imported_is_refused_before_its_weights(machine, hub, cdn, tmp_path):
-    other = write_checkpoint(tmp_path / "other", architectures=["GPT2LMHeadModel"])
-    with pytest.raises(UnsupportedError, match=r"GPT2LMHeadModel.*-GGUF"):
+    other = write_checkpoint(tmp_path / "other", architectures=["NovelLMHeadModel"], model_type="novel")
+    with pytest.raises(UnsupportedError, match=r"NovelLMHeadModel.*-GGUF"):
         await machine.pull(hub.publish("o/other", files_in(other)))
     with pytest.raises(BadRequestError, match="Q4_K_M"):
         await machine.pull(hub.publish("o/r", files_in(write_checkpoint(tmp_path / "repo"))) + ":Q9")
@@ -210,3 +213,71 @@ async def test_a_reference_to_no_repository_is_told_how_to_name_one(machine, hub
     with pytest.raises(NotFoundError, match="OWNER/REPO"):
         await machine.pull(reference)
     assert hub.requests == []
+
+
+async def test_the_hubs_rate_limit_is_waited_for_and_explained(machine, hub, small, monkeypatch):
+    reference, waits, sleep = hub.publish("o/r", {"m.gguf": small}), [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    limited = Reply(429, headers={"RateLimit": '"pages";r=9;t=200, "api";r=0;t=30'})
+    hub.fault = lambda seen, reply: reply if waits else limited
+    said = [step.status for step in await machine.pull(reference) if "429" in step.status]
+    assert waits[0] == 30
+    assert len(said) == 1 and "30 s" in said[0] and "HF_TOKEN" in said[0]
+    hub.fault = lambda *_: limited
+    with pytest.raises(SourceError, match=r"429.*Set HF_TOKEN"):
+        await machine.pull(reference)
+
+
+async def test_an_mtp_head_is_told_from_a_model_that_has_one_by_its_header(machine, hub, tmp_path):
+    head = ["blk.4.nextn.enorm.weight"]
+    files = {
+        "m-MTP-Q4_K_M.gguf": write_gguf(tmp_path / "head.gguf", tensors=head).read_bytes(),
+        "m-MTP-Q8_0.gguf": write_gguf(
+            tmp_path / "m.gguf", tensors=["blk.0.attn_q.weight", *head]
+        ).read_bytes(),
+    }
+    await machine.pull(reference := hub.publish("o/r", files))
+    assert content(await machine.find(reference)) == files.pop("m-MTP-Q8_0.gguf")
+    for alone in (files, {"dflash-m-Q8_0.gguf": b""}):
+        with pytest.raises(NotFoundError, match="draft heads"):
+            await machine.pull(hub.publish("o/head", alone))
+
+
+def test_real_listings_resolve_as_llama_cpp_resolves_them_or_differ_on_purpose(engine_source):
+    outcomes = Counter()
+    for repository, files, plans in (listings := read_listings(engine_source)):
+        found = variants(files)
+        heads = {head for plan in plans for head in plan[4:]}
+        assert heads.isdisjoint(variant.files[0] for variant in found)
+        for tag, theirs, shards, their_projector, *_ in plans:
+            name = Name("hf.co", *repository.split("/"), tag or "latest")
+            outcomes[compare(name, found, theirs, shards)] += 1
+            assert projector(files, theirs) or not their_projector
+    assert len(listings) == 172
+    assert outcomes == {
+        "the same": 584,
+        "another default": 34,
+        "several models have the tag": 13,
+        "the plain file of several": 11,
+        "theirs is a draft head": 11,
+    }
+
+
+def compare(name, found, theirs, shards):
+    by_file = {variant.files[0]: variant for variant in found}
+    if theirs and theirs not in by_file:
+        assert re.search(r"(?i)dflash|dspark|^mtp/", theirs)
+        return "theirs is a draft head"
+    try:
+        ours = choose(name, found).files if found else ("",)
+    except NotFoundError as error:
+        if "more than one" in error.cause:
+            return "several models have the tag"
+        ours = ("",)
+    if ours[0] == theirs:
+        assert not theirs or len(ours) == shards
+        return "the same"
+    if name.tag == "latest":
+        return "another default"
+    assert by_file[ours[0]].words < by_file[theirs].words
+    return "the plain file of several"

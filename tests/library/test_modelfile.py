@@ -1,10 +1,13 @@
 import codecs
 
 import pytest
+from msgspec import structs
 
 from moorage.plugins.library.modelfile import ModelfileError
 from moorage.plugins.library.recipes import read_modelfile
 from moorage.sdk import MoorageError, Options
+from moorage.sdk.gguf import describe
+from moorage.sdk.modelfile import render
 from moorage.sdk.store.contents import Turn
 from tests.library.samples import write_gguf
 
@@ -137,3 +140,17 @@ def test_what_has_no_effect_earns_a_warning(read):
 def test_paths_start_at_the_modelfile(read, tmp_path, spelling):
     path = write_gguf(tmp_path / "my models" / "m.gguf")
     assert list(read(f"FROM {spelling}").files.values()) == [path]
+
+
+def test_an_escape_in_a_stop_string_earns_one_warning(read):
+    recipe = read('FROM base\nPARAMETER stop "\\n"\nPARAMETER stop "\n"')
+    assert recipe.options.stop == ("\\n", "\n")
+    assert ["backslash" in warning for warning in recipe.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    "system", ['Say "hi"', 'def f():\n    """Doc."""\n    pass', 'a """ # b\nc', " Zoë\n"]
+)
+def test_a_printed_modelfile_reads_back(read, tmp_path, system):
+    model = structs.replace(describe("m", [write_gguf(tmp_path / "m.gguf")]), system=system)
+    assert read(render(model)).system == system

@@ -276,11 +276,43 @@ async def test_a_model_that_cannot_be_read_does_not_replace_one_that_can(machine
     assert (await machine.find(reference)).problems == ()
 
 
-async def test_ollamas_own_layout_is_refused_before_its_weights(machine, registry, cdn, tmp_path):
-    theirs = write_gguf(tmp_path / "m.gguf", architecture="gptoss", kib=4096).read_bytes()
-    with pytest.raises(BadRequestError, match=r"moorage pull hf\.co/ggml-org/gpt-oss"):
-        await machine.pull(registry.publish("m:latest", ("model", theirs)))
-    assert cdn.sent == HEADER_LOOK
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"errors": [{"code": "UNSUPPORTED", "message": "It needs\\na newer client"}]}',
+        b"It needs a newer client\x1b\n",
+    ],
+)
+async def test_a_registrys_reason_is_shown(machine, registry, body):
+    registry.fault = lambda *_: Reply(412, body)
+    with pytest.raises(SourceError, match=r'412 Precondition Failed: "It needs a newer client"\. Upgrade'):
+        await machine.pull(f"{registry.host}/library/m")
+
+
+@pytest.mark.parametrize("place", ["blob", "manifest", "inline"])
+async def test_of_a_manifest_list_llama_cpps_is_chosen(machine, registry, cdn, small, place):
+    def entry(runner, file_format, weights):
+        registry.publish("m:one", ("model", weights))
+        manifest = registry.manifests["m:one"]
+        data = json.dumps(manifest).encode()
+        digest = f"sha256:{cdn.add(data) if place == 'blob' else sha256(data)}"
+        registry.manifests[f"m:{digest}"] = manifest
+        return (manifest if place == "inline" else {"digest": digest}) | {
+            "runner": runner,
+            "format": file_format,
+        }
+
+    entries = [
+        entry("mlx", "safetensors", b"a"),
+        entry("ggml", "gguf", b"b"),
+        entry("llamacpp", "gguf", small),
+    ]
+    registry.manifests["m:latest"] = {"schemaVersion": 2, "manifests": entries}
+    await machine.pull(reference := f"{registry.host}/library/m")
+    assert content(await machine.find(reference)) == small
+    del entries[1:]
+    with pytest.raises(BadRequestError, match="only for other engines"):
+        await machine.pull(reference)
 
 
 async def test_a_cloud_model_is_refused(machine, registry):

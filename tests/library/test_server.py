@@ -156,6 +156,14 @@ def test_what_create_does_not_honour_is_said(server, client, tmp_path):
     assert "num_keep" in reply.headers["X-Moorage-Warning"]
 
 
+@pytest.mark.parametrize("template", ["{{ if .Prompt }}", "{% for m in messages %}"])
+def test_a_template_that_does_not_parse_is_not_stored(server, client, tmp_path, template):
+    files = {"m.gguf": client.create_blob(write_gguf(tmp_path / "m.gguf"))}
+    with pytest.raises(ollama.ResponseError, match=r"chat template.*line 1"):
+        client.create("unparsed", files=files, template=template)
+    assert "unparsed:latest" not in names(server)
+
+
 def test_a_model_is_planned_before_it_is_downloaded(server, client, sources, tmp_path):
     reference = sources[1].publish("o/planned", files_in(write_checkpoint(tmp_path / "m")))
     before = server.http.post("/moorage/plan", json={"model": reference}).json()
@@ -184,7 +192,7 @@ def test_commands_use_a_server_whose_store_is_another(server, tmp_path):
     def moorage(*args):
         return run_cli(*args, home=tmp_path, env={"MOORAGE_HOST": server.url})
 
-    write_gguf(tmp_path / "m.gguf", architecture="gptoss")
+    write_gguf(tmp_path / "m.gguf", architecture="deepseekocr")
     write_gguf(tmp_path / "fine.gguf", seed=7)
     (tmp_path / "Modelfile").write_text("FROM ./m.gguf")
     assert "layout of Ollama's own" in moorage("create", "far", "-f", tmp_path / "Modelfile").stderr
@@ -198,7 +206,7 @@ def test_commands_use_a_server_whose_store_is_another(server, tmp_path):
 
 
 def test_list_marks_what_cannot_load(tmp_path):
-    write_gguf(tmp_path / "folder" / "theirs.gguf", architecture="gptoss")
+    write_gguf(tmp_path / "folder" / "theirs.gguf", architecture="deepseekocr")
     listing = run_cli(
         "list", "theirs", home=tmp_path, config='[plugins.library]\nfolders = ["folder"]'
     ).stdout

@@ -12,6 +12,7 @@ import pytest
 from moorage.plugins.library.cards import Card
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, modelfile
 from moorage.sdk.store.names import Name
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.store.store import KEEP_LEFTOVERS_SECONDS, Store
 from moorage.sdk.testing import run_cli
 from tests.library.machine import CLIENT, Machine
@@ -280,7 +281,9 @@ async def test_one_bad_link_or_name_hides_no_other_model(machine, tmp_path):
         "sound:latest": [],
         "caf:latest": ["model_missing"],
     }
-    assert b"not valid UTF-8" in msgspec.json.encode(Card.of(listed["caf:latest"]))
+    assert b"not valid UTF-8" in msgspec.json.encode(
+        Card.of(listed["caf:latest"], StoreReader(machine.store))
+    )
 
 
 async def test_a_change_in_a_folder_shows_in_the_next_listing(machine, file):

@@ -61,4 +61,6 @@ def _parameters(options: Options) -> list[tuple[str, object]]:
 def _quoted(text: str) -> str:
     if re.fullmatch(r"[\w/<\[-]\S*", text):
         return text
+    if re.search(r'"""(\s+#.*)?\s*\n', text):  # as after a docstring: that line would close the quote
+        return f"“““{text}”””"
     return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'

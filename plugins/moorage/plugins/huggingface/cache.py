@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from moorage.plugins.huggingface.settings import HubSettings
-from moorage.plugins.huggingface.variants import Variant, choose, projector, variants
+from moorage.plugins.huggingface.variants import Variant, choose, is_draft_head, projector, variants
 from moorage.sdk import Config, Model, MoorageError, NotFoundError
-from moorage.sdk.gguf import describe, unusable
+from moorage.sdk.gguf import describe, read_header, unusable
 from moorage.sdk.store.names import HUB_HOST, Name
 
 
@@ -44,7 +45,7 @@ class HubCache:
                 yield name, folder
 
     def _model(self, name: Name, variant: Variant, files: dict[str, Path]) -> Model:
-        paths, sight = [files[file] for file in variant.files], projector(files)
+        paths, sight = [files[file] for file in variant.files], projector(files, variant.files[0])
         try:
             return describe(str(name), paths, projector=files[sight] if sight else None, home=self._home)
         except MoorageError as error:
@@ -52,7 +53,20 @@ class HubCache:
 
 
 def _whole(files: dict[str, Path]) -> list[Variant]:
-    return [variant for variant in variants(files) if all(file in files for file in variant.files)]
+    whole = [variant for variant in variants(files) if all(file in files for file in variant.files)]
+    return [
+        each
+        for each in whole
+        if not (each.may_be_draft_head and _is_draft_head(files[each.files[0]].resolve()))
+    ]
+
+
+@cache
+def _is_draft_head(blob: Path) -> bool:
+    try:
+        return is_draft_head(read_header(blob))
+    except MoorageError:
+        return False  # it is listed, as damaged
 
 
 def _files(repository: Path) -> dict[str, Path]:

@@ -13,8 +13,9 @@ from msgspec import Meta, Struct, structs
 
 from moorage.plugins.huggingface.cache import HubCache
 from moorage.plugins.huggingface.settings import HubSettings
-from moorage.sdk import MIB, Config, ForbiddenError, NotFoundError
+from moorage.sdk import MIB, Config, ForbiddenError, NotFoundError, Progress
 from moorage.sdk.download import Client, RefusedError, Remote, SourceError
+from moorage.sdk.progress import Report
 from moorage.sdk.store.manifest import DIGEST, digest_of
 from moorage.sdk.store.names import Name
 from moorage.sdk.store.settings import StoreSettings
@@ -49,10 +50,15 @@ class Repository:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, config: Config, name: Name) -> AsyncIterator["Repository"]:
+    async def open(
+        cls, config: Config, name: Name, report: Report = lambda _: None
+    ) -> AsyncIterator["Repository"]:
         """Within it, the hub's refusals are explained."""
         token = await asyncio.to_thread(_token)
         async with Client(HubSettings.of(config).address(), _download_settings(config), token) as client:
+            client.on_wait = lambda status: report(Progress(status=status))
+            if not token:
+                client.when_limited = "Set HF_TOKEN for a higher rate limit"
             repository = cls(config, name, client)
             with repository._explained():
                 await repository._list()

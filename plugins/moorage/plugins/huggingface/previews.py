@@ -4,7 +4,8 @@ import asyncio
 from pathlib import Path
 
 from moorage.plugins.huggingface.hub import Repository
-from moorage.plugins.huggingface.pulling import checkpoint_files, gguf_files
+from moorage.plugins.huggingface.importing import checkpoint_files
+from moorage.plugins.huggingface.pulling import gguf_files
 from moorage.plugins.huggingface.variants import variants
 from moorage.sdk import Host, Model, convert
 from moorage.sdk.convert.checkpoint import MAX_JSON_BYTES
@@ -16,7 +17,13 @@ from moorage.sdk.store.names import Name
 async def preview(host: Host, name: Name, folder: str) -> Model:
     async with Repository.open(host.config, name) as repository:
         if not variants(repository.files):
-            return await _outline(host, repository, Path(folder))
+            try:
+                return await _outline(host, repository, Path(folder))
+            except convert.UnsupportedError as error:
+                raise convert.UnsupportedError(
+                    f"{repository.title} has no GGUF, and its size is known only once it has been converted.",
+                    "Pull it first, or plan a GGUF repository of it: its name often ends in -GGUF.",
+                ) from error
         shards, projector = await gguf_files(repository)
         return await stand_in_model(repository.client, str(name), shards, projector, Path(folder))
 

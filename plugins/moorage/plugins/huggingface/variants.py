@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from moorage.sdk import NotFoundError
-from moorage.sdk.gguf import Shard
+from moorage.sdk.gguf import Header, Shard
 from moorage.sdk.store.names import DEFAULT_TAG, Name, as_part
 
 _QUANTIZATION = re.compile(
@@ -27,7 +27,9 @@ _PREFERRED = (
     "BF16",
 )
 _PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
-_NOT_MODELS = re.compile(r"(?<![a-z])(mmproj|imatrix(?=\.gguf))|^mtp-", re.IGNORECASE)
+_NOT_MODELS = re.compile(r"(?<![a-z])(mmproj|imatrix(?=\.gguf)|dflash|dspark|eagle3)|^mtp-", re.IGNORECASE)
+_DRAFT_FOLDERS = re.compile(r"mtp|drafts?|speculative|dflash\d*|dspark|eagle3", re.IGNORECASE)
+_DRAFT_ARCHITECTURES = re.compile(r"dflash\d*|dspark|eagle3|.*[-_]assistant")
 
 
 class Variant(NamedTuple):
@@ -37,11 +39,27 @@ class Variant(NamedTuple):
     files: tuple[str, ...]
     """Every shard, whether or not the repository has it."""
 
+    @property
+    def words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"[A-Z0-9]+", self.stem.upper()))
+
+    @property
+    def may_be_draft_head(self) -> bool:
+        """A whole model that has its MTP head is named in the same way: only the header tells."""
+        return len(self.files) == 1 and not self.words.isdisjoint({"MTP", "DRAFT", "ASSISTANT"})
+
+
+def is_draft_head(header: Header) -> bool:
+    names = [tensor.name for tensor in header.tensors]
+    is_mtp_alone = any(".nextn." in name for name in names) and not any(n.startswith("blk.0.") for n in names)
+    return is_mtp_alone or bool(_DRAFT_ARCHITECTURES.fullmatch(header.architecture))
+
 
 def variants(paths: Collection[str]) -> list[Variant]:
     found: dict[tuple[str, ...], str] = {}
     for path in map(PurePosixPath, sorted(paths)):
-        if path.suffix.lower() == ".gguf" and not _NOT_MODELS.search(path.name):
+        is_aside = _NOT_MODELS.search(path.name) or _DRAFT_FOLDERS.fullmatch(path.parent.name)
+        if path.suffix.lower() == ".gguf" and not is_aside:
             shard = Shard.parse(path.name)
             names = shard.names() if shard else [path.name]
             found[tuple(str(path.with_name(name)) for name in names)] = shard.stem if shard else path.stem
@@ -57,23 +75,41 @@ def choose(name: Name, choices: list[Variant]) -> Variant:
     """The variant that the tag names, by quantisation or file; for `latest`, the most usual one."""
     wanted = name.tag.upper().removesuffix(".GGUF")
     if name.tag.lower() == DEFAULT_TAG:
-        return min(choices, key=lambda choice: (_rank(choice.files[0], _PREFERRED), len(choice.stem)))
+        return min(choices, key=lambda c: ("DRAFT" in c.words, _rank(c.files[0], _PREFERRED), len(c.stem)))
     exact = [
         choice
         for choice in choices
         if wanted in (choice.tag.upper(), choice.stem.upper(), PurePosixPath(choice.files[0]).stem.upper())
     ]
     near = [choice for choice in choices if wanted == _quantization(choice.files[0]).removeprefix("UD-")]
-    if len(matches := exact or near) == 1:
+    within = [c for c in choices if re.search(rf"(^|[-./]){re.escape(wanted)}[.-]", c.files[0].upper())]
+    if len(matches := exact or near or within) == 1:
         return matches[0]
+    # Beside `m-Q8_0`, files like `m-noMTP-Q8_0` and `vocoder-m-Q8_0` are its variations and parts.
+    if (
+        not exact
+        and len(
+            plain := [
+                one for one in matches if all(one is other or one.words < other.words for other in matches)
+            ]
+        )
+        == 1
+    ):
+        return plain[0]
     tags = ", ".join(choice.tag for choice in matches or choices)
     fault = "has more than one" if matches else "has no"
     raise NotFoundError(f"{name.host}/{name.owner}/{name.model} {fault} {name.tag}.", f"Choose from: {tags}.")
 
 
-def projector(paths: Collection[str]) -> str | None:
+def projector(paths: Collection[str], model: str = "") -> str | None:
+    """One in the folder of `model`, or else the nearest above it, comes before any other."""
+    folders = list(PurePosixPath(model).parents)
+
+    def distance(path: str) -> int:
+        return folders.index(folder) if (folder := PurePosixPath(path).parent) in folders else len(folders)
+
     found = [path for path in sorted(paths) if re.search(r"mmproj[^/]*\.gguf$", path, re.IGNORECASE)]
-    return min(found, key=lambda path: _rank(path, _PREFERRED_PROJECTORS), default=None)
+    return min(found, key=lambda path: (distance(path), _rank(path, _PREFERRED_PROJECTORS)), default=None)
 
 
 def _quantization(path: str) -> str:

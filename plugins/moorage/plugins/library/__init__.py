@@ -1,8 +1,9 @@
 """The models on this machine: the store, Ollama's store, folders and single files; and their upkeep."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 
-from moorage.sdk import Command, Config, Host, Manifest, Model, Route, hookimpl
+from moorage.sdk import Command, Config, Host, Manifest, Model, Progress, Route, hookimpl
 from moorage.sdk.store.settings import StoreSettings
 
 manifest = Manifest(settings=StoreSettings)
@@ -20,6 +21,19 @@ def moorage_list_models(config: Config) -> Sequence[Model]:
     from moorage.plugins.library.finding import list_models
 
     return list_models(config)
+
+
+@hookimpl
+def moorage_prepare_model(
+    host: Host, model: Model, report: Callable[[Progress], None], folder: str | None
+) -> Awaitable[Model] | None:
+    # A file that the config adds has been through no check, and so has left no notice.
+    is_marked = any(problem.code == "layout_translated" for problem in model.problems)
+    if model.details.format != "gguf" or not (is_marked or model.settings.projector or model.draft):
+        return None
+    from moorage.sdk.store.translations import loadable, outlined
+
+    return outlined(model, Path(folder)) if folder else loadable(host, model, report)
 
 
 @hookimpl

@@ -12,14 +12,14 @@ import httpx
 import msgspec
 
 from moorage.plugins.library import upkeep
-from moorage.plugins.library.cards import Card, FullCard
+from moorage.plugins.library.cards import Card, FullCard, cards_of
 from moorage.plugins.library.finding import unreadable_folders
 from moorage.plugins.library.recipes import Recipe
 from moorage.sdk import MIB, Caller, Host, Invocation, MoorageError, Progress
 from moorage.sdk.progress import reporting
 from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.names import Name
-from moorage.sdk.store.shelf import Shelf
+from moorage.sdk.store.reader import StoreReader
 
 _T = TypeVar("_T")
 
@@ -31,7 +31,7 @@ class _Listing(msgspec.Struct):
 @contextlib.asynccontextmanager
 async def open_library(invocation: Invocation, *, local: bool = False) -> AsyncIterator["Direct | Served"]:
     """A server with the same store is left out of it: the store is safe to share, and has no `pull_hosts`."""
-    ours = Shelf.own(invocation.config).identity()
+    ours = StoreReader.own(invocation.config).identity()
     async with invocation.server() as server:
         if server and not local and await _store_of(server) not in (None, ours):
             print(f"Using the models of the server at {server.base_url}", file=sys.stderr)
@@ -55,10 +55,12 @@ class Direct:
     async def cards(self) -> list[Card]:
         for folder, reason in unreadable_folders(self._host.config).items():
             print(f"warning: The models in {folder} cannot be listed: {reason}.", file=sys.stderr)
-        return [Card.of(model) for model in await self._host.models()]
+        return await cards_of(self._host, self._caller)
 
     async def card(self, reference: str) -> FullCard:
-        return FullCard.of(await self._host.resolve(reference, self._caller))
+        return FullCard.of(
+            await self._host.resolve(reference, self._caller), StoreReader.own(self._host.config)
+        )
 
     def pull(self, reference: str) -> AsyncIterator[Progress]:
         return self._host.fetch(reference, self._caller)
@@ -69,11 +71,12 @@ class Direct:
     async def copy(self, source: str, target: Name) -> None:
         await upkeep.copy(self._host, self._caller, source, target)
 
-    async def remove(self, reference: str) -> None:
-        await upkeep.remove(self._host, self._caller, reference)
+    async def remove(self, reference: str) -> str:
+        done = await upkeep.remove(self._host, self._caller, reference)
         if self._server:  # the disk is not freed while a runner has the file open
             with contextlib.suppress(httpx.HTTPError):
                 await self._server.post("/moorage/unload", json={"model": reference}, timeout=10)
+        return done
 
 
 class Served:
@@ -100,6 +103,7 @@ class Served:
             "adapters": await self._upload(recipe.adapters),
             "draft_files": await self._upload(recipe.draft),
             "template": recipe.template,
+            "renderer": recipe.renderer,
             "system": recipe.system,
             "license": recipe.licenses,
             "parameters": recipe.options,
@@ -112,8 +116,9 @@ class Served:
     async def copy(self, source: str, target: Name) -> None:
         await self._call("POST", "/api/copy", json={"source": source, "destination": str(target)})
 
-    async def remove(self, reference: str) -> None:
-        await self._call("DELETE", "/api/delete", json={"model": reference})
+    async def remove(self, reference: str) -> str:
+        answer = await self._call("DELETE", "/api/delete", json={"model": reference, "translation": True})
+        return _decode(answer, Progress).status if answer else f"Removed {reference}"
 
     async def _upload(self, files: Mapping[str, Path]) -> dict[str, str]:
         digests = {file: await hash_file(path) for file, path in files.items()}

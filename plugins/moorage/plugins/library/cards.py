@@ -1,13 +1,18 @@
 """What `list` and `show` say of a model: as JSON, and as text."""
 
+import asyncio
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct, structs
 
-from moorage.sdk import Model, ModelDetails, Options, Problem, format_bytes, modelfile
+from moorage.sdk import Caller, Host, Model, ModelDetails, Options, Problem, format_bytes, modelfile
 from moorage.sdk.gguf import read_header
+from moorage.sdk.gguf.layouts import TRANSLATED
+from moorage.sdk.store.names import Name
+from moorage.sdk.store.reader import StoreReader
+from moorage.sdk.store.translations import copy_bytes
 from moorage.sdk.terminal import print_table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,10 +27,13 @@ class Card(Struct, frozen=True, kw_only=True):
     details: ModelDetails
     files: tuple[str, ...]
     problems: tuple[Problem, ...]
+    copy_bytes: int = 0
+    """What its translated copy takes in the store, beside `size_bytes`."""
 
     @classmethod
-    def of(cls, model: Model) -> "Card":
-        return cls(**{field: getattr(model, field) for field in cls.__struct_fields__})
+    def of(cls, model: Model, store: StoreReader) -> "Card":
+        facts = {field: getattr(model, field) for field in cls.__struct_fields__ if field != "copy_bytes"}
+        return cls(**facts, copy_bytes=copy_bytes(store, model) if _is_translated(model.problems) else 0)
 
 
 class FullCard(Card, frozen=True, kw_only=True):
@@ -37,15 +45,17 @@ class FullCard(Card, frozen=True, kw_only=True):
     template: str
     license: str
     modelfile: str
+    pulled: bool = False
+    """Whether `pull --all` updates it."""
 
     @classmethod
-    def of(cls, model: Model) -> "FullCard":
+    def of(cls, model: Model, store: StoreReader) -> "FullCard":
         """Reads the header, for a template that is in the weights."""
         template = model.settings.template or model.template
         if template is None and model.details.format == "gguf" and model.details.family:
             template = read_header(model.files[0]).text("tokenizer.chat_template")
         return cls(
-            **structs.asdict(Card.of(model)),
+            **structs.asdict(Card.of(model, store)),
             projector=model.projector,
             adapters=model.adapters,
             draft=model.draft,
@@ -54,7 +64,13 @@ class FullCard(Card, frozen=True, kw_only=True):
             template=template or "",
             license=model.license,
             modelfile=modelfile.render(model),
+            pulled=bool((name := Name.parse(model.name)) and store.is_pulled(name)),
         )
+
+
+async def cards_of(host: Host, caller: Caller) -> list[Card]:
+    models, store = await host.models(caller), StoreReader.own(host.config)
+    return await asyncio.to_thread(lambda: [Card.of(model, store) for model in models])
 
 
 def printable(text: str) -> str:
@@ -81,6 +97,7 @@ def sheet(card: FullCard) -> Iterator[str]:
         "embedding length": f"{details.embedding_length:,}" if details.embedding_length else "",
         "capabilities": ", ".join(details.capabilities),
         "size": format_bytes(card.size_bytes),
+        "translated copy": format_bytes(card.copy_bytes) if card.copy_bytes else "",
         "digest": card.digest,
     }
     sections = {
@@ -101,8 +118,18 @@ def _row(card: Card) -> tuple[str, ...]:
     return (
         *(card.name, card.digest[:12], format_bytes(card.size_bytes)),
         *(card.details.family[:24], card.details.quantization, _age(card.modified)),
-        f"cannot load ({fault})" if fault else "",
+        f"cannot load ({fault})" if fault else _copy(card),
     )
+
+
+def _copy(card: Card) -> str:
+    if card.copy_bytes:
+        return f"+ {format_bytes(card.copy_bytes)} translated copy"
+    return "translated on first use" if _is_translated(card.problems) else ""
+
+
+def _is_translated(problems: Sequence[Problem]) -> bool:
+    return any(problem.code == TRANSLATED for problem in problems)
 
 
 def _age(moment: datetime) -> str:

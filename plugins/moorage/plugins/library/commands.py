@@ -17,6 +17,8 @@ _PARTS = ("modelfile", "template", "system", "parameters", "license")
 
 
 async def _pull(invocation: Invocation) -> int:
+    if invocation.args.all:
+        return await _pull_all(invocation)
     reference = invocation.args.model
     if _is_path(reference):
         raise BadRequestError(f"{reference} is a path, and needs no pull.", f"Try `moorage run {reference}`.")
@@ -25,6 +27,24 @@ async def _pull(invocation: Invocation) -> int:
         card = await library.card(reference)
     print(f"Pulled {card.name}")
     return 0
+
+
+async def _pull_all(invocation: Invocation) -> int:
+    """One that fails costs no other its update."""
+    failed = 0
+    async with _library(invocation) as library:
+        cards = [await library.card(card.name) for card in await library.cards()]
+        if not (pulled := [card for card in cards if card.pulled]):
+            print("No model in the store was pulled, so there is nothing to update.")
+        for before in pulled:
+            try:
+                await show_progress(library.pull(before.name))
+                is_same = (await library.card(before.name)).digest == before.digest
+                print(f"{before.name} is up to date" if is_same else f"Updated {before.name}", flush=True)
+            except MoorageError as error:
+                print(f"{before.name} was not updated: {error}", file=sys.stderr)
+                failed = 1
+    return failed
 
 
 async def _list(invocation: Invocation) -> int:
@@ -83,8 +103,7 @@ async def _remove(invocation: Invocation) -> int:
     async with _library(invocation) as library:
         for reference in invocation.args.models:
             try:
-                await library.remove(reference)
-                print(f"Removed {reference}")
+                print(await library.remove(reference))
             except MoorageError as error:
                 print(error, file=sys.stderr)
                 status = 1
@@ -106,7 +125,11 @@ def _is_path(reference: str) -> bool:
 
 
 def _pull_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="hf.co/OWNER/REPO[:QUANT], or a name in Ollama's registry")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", nargs="?", help="hf.co/OWNER/REPO[:QUANT], or a name in Ollama's registry")
+    what.add_argument(
+        "--all", action="store_true", help="update every pulled model that has changed upstream"
+    )
 
 
 def _list_arguments(parser: ArgumentParser) -> None:
@@ -134,7 +157,9 @@ def _copy_arguments(parser: ArgumentParser) -> None:
 
 
 def _remove_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="model", help="a model in the store")
+    parser.add_argument(
+        "models", nargs="+", metavar="model", help="a model in the store, or one with a translated copy"
+    )
 
 
 COMMANDS = [

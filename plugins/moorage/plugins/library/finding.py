@@ -9,8 +9,8 @@ from moorage.plugins.library.folders import Folders
 from moorage.sdk import BadRequestError, Config, Model, log
 from moorage.sdk.gguf import describe, shards_of
 from moorage.sdk.store.names import HUB_HOST, Name
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.store.settings import StoreSettings
-from moorage.sdk.store.shelf import Shelf
 
 
 def resolve(config: Config, reference: str, *, allow_paths: bool) -> Model | None:
@@ -50,12 +50,12 @@ def looks_like_path(reference: str) -> bool:
     return is_rooted or reference.lower().endswith(".gguf")
 
 
-def _places(config: Config) -> Iterator[Shelf | Folders]:
+def _places(config: Config) -> Iterator[StoreReader | Folders]:
     """One at a time, so that a request for a model in the store never waits for a scan of the folders."""
-    yield Shelf.own(config)
+    yield StoreReader.own(config)
     settings = StoreSettings.of(config)
     yield Folders(settings.folders, config.home)
-    yield from (Shelf(root, config.home) for root in settings.foreign_stores())
+    yield from (StoreReader(root, config.home) for root in settings.foreign_stores())
 
 
 def _at_path(config: Config, reference: str) -> Model:

@@ -13,7 +13,7 @@ from moorage.sdk import Model, MoorageError
 from moorage.sdk.files import Stamp
 from moorage.sdk.gguf import Shard, describe, shards_of, summarize, unusable
 from moorage.sdk.store.names import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, Name, as_part
-from moorage.sdk.store.shelf import stamp_if_there
+from moorage.sdk.store.reader import stamp_if_there
 
 _DEPTH = 4  # enough for publisher/repository/quantisation/file
 _NOT_THE_MODELS_NAME = re.compile(

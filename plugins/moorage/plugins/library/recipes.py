@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from msgspec import Struct
 
 from moorage.plugins.library.finding import looks_like_path
 from moorage.plugins.library.modelfile import Instruction, ModelfileError, parse
-from moorage.sdk import BadRequestError, MoorageError, Options, convert
+from moorage.sdk import BadRequestError, MoorageError, Options
+from moorage.sdk.convert.external.converter import is_data
 from moorage.sdk.gguf import shards_of
 from moorage.sdk.gguf.header import unreadable
+from moorage.sdk.gguf.translation.renderers import RENDERERS
 from moorage.sdk.modelfile import OPTION_NAMES, read_options
 from moorage.sdk.quantities import parse_count
 from moorage.sdk.store.contents import Turn
@@ -25,7 +28,7 @@ _OLLAMA_ONLY_PARAMETERS = (
     "draft_num_predict",
 )
 NOT_HONOURED = {
-    "RENDERER": "Prompts are rendered by the model's template.",
+    "RENDERER": "Moorage has no template for that renderer, so the model's own is used.",
     "PARSER": "Replies are parsed as the model's template implies.",
     "REQUIRES": "It names a version of Ollama.",
 }
@@ -40,6 +43,7 @@ class Recipe(Struct, kw_only=True):
     adapters: dict[str, Path] = {}
     draft: dict[str, Path] = {}
     template: str | None = None
+    renderer: str | None = None
     system: str | None = None
     licenses: list[str] = []
     options: Options = Options()
@@ -58,6 +62,13 @@ class Recipe(Struct, kw_only=True):
                 near = difflib.get_close_matches(name[:40], OPTION_NAMES, n=1, cutoff=0)[0]
                 raise BadRequestError(f"There is no parameter {name!r:.40}.", f'Did you mean "{near}"?')
         self.options = options.over(self.options)
+        for stop in options.stop or ():
+            message = (
+                f'The stop string "{stop:.40}" is taken as it is written, with its backslash. '
+                "For a line break, put a real one between the quotes."
+            )
+            if re.search(r"\\[nrt]", stop) and message not in self.warnings:
+                self.warnings.append(message)
 
 
 def read_modelfile(path: Path) -> Recipe:
@@ -102,6 +113,8 @@ class _Reader:
                 recipe.draft = self._files(value)
             case "TEMPLATE":
                 recipe.template = value
+            case "RENDERER" if value in RENDERERS:
+                recipe.renderer = value
             case "SYSTEM":
                 recipe.system = value
             case "LICENSE":
@@ -137,9 +150,7 @@ class _Reader:
         except OSError as error:
             raise unreadable(error.filename or path, error) from error
         is_checkpoint = any(name.endswith(".safetensors") for name in inside)
-        wanted = (
-            convert.is_needed if is_checkpoint else lambda name: "/" not in name and name.endswith(".gguf")
-        )
+        wanted = is_data if is_checkpoint else lambda name: "/" not in name and name.endswith(".gguf")
         if files := {name: file for name, file in sorted(inside.items()) if wanted(name)}:
             return files
         raise BadRequestError(f"{path} has no GGUF file and no model.safetensors.", "Name a GGUF file.")

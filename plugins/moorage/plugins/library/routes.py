@@ -12,15 +12,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.plugins.library import upkeep
-from moorage.plugins.library.cards import Card, FullCard
+from moorage.plugins.library.cards import FullCard, cards_of
 from moorage.plugins.library.progress import progress_response
 from moorage.plugins.library.recipes import NOT_HONOURED, Recipe
 from moorage.plugins.library.uploads import has_blob, upload_blob
 from moorage.sdk import BadRequestError, Host, MoorageError, NotFoundError, Route
+from moorage.sdk.gguf.translation.renderers import RENDERERS
 from moorage.sdk.progress import reporting
 from moorage.sdk.store.contents import Turn
 from moorage.sdk.store.names import DEFAULT_HOST, HUB_HOST, Name
-from moorage.sdk.store.shelf import Shelf
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.web import (
     Exchange,
     Harmless,
@@ -72,7 +73,7 @@ class _Create(_Named, kw_only=True, rename={"base": "from"}):
     quantize: str | None = None
     quantization: str | None = None
     """The older spelling of `quantize`."""
-    renderer: Annotated[Any, ignored(NOT_HONOURED["RENDERER"])] = None
+    renderer: str | None = None
     parser: Annotated[Any, ignored(NOT_HONOURED["PARSER"])] = None
     requires: Annotated[Any, ignored(NOT_HONOURED["REQUIRES"])] = None
     info: Annotated[Any, ignored("A model's details are read from its weights.")] = None
@@ -80,6 +81,11 @@ class _Create(_Named, kw_only=True, rename={"base": "from"}):
     remote_host: Annotated[Any, refused("Moorage runs models on its own machine.")] = None
     modelfile: Annotated[Any, refused("Send `from` or `files`, as Ollama has asked since 0.5.5.")] = None
     path: Annotated[Any, refused("Upload files to /api/blobs, and name them in `files`.")] = None
+
+
+class _Delete(_Named, kw_only=True):
+    translation: bool = False
+    """Whether freeing only a translated copy will do. Ollama's clients would call the model deleted."""
 
 
 class _Copy(Wire, kw_only=True):
@@ -116,7 +122,7 @@ async def _pull(exchange: Exchange) -> Response:
 
 async def _create(exchange: Exchange) -> Response:
     body = exchange.read(_Create)
-    name, store = Name.require(body.reference), Shelf.own(exchange.host.config)
+    name, store = Name.require(body.reference), StoreReader.own(exchange.host.config)
     if bool(body.base) == bool(body.files):
         raise BadRequestError(
             "Exactly one of `from` and `files` is needed.", "Name a model, or uploaded blobs."
@@ -132,6 +138,10 @@ async def _create(exchange: Exchange) -> Response:
         turns=body.messages,
         quantization=body.quantize or body.quantization,
     )
+    if body.renderer in RENDERERS:
+        recipe.renderer = body.renderer
+    elif body.renderer:
+        recipe.warnings.append(f'"renderer" has no effect. {NOT_HONOURED["RENDERER"]}')
     recipe.set_parameters({key: value for key, value in body.parameters.items() if value is not None})
     while recipe.warnings:
         exchange.fields.warn("unsupported_field", recipe.warnings.pop(0))
@@ -148,12 +158,12 @@ async def _copy(exchange: Exchange) -> Response:
 
 
 async def _delete(exchange: Exchange) -> Response:
-    reference = exchange.read(_Named).reference
-    headers = reply_headers(None, exchange.warnings())
-    await upkeep.remove(exchange.host, exchange.caller, reference)
+    body = exchange.read(_Delete)
+    reference, headers = body.reference, reply_headers(None, exchange.warnings())
+    done = await upkeep.remove(exchange.host, exchange.caller, reference, translation=body.translation)
     with contextlib.suppress(NotFoundError):
         await exchange.host.unload(reference, exchange.caller)
-    return Response(headers=headers)
+    return json_response({"status": done}, headers=headers)
 
 
 async def _push(exchange: Exchange) -> Response:
@@ -163,17 +173,17 @@ async def _push(exchange: Exchange) -> Response:
 
 
 async def _store(host: Host, request: Request) -> Response:
-    return json_response({"id": Shelf.own(host.config).identity()})
+    return json_response({"id": StoreReader.own(host.config).identity()})
 
 
 async def _models(host: Host, request: Request) -> Response:
     if (reference := request.query_params.get("name")) is None:
-        return json_response({"models": [Card.of(model) for model in await host.models()]})
+        return json_response({"models": await cards_of(host, caller_of(request))})
     model = await host.resolve(reference, caller_of(request))
-    return json_response(await asyncio.to_thread(FullCard.of, model))
+    return json_response(await asyncio.to_thread(FullCard.of, model, StoreReader.own(host.config)))
 
 
-def _uploaded(store: Shelf, digests: Mapping[str, str]) -> dict[str, Path]:
+def _uploaded(store: StoreReader, digests: Mapping[str, str]) -> dict[str, Path]:
     """A client's file names are only ever labels."""
     for file, digest in digests.items():
         if not store.holds(digest):

@@ -7,18 +7,34 @@ from pathlib import Path
 from msgspec import structs
 
 from moorage.plugins.library.recipes import Recipe
-from moorage.sdk import BadRequestError, Caller, ForbiddenError, Host, Model, NotFoundError, Progress, convert
+from moorage.sdk import (
+    BadRequestError,
+    Caller,
+    ForbiddenError,
+    Host,
+    Model,
+    NotFoundError,
+    Progress,
+    convert,
+    format_bytes,
+)
+from moorage.sdk.convert.external import converter
 from moorage.sdk.convert.jobs import PRECISIONS
 from moorage.sdk.gguf import describe, summarize
+from moorage.sdk.gguf.translation.renderers import template_for
 from moorage.sdk.progress import Report
-from moorage.sdk.store.names import Name
+from moorage.sdk.store.names import HUB_HOST, Name
+from moorage.sdk.store.reader import read_manifest
 from moorage.sdk.store.saving import save
-from moorage.sdk.store.shelf import read_manifest
+from moorage.sdk.store.settings import StoreSettings
 from moorage.sdk.store.store import Store, Workspace
+from moorage.sdk.store.translations import copy_bytes, free_copies, stored_translated
 
 
 async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report: Report) -> None:
     quantization = recipe.quantization and convert.check_quantization(recipe.quantization)
+    if recipe.template:
+        await host.check_template(recipe.template)
     for warning in (*recipe.warnings, *_shadowed(host, name)):
         report(Progress(status=f"warning: {warning}"))
     async with Store(host.config).workspace() as work:
@@ -30,11 +46,15 @@ async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report:
         else:
             model = await asyncio.to_thread(_from_files, name, recipe.files, host.config.home)
         _check_sound(model)
+        for problem in model.problems:
+            if problem.code == "vision_unavailable":
+                report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
         model = await asyncio.to_thread(_amended, model, recipe, host.config.home)
+        model = await stored_translated(host, work, model, report)
         if quantization and quantization != model.details.quantization:
             model = await _quantized(host, work, model, quantization, report)
         report(Progress(status="writing manifest"))
-        await asyncio.to_thread(save, work, name, model)
+        await asyncio.to_thread(save, work, name, model, local=True)
         await asyncio.to_thread(work.discard, uploads)
 
 
@@ -46,22 +66,43 @@ async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
     entry = store.locate(name) if name else None
     async with store.workspace() as work:
         if entry:
-            await asyncio.to_thread(store.commit, target, read_manifest(entry[1]))
+            await asyncio.to_thread(store.commit, target, read_manifest(entry[1]), local=True)
         else:
-            await asyncio.to_thread(save, work, target, model)
+            await asyncio.to_thread(save, work, target, model, local=True)
 
 
-async def remove(host: Host, caller: Caller, reference: str) -> None:
-    name = Name.parse(reference)
-    if name is not None and await asyncio.to_thread(Store(host.config).remove, name):
-        return
+async def remove(host: Host, caller: Caller, reference: str, *, translation: bool = True) -> str:
+    """Say what was done. Of a model that is not the store's, only the `translation` can be removed."""
+    name, store = Name.parse(reference), Store(host.config)
+    if name is not None and await asyncio.to_thread(store.remove, name):
+        await asyncio.to_thread(store.release, ())  # a translation of one of its blobs is now an orphan
+        return f"Removed {reference}"
     model = await host.resolve(reference, caller)
-    if model.settings.source is not None:
-        raise ForbiddenError(f"{model.name} is set up in the config.", "Take its table out of that file.")
-    raise ForbiddenError(
-        f"{model.name} is served in place from {model.files[0]}, which is not Moorage's to delete.",
-        "Remove it with the program that put it there, or by hand.",
-    )
+    cause, remedy = _not_ours(host, model)
+    if not (size := await asyncio.to_thread(copy_bytes, store, model)):
+        raise ForbiddenError(cause, remedy)
+    what = f"the translated copy of {model.name} ({format_bytes(size)})"
+    if not translation:
+        raise ForbiddenError(cause, f"{remedy} `moorage rm {model.name}` frees {what}.")
+    await asyncio.to_thread(free_copies, store, model)
+    return f"Removed {what}. {cause} {remedy}"
+
+
+def _not_ours(host: Host, model: Model) -> tuple[str, str]:
+    if model.settings.source is not None or not model.files:
+        return f"{model.name} is set up in the config.", "Take its table out of that file."
+    path = Path(model.files[0])
+    for root in StoreSettings.of(host.config).foreign_stores():
+        if path.is_relative_to(root):  # other models may share its blobs
+            cause = f"{model.name} is served in place from Ollama's store, {root}, which is never changed."
+            return cause, f"To delete it, start Ollama and run `ollama rm {model.name}`."
+    cause = f"{model.name} is served in place from {path}, which is not Moorage's to delete."
+    if model.name.startswith(f"{HUB_HOST}/"):
+        return (
+            cause,
+            f"To delete the repository, run `hf cache rm model/{model.name.split('/', 1)[1].split(':')[0]}`.",
+        )
+    return cause, "Remove it with the program that put it there, or by hand."
 
 
 def _shadowed(host: Host, name: Name) -> list[str]:
@@ -81,6 +122,9 @@ def _keep_blobs(work: Workspace, recipe: Recipe) -> list[str]:
 
 
 def _check_sound(model: Model) -> None:
+    if not model.files:
+        cause = f"{model.name} has no files here, so no model can be made from it."
+        raise BadRequestError(cause, "Give it another table in the config, with the settings that you want.")
     for problem in model.problems:
         if problem.severity == "fault":
             raise BadRequestError(problem.message, problem.remedy)
@@ -104,12 +148,20 @@ async def _imported(
     report: Report,
 ) -> Model:
     checkpoint = convert.Checkpoint(name.model, {file: str(path) for file, path in files.items()})
-    quantization = quantization or convert.architecture_of(checkpoint).quantization
     work.store.require_room(
-        convert.room_for(sum(path.stat().st_size for path in files.values()), quantization)
+        convert.room_for(sum(path.stat().st_size for path in files.values()), quantization or "Q8_0")
     )
-    blob = await convert.import_checkpoint(host, work, checkpoint, quantization, report)
-    return await asyncio.to_thread(describe, str(name), [blob], home=host.config.home)
+    try:
+        usual = convert.architecture_of(checkpoint).quantization
+        weights, projector = (
+            await convert.import_checkpoint(host, work, checkpoint, quantization or usual, report),
+            None,
+        )
+    except convert.UnsupportedError as refusal:
+        found = await converter.converter_for(host.config, checkpoint, refusal, report)
+        quantization = quantization or converter.usual_quantization(checkpoint)
+        weights, projector = await converter.convert(host, work, found, checkpoint, quantization, report)
+    return await asyncio.to_thread(describe, str(name), [weights], projector=projector, home=host.config.home)
 
 
 def _from_files(name: Name, files: Mapping[str, Path], home: str) -> Model:
@@ -134,11 +186,15 @@ def _amended(model: Model, recipe: Recipe, home: str) -> Model:
     if len(recipe.draft) > 1:
         raise BadRequestError("A draft model must be one GGUF file.", "Convert it, or merge its shards.")
     drafts = [describe(file, [path], home=home).files[0] for file, path in recipe.draft.items()]
+    template = model.template if recipe.template is None else recipe.template
+    if recipe.renderer:  # as in Ollama, it wins over TEMPLATE, which is then a placeholder
+        has_own = summarize(Path(model.files[0]), home).has_template
+        template = None if has_own else template_for(recipe.renderer, model.details)
     return structs.replace(
         model,
         adapters=tuple(map(str, recipe.adapters.values())) or model.adapters,
         draft=drafts[0] if drafts else model.draft,
-        template=model.template if recipe.template is None else recipe.template,
+        template=template,
         system=model.system if recipe.system is None else recipe.system,
         license="\n".join(filter(None, [model.license, *recipe.licenses])),
         options=recipe.options.over(model.options),

@@ -8,12 +8,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from moorage.sdk import MIB, BadRequestError, Host
-from moorage.sdk.store.shelf import Shelf
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.store.store import Store
 
 
 async def has_blob(host: Host, request: Request) -> Response:
-    return Response(status_code=200 if Shelf.own(host.config).holds(_digest(request)) else 404)
+    return Response(status_code=200 if StoreReader.own(host.config).holds(_digest(request)) else 404)
 
 
 async def upload_blob(host: Host, request: Request) -> Response:

@@ -21,7 +21,7 @@ def moorage_fetch_model(
 
     check_host(name.host, allowed_hosts)
     origin = RegistrySettings.of(host.config).origin(reference, name)
-    return reporting(lambda report: pull(host.config, origin, name, report))
+    return reporting(lambda report: pull(host, origin, name, report))
 
 
 @hookimpl(trylast=True)

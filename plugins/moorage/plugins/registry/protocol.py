@@ -7,13 +7,37 @@ from collections.abc import AsyncIterator
 import httpx
 import msgspec
 
-from moorage.sdk import Config, ForbiddenError, NotFoundError
+from moorage.sdk import BadRequestError, Config, ForbiddenError, NotFoundError
 from moorage.sdk.download import Client, RefusedError, Remote, SourceError
 from moorage.sdk.gguf import DamagedError
 from moorage.sdk.store.contents import check_servable
-from moorage.sdk.store.manifest import MANIFEST_TYPE, MAX_TEXT_BYTES, Layer, Manifest, blob_name
+from moorage.sdk.store.manifest import (
+    DIGEST,
+    MANIFEST_TYPE,
+    MAX_TEXT_BYTES,
+    Layer,
+    Manifest,
+    blob_name,
+    digest_of,
+)
 from moorage.sdk.store.names import Name
 from moorage.sdk.store.settings import StoreSettings
+
+_OLLAMA_LIST = "application/vnd.ollama.manifest.list.v2+json"
+_DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
+_RUNNERS = ("llamacpp", "", "ggml")
+"""The best first. What is for `ggml`, Ollama's own engine, may need translating."""
+
+
+class _List(msgspec.Struct):
+    manifests: list[msgspec.Raw]
+
+
+class _Entry(msgspec.Struct):
+    digest: str = ""
+    runner: str = ""
+    format: str = "gguf"
+    config: object = None
 
 
 class _Grant(msgspec.Struct):
@@ -36,9 +60,8 @@ class Registry:
             yield cls(client, name)
 
     async def manifest(self) -> tuple[Manifest, bytes]:
-        url = f"{self._base}/manifests/{self._name.tag}"
         try:
-            data, _ = await self.client.read(url, MAX_TEXT_BYTES, {"Accept": MANIFEST_TYPE})
+            data = await self._chosen(await self._read(f"manifests/{self._name.tag}"))
         except RefusedError as error:
             raise self._explain(error) from error
         manifest = Manifest.parse(data, self._name)
@@ -60,6 +83,36 @@ class Registry:
             copies=tuple(store / "blobs" / blob_name(layer.digest) for store in stores),
         )
 
+    async def _read(self, path: str) -> bytes:
+        accepted = {"Accept": ", ".join((MANIFEST_TYPE, _OLLAMA_LIST, _DOCKER_LIST))}
+        return (await self.client.read(f"{self._base}/{path}", MAX_TEXT_BYTES, accepted))[0]
+
+    async def _chosen(self, data: bytes) -> bytes:
+        """From a list of manifests, the one for llama.cpp. Anything else is given back as it is."""
+        try:
+            listing = msgspec.json.decode(data, type=_List)
+            entries = [(msgspec.json.decode(raw, type=_Entry), bytes(raw)) for raw in listing.manifests]
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return data
+        usable = [pair for pair in entries if pair[0].runner in _RUNNERS and pair[0].format == "gguf"]
+        if not usable:
+            raise BadRequestError(
+                f"{self._name} is published only for other engines than llama.cpp.",
+                "Get a GGUF of it from Hugging Face: `moorage pull hf.co/OWNER/REPO`.",
+            )
+        entry, inline = min(usable, key=lambda pair: _RUNNERS.index(pair[0].runner))
+        if entry.config or not DIGEST.fullmatch(entry.digest):
+            return inline
+        try:
+            data = await self._read(f"blobs/{entry.digest}")  # where Ollama keeps it
+        except RefusedError:
+            data = await self._read(f"manifests/{entry.digest}")  # where Docker does
+        if digest_of(data) != entry.digest:
+            raise SourceError(
+                f"The manifest of {self._name} arrived damaged: its hash is wrong.", "Pull again."
+            )
+        return data
+
     def _explain(self, error: RefusedError) -> Exception:
         match error.details["status"]:
             case 404:
@@ -72,6 +125,8 @@ class Registry:
                     f"{self._name} is private, or does not exist.",
                     "Moorage pulls public models only. Pull it with Ollama, and it is served from there.",
                 )
+            case 412:  # its way of saying that the model is newer than the client
+                return SourceError(error.cause, "Upgrade Moorage, or get a GGUF of it from Hugging Face.")
         return error
 
     async def _anonymous_token(self, challenge: str) -> str:

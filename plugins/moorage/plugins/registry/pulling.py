@@ -3,31 +3,70 @@
 import asyncio
 from pathlib import Path
 
+import msgspec
+from msgspec import structs
+
 from moorage.plugins.registry.protocol import Registry
-from moorage.sdk import Config, Model, Progress
+from moorage.sdk import BadRequestError, Config, Host, Model, Progress
 from moorage.sdk.download import check_loadable, fetch_blobs, stand_in_model
+from moorage.sdk.gguf.layouts import TRANSLATED
 from moorage.sdk.progress import Report
 from moorage.sdk.store.contents import read_model
+from moorage.sdk.store.manifest import WEIGHT_KINDS, Manifest
 from moorage.sdk.store.names import Name
-from moorage.sdk.store.store import Store
+from moorage.sdk.store.saving import ORIGIN, made_from, weight_layers
+from moorage.sdk.store.store import Store, Workspace
+from moorage.sdk.store.translations import origin_of, stored_translated
 
 
-async def pull(config: Config, origin: str, name: Name, report: Report) -> None:
+async def pull(host: Host, origin: str, name: Name, report: Report) -> None:
+    """Of a model in Ollama's own layout, only the translation is kept."""
     report(Progress(status="pulling manifest"))
-    store = Store(config)
-    async with Registry.open(config, origin, name) as registry:
-        manifest, data = await registry.manifest()
-        await check_loadable(registry.client, store, registry.remote(manifest.of_kind("model")[0]))
-        async with store.workspace() as work:
-            await fetch_blobs(
-                registry.client, work, list(map(registry.remote, manifest.everything())), report
-            )
-            # A model that cannot be read must not replace one that can.
-            model = await asyncio.to_thread(read_model, str(name), manifest, store.blobs, store.home)
-            for problem in model.problems:
-                report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
+    async with Registry.open(host.config, origin, name) as registry:
+        registry.client.on_wait = lambda status: report(Progress(status=status))
+        published, data = await registry.manifest()
+        async with Store(host.config).workspace() as work:
+            manifest = await _fetched(host, registry, work, name, published, report)
             report(Progress(status="writing manifest"))
-            await asyncio.to_thread(store.commit, name, data)
+            if manifest == published:
+                await asyncio.to_thread(work.store.commit, name, data)
+            else:
+                await asyncio.to_thread(work.store.commit, name, msgspec.json.encode(manifest))
+                await asyncio.to_thread(work.discard, _weights(published))
+
+
+async def _fetched(
+    host: Host, registry: Registry, work: Workspace, name: Name, manifest: Manifest, report: Report
+) -> Manifest:
+    """The manifest to store, whose blobs are now all there."""
+    store, source, wanted, spare = work.store, origin_of(_weights(manifest)), manifest.everything(), 0
+    if earlier := await asyncio.to_thread(made_from, work, source):
+        wanted = [layer for layer in wanted if layer.kind not in WEIGHT_KINDS]
+        manifest = await asyncio.to_thread(_with_weights, work, manifest, earlier, source)
+    else:
+        spare = await check_loadable(registry.client, store, registry.remote(manifest.of_kind("model")[0]))
+    await fetch_blobs(registry.client, work, list(map(registry.remote, wanted)), report, spare=spare)
+    # A model that cannot be read must not replace one that can.
+    model = await asyncio.to_thread(read_model, str(name), manifest, store.blobs, store.home)
+    if any(problem.code == TRANSLATED for problem in model.problems):
+        model = await stored_translated(host, work, model, report)
+        manifest = await asyncio.to_thread(_with_weights, work, manifest, model, source)
+    for problem in model.problems:
+        if problem.severity == "fault":
+            raise BadRequestError(problem.message, problem.remedy)
+        report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
+    return manifest
+
+
+def _weights(manifest: Manifest) -> list[str]:
+    return [layer.digest for layer in manifest.of_kind(*WEIGHT_KINDS)]
+
+
+def _with_weights(work: Workspace, manifest: Manifest, model: Model, source: str) -> Manifest:
+    rest = (layer for layer in manifest.layers or () if layer.kind not in WEIGHT_KINDS)
+    return structs.replace(
+        manifest, layers=(*weight_layers(work, model), *rest), annotations={ORIGIN: source}
+    )
 
 
 async def preview(config: Config, origin: str, name: Name, folder: str) -> Model:

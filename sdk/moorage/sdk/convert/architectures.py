@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from moorage.sdk import BadRequestError
 from moorage.sdk.convert.checkpoint import Checkpoint
+from moorage.sdk.gguf import DamagedError
 
 Metadata: TypeAlias = dict[str, Any]
 """GGUF keys and their values. `{arch}` in a key stands for the architecture."""
@@ -66,6 +67,13 @@ class Hyperparameters(Struct, kw_only=True):
     position_embedding_type: str = "absolute"
     id2label: dict[str, Any] = {}
     tie_word_embeddings: bool = False
+    attention_multiplier: _Positive = 1
+    embedding_multiplier: _Positive = 1
+    residual_multiplier: _Positive = 1
+    logits_scaling: _Positive = 1
+    shared_intermediate_size: _Count | None = None
+    layer_types: list[str] | None = None
+    num_local_experts: int | None = None
 
     @property
     def head_size(self) -> int:
@@ -90,6 +98,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     dropped: str = r".*\.inv_freq"
     """Matches the tensors that the engine has no use for."""
     renamed: Mapping[str, str] = {}
+    fused: Mapping[str, tuple[str, ...]] = {}
+    """Tensors whose rows are several of the engine's, in equal parts."""
     interleaved: tuple[str, ...] = ()
     """Projections whose rotary halves the engine wants in pairs."""
     computed: Callable[[Hyperparameters], dict[str, list[float]]] = lambda _: {}
@@ -111,6 +121,25 @@ def _llama(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
         "{arch}.rope.freq_base": config.rope_base,
         **(linear if config.rope.kind == "linear" else {}),
     }
+
+
+def _granite(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
+    return _llama(checkpoint, config) | {
+        "{arch}.attention.scale": float(config.attention_multiplier),
+        "{arch}.embedding_scale": float(config.embedding_multiplier),
+        "{arch}.residual_scale": float(config.residual_multiplier),
+        "{arch}.logit_scale": float(config.logits_scaling),
+    }
+
+
+def _dense_granite_4(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
+    """The class of the hybrid models also serves those with only attention and no experts."""
+    if config.num_local_experts or set(config.layer_types or ()) != {"attention"}:
+        raise UnsupportedError.about(checkpoint, "it has experts or state-space layers")
+    if config.position_embedding_type != "rope":
+        raise UnsupportedError.about(checkpoint, f'its positions are "{config.position_embedding_type}"')
+    width = config.shared_intermediate_size or config.intermediate_size
+    return _granite(checkpoint, config) | {"{arch}.feed_forward_length": width}
 
 
 def _rope_divisors(config: Hyperparameters) -> dict[str, list[float]]:
@@ -183,6 +212,16 @@ _LLAMA = Architecture(
 ARCHITECTURES = {
     "LlamaForCausalLM": _LLAMA,
     "MistralForCausalLM": _LLAMA,
+    "GraniteForCausalLM": structs.replace(_LLAMA, name="granite", metadata=_granite),
+    "GraniteMoeHybridForCausalLM": structs.replace(
+        _LLAMA,
+        name="granite",
+        metadata=_dense_granite_4,
+        fused={
+            "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
+            "shared_mlp.output_linear": ("mlp.down_proj",),
+        },
+    ),
     "BertModel": Architecture(
         name="bert",
         metadata=_embedder,
@@ -209,7 +248,12 @@ class _Identity(Struct):
 
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
     """Needs only config.json, so that a model can be refused before its weights are fetched."""
-    identity = checkpoint.decode("config.json", _Identity)
+    try:
+        identity = checkpoint.decode("config.json", _Identity)
+    except DamagedError as error:  # Mamba's have `Infinity` in them, which is not JSON
+        if b"Infinity" not in checkpoint.read("config.json"):
+            raise
+        raise UnsupportedError.about(checkpoint, "its config.json is not strict JSON") from error
     name = (identity.architectures or [identity.model_type])[0]
     if name not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)

@@ -55,7 +55,7 @@ async def import_checkpoint(
     converted = work.scratch()
     await host.in_child(_import, _Import(checkpoint, str(converted), precision, True), on_progress=report)
     if precision == quantization:
-        return await _as_blob(work, converted)
+        return await as_blob(work, converted)
     blob = await quantize(host, work, converted, quantization, report)
     converted.unlink()
     return blob
@@ -82,10 +82,10 @@ async def quantize(host: Host, work: Workspace, source: Path, quantization: str,
         raise MoorageError("There is no working CPU backend to quantise with.", remedy)
     target = work.scratch()
     await host.in_child(_quantize, _Quantize(str(source), str(target), quantization, backend))
-    return await _as_blob(work, target)
+    return await as_blob(work, target)
 
 
-async def _as_blob(work: Workspace, path: Path) -> Path:
+async def as_blob(work: Workspace, path: Path) -> Path:
     return await asyncio.to_thread(work.move_in, path, await hash_file(path))
 
 

@@ -16,6 +16,7 @@ class _Model(Struct):
     vocab: dict[str, int] | list[Any] = {}
     merges: list[str | tuple[str, str]] = []
     byte_fallback: bool = False
+    ignore_merges: bool = False
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
 
@@ -46,6 +47,7 @@ class Step(Struct):
     single: list[_Place] = []
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
+    invert: bool = False
 
 
 class Tokenizer(Struct):

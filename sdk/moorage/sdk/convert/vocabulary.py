@@ -64,6 +64,8 @@ def _byte_pairs(
     splitter = _SPLITTERS.get(tuple(map(_split_name, _steps(tokenizer.pre_tokenizer))))
     if splitter is None or _steps(tokenizer.normalizer):
         raise _unknown_preparation(checkpoint)
+    if splitter == "llama-bpe" and not tokenizer.model.ignore_merges:
+        splitter = "dbrx"  # the same splits, but a word that is itself a token is still built by the merges
     if not tokenizer.model.merges:
         raise checkpoint.damaged("tokenizer.json", "it has no merges")
     return {"model": "gpt2", "pre": splitter, "merges": [" ".join(pair) for pair in _merges(tokenizer)]}
@@ -179,7 +181,10 @@ def _split_name(step: Step) -> str:
             return "words" if step.use_regex else "bytes"
         case Step(type="Digits", individual_digits=True):
             return "digits"
-        case Step(type="Split", pattern={"Regex": pattern}, behavior="Isolated"):
+        case (
+            Step(type="Split", pattern={"Regex": pattern}, behavior="Isolated")
+            | Step(type="Split", pattern={"Regex": pattern}, behavior="Removed", invert=True)
+        ):
             return pattern
     return "unknown"
 

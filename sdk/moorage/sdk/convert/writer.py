@@ -83,7 +83,7 @@ def _tensors(
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name)
     names = gguf.get_tensor_name_map(family, config.num_hidden_layers)
     tensors = {}
-    for original, stored in checkpoint.tensors().items():
+    for original, stored in _unfused(checkpoint, architecture):
         short = original.removeprefix(f"{architecture.name}.")
         stem, _, suffix = short.rpartition(".")
         name = architecture.renamed.get(stem) or names.get_name(stem)
@@ -107,6 +107,22 @@ def _tensors(
     for name, values in architecture.computed(config).items():
         tensors[name] = _Tensor((len(values),), iter([np.array(values, np.float32)]))
     return tensors
+
+
+def _unfused(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
+    for name, stored in checkpoint.tensors().items():
+        fused = next((part for part in architecture.fused if part in name), None)
+        if fused is None or stored.dtype not in _DTYPES or len(stored.shape) != 2:
+            yield name, stored
+            continue
+        parts = architecture.fused[fused]
+        shape = stored.shape[0] // len(parts), stored.shape[1]
+        size = math.prod(shape) * np.dtype(_DTYPES[stored.dtype]).itemsize
+        for index, part in enumerate(parts):
+            yield (
+                name.replace(fused, part),
+                Stored(stored.path, stored.offset + index * size, stored.dtype, shape),
+            )
 
 
 def _check_complete(checkpoint: Checkpoint, tensors: dict[str, _Tensor], layers: int) -> None:

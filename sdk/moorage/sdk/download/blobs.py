@@ -77,7 +77,14 @@ def _show_wait(work: Workspace, remote: Remote, report: Report) -> None:
 async def take_turn(work: Workspace, digest: str, waiting: Callable[[], None]) -> AsyncIterator[None]:
     """Wait for whoever else is making `digest`, in this process or another, calling `waiting` meanwhile."""
     await asyncio.to_thread(work.keep, digest)  # a sweep must not take the lock's file
-    lock = file_lock(work.store.partial / f"{blob_name(digest)}.lock")
+    async with holding(work.store.partial / f"{blob_name(digest)}.lock", waiting):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def holding(path: Path, waiting: Callable[[], None]) -> AsyncIterator[None]:
+    """A file's lock, waited for without a thread."""
+    lock = file_lock(path)
     while True:
         try:
             lock.acquire(blocking=False)

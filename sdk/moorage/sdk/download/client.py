@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import random
+import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -43,6 +44,10 @@ class PassingError(Exception):
         self.wait = wait
 
 
+class _LimitedError(PassingError):
+    """The source is sound, and has had too many requests."""
+
+
 def check_host(host: str, allowed: Sequence[str] | None) -> None:
     """Raise unless a pull from `host` is allowed. An entry with no port allows every port."""
     if allowed is not None and not {host, host.partition(":")[0]} & set(map(canonical_host, allowed)):
@@ -61,6 +66,10 @@ class Client:
         """Sent to the origin alone."""
         self.authenticate: Callable[[str], Awaitable[str]] | None = None
         """Gives a new token, for the challenge in a 401."""
+        self.when_limited = "Wait for its rate limit to pass"
+        """The start of the remedy for 429."""
+        self.on_wait: Callable[[str], None] = lambda _: None
+        """Is told, in a sentence, when the source asks for a wait."""
         patience = settings.stall_timeout if 0 < settings.stall_timeout < math.inf else None
         try:
             self._origin = httpx.URL(self.origin)
@@ -119,6 +128,9 @@ class Client:
                     raise self._given_up(error, failures) from error
                 backoff = min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT) * random.uniform(0.5, 1)
                 log.info("download_retrying", source=self._origin.host, reason=_reason(error))
+                if asked:
+                    advice = f" {self.when_limited}." if isinstance(error, _LimitedError) else ""
+                    self.on_wait(f"waiting for {self._origin.host}: {_reason(error)}.{advice}")
                 await asyncio.sleep(max(asked, backoff))
 
     @contextlib.asynccontextmanager
@@ -130,7 +142,7 @@ class Client:
             self.token = await self.authenticate(response.headers.get("WWW-Authenticate", ""))
             response = await self._follow(url, headers or {})
         async with contextlib.aclosing(response):
-            _check_status(response)
+            await _check_status(response)
             yield response
 
     async def chunks(self, response: httpx.Response) -> AsyncIterator[bytes]:
@@ -160,9 +172,10 @@ class Client:
         )
 
     def _given_up(self, error: Exception, tries: int) -> SourceError:
+        advice = self.when_limited if isinstance(error, _LimitedError) else "Check the network and any proxy"
         return SourceError(
             f"Cannot download from {self._origin.netloc.decode()}: {_reason(error)} (tries: {tries}).",
-            "Check the network and any proxy, and pull again: what has arrived is kept.",
+            f"{advice}, and pull again: what has arrived is kept.",
         )
 
 
@@ -186,20 +199,36 @@ def _trust(*_variables: str | None) -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-def _check_status(response: httpx.Response) -> None:
+async def _check_status(response: httpx.Response) -> None:
     if response.is_success:
         return
-    status = f"{response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}".strip()
-    if response.status_code in _PASSING_STATUSES:
-        wait = response.headers.get("Retry-After", "")[:9]
-        if wait.isascii() and wait.isdigit():
-            raise PassingError(f"it answered {status}, and asks for a wait of {wait} s", int(wait))
-        raise PassingError(f"it answered {status}")
-    raise RefusedError(
-        f"{_shown(response.url)} answered {status}.",
-        "Check the name, or try later.",
-        status=response.status_code,
-    )
+    code = response.status_code
+    status = f"{code} {httpx.codes.get_reason_phrase(code)}".strip()
+    if code in _PASSING_STATUSES:
+        wait = _asked_wait(response)
+        asks = f", and asks for a wait of {wait} s" if wait else ""
+        raise (_LimitedError if code == 429 else PassingError)(f"it answered {status}{asks}", wait)
+    said = await _stated_reason(response)
+    cause = f"{_shown(response.url)} answered {status}" + (f': "{said}"' if said else "")
+    raise RefusedError(f"{cause}.", "Check the name, or try later.", status=code)
+
+
+def _asked_wait(response: httpx.Response) -> int:
+    """In seconds. `RateLimit` has, for each quota, what remains of it and the time until it is renewed."""
+    waits = re.findall(r"^([0-9]{1,9})$", response.headers.get("Retry-After", ""))
+    if response.status_code == 429:
+        quotas = response.headers.get("RateLimit", "").split(",")
+        spent = [quota for quota in quotas if re.search(r"\br=0\b", quota)] or quotas
+        waits += re.findall(r"\bt=([0-9]{1,9})", ",".join(spent))
+    return max(map(int, waits), default=0)
+
+
+async def _stated_reason(response: httpx.Response) -> str:
+    """From the start of the body: a registry's message, the hub's error, or plain text. Never a web page."""
+    text = (await anext(response.aiter_bytes(4 * KIB), b"")).decode(errors="replace").strip()
+    if text.startswith(("{", "<")):
+        text = " ".join(re.findall(r'"(?:message|error)": *"((?:[^"\\]|\\.)*)"', text)).replace("\\n", " ")
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:300]
 
 
 def _reason(error: Exception) -> str:

@@ -6,14 +6,14 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from moorage.sdk import KIB, BadRequestError, Model, MoorageError, format_bytes
+from moorage.sdk import KIB, Model, MoorageError, format_bytes
 from moorage.sdk.download.blobs import Remote
 from moorage.sdk.download.client import Client, PassingError
 from moorage.sdk.download.transfer import check_range
 from moorage.sdk.gguf import Header, IncompleteError, describe, foreign_layout, parse_header, read_header
 from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.manifest import blob_name
-from moorage.sdk.store.shelf import Shelf
+from moorage.sdk.store.reader import StoreReader
 from moorage.sdk.store.store import DiskError
 
 _FIRST_FETCH = 256 * KIB
@@ -52,14 +52,13 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
         return header, bytes(start[: header.data_offset])
 
 
-async def check_loadable(client: Client, store: Shelf, weights: Remote) -> None:
-    """Refuse a model that is not GGUF, or that the engine cannot load, before its weights are fetched."""
+async def check_loadable(client: Client, store: StoreReader, weights: Remote) -> int:
+    """Refuse a model that is not GGUF before its weights are fetched. Give the room to translate it."""
     header = await _header_on_disk(store, weights) or (await fetch_header(client, weights))[0]
-    if problem := foreign_layout(header):
-        raise BadRequestError(problem.message, problem.remedy)
+    return weights.size if foreign_layout(header) else 0
 
 
-async def _header_on_disk(store: Shelf, weights: Remote) -> Header | None:
+async def _header_on_disk(store: StoreReader, weights: Remote) -> Header | None:
     is_ours = store.holds(weights.digest, weights.size)
     if (path := store.blob(weights.digest) if is_ours else weights.local_copy()) is None:
         return None

@@ -19,12 +19,12 @@ _MAX_TENSORS = 65_536
 _SHORT_ARRAY = 256
 _CHUNK = 256 * 1024
 
-_STRING, _ARRAY = 8, 9
-_SCALARS = {
+STRING, ARRAY = 8, 9
+SCALARS = {
     kind: struct.Struct("<" + code)
     for kind, code in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
 }
-_U32, _U64 = _SCALARS[4], _SCALARS[10]
+_U32, _U64 = SCALARS[4], SCALARS[10]
 
 
 class DamagedError(BadRequestError):
@@ -74,6 +74,8 @@ class Header(Struct, frozen=True, kw_only=True):
     metadata: dict[str, Value]
     tensors: tuple[Tensor, ...]
     data_offset: int
+    spans: dict[str, tuple[int, int]] = {}
+    """The offset and size of each key's value, with its type, in the file."""
 
     @property
     def architecture(self) -> str:
@@ -116,7 +118,11 @@ def parse_header(stream: BinaryIO, size: int, name: str) -> Header:
     reader.signature()
     tensor_count = reader.count("tensors", each=24, most=_MAX_TENSORS)
     key_count = reader.count("keys", each=13, most=_MAX_KEYS)
-    metadata = {reader.text(): reader.value() for _ in range(key_count)}
+    metadata, spans = {}, {}
+    for _ in range(key_count):
+        key, start = reader.text(), reader.position
+        metadata[key] = reader.value()
+        spans[key] = start, reader.position - start
     tensors = tuple(reader.tensor() for _ in range(tensor_count))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
@@ -125,7 +131,7 @@ def parse_header(stream: BinaryIO, size: int, name: str) -> Header:
     needed = max((data_offset + tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
     if needed > size:
         raise reader.damaged(f"it is cut short, at {size:,} of {needed:,} bytes")
-    return Header(metadata=metadata, tensors=tensors, data_offset=data_offset)
+    return Header(metadata=metadata, tensors=tensors, data_offset=data_offset, spans=spans)
 
 
 class _Reader:
@@ -166,7 +172,7 @@ class _Reader:
 
     def value(self) -> Value:
         kind = self._unpack(_U32)
-        return self._array() if kind == _ARRAY else self._scalar(kind)
+        return self._array() if kind == ARRAY else self._scalar(kind)
 
     def tensor(self) -> Tensor:
         name = self.text()
@@ -178,20 +184,20 @@ class _Reader:
         return Tensor(name, shape, self._unpack(_U32), self._unpack(_U64))
 
     def _scalar(self, kind: int) -> Scalar:
-        return self.text() if kind == _STRING else self._unpack(self._layout(kind))
+        return self.text() if kind == STRING else self._unpack(self._layout(kind))
 
     def _array(self) -> Value:
         kind = self._unpack(_U32)
-        each = _U64.size if kind == _STRING else self._layout(kind).size
+        each = _U64.size if kind == STRING else self._layout(kind).size
         length = self.count("array items", each=each)
         if length <= _SHORT_ARRAY:
             self._keep(length * 48)  # about what an item costs as an object
             return tuple(self._scalar(kind) for _ in range(length))
-        if kind == _STRING:
+        if kind == STRING:
             self._skip_texts(length)
         else:
             self._advance(length * each)
-        return LongArray(length, kind == _STRING)
+        return LongArray(length, kind == STRING)
 
     def _skip_texts(self, count: int) -> None:
         """The hot loop: a vocabulary and its merges are nearly all of a header."""
@@ -205,9 +211,9 @@ class _Reader:
             self._advance(offset - start)
 
     def _layout(self, kind: int) -> struct.Struct:
-        if kind not in _SCALARS:
+        if kind not in SCALARS:
             raise self.damaged(f"a value has the unknown type {kind}")
-        return _SCALARS[kind]
+        return SCALARS[kind]
 
     def _unpack(self, layout: struct.Struct) -> int:
         value: int = layout.unpack(self._take(layout.size))[0]

@@ -1,91 +1,82 @@
-"""Layouts that Ollama publishes and that only its own patched engine can load.
+"""What a file in one of Ollama's own layouts needs before llama.cpp can load it."""
 
-Only marks that stop a load are listed: an architecture that llama.cpp has no name for, or tensors that its
-loader would find left over or missing. Metadata that merely differs proves nothing.
-"""
+from collections.abc import Mapping
+from pathlib import Path
 
-import re
-from collections.abc import Callable
-from typing import NamedTuple
+from msgspec import Struct
 
-from moorage.sdk import Problem
-from moorage.sdk.gguf.header import Header
+from moorage.sdk import Problem, format_bytes
+from moorage.sdk.gguf.header import Header, Scalar
+from moorage.sdk.gguf.translation.families import LayoutError, family_of, translate
+from moorage.sdk.gguf.translation.writer import data_size
 
-_Mark = Callable[[Header], bool]
+TRANSLATED = "layout_translated"
+"""The code of the notice that marks a model which runs from a translated copy."""
+
+_END_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 
 
-class _Layout(NamedTuple):
-    architecture: str
+class Copy(Struct, frozen=True, kw_only=True):
+    """What translating a file will make."""
+
     family: str
-    mark: _Mark
-    instead: str = ""
-    """A repository of the same family in llama.cpp's layout."""
+    size_bytes: int
+    sees: bool
+    loses_vision: bool
+
+    def notices(self) -> list[Problem]:
+        size = format_bytes(self.size_bytes)
+        translated = Problem(
+            code=TRANSLATED,
+            message=f"This {self.family} is in Ollama's own layout, so it runs from a copy of {size}.",
+            remedy="Its first request makes the copy, and `moorage rm` frees it.",
+            severity="notice",
+        )
+        return [translated, *([text_only(self.family)] if self.loses_vision else [])]
 
 
-def _always(header: Header) -> bool:
-    return True
+def text_only(family: str) -> Problem:
+    return Problem(
+        code="vision_unavailable",
+        message=f"This {family} runs as text only: llama.cpp cannot use the vision tower in Ollama's file.",
+        remedy="For images, get a GGUF with an mmproj file from Hugging Face, or use another model.",
+        severity="notice",
+    )
 
 
-def _tensor(pattern: str) -> _Mark:
-    return lambda header: any(re.fullmatch(pattern, tensor.name) for tensor in header.tensors)
+def copy_needed(path: Path, header: Header) -> Copy | None:
+    """None if the file loads as it is, or with `key_overrides`. Raises `LayoutError` if it never will."""
+    if (translation := translate(path, header)) is None:
+        return None
+    family, main, projector, loses_vision = translation
+    if header.architecture != "clip" and main.overrides() is not None:  # a projector takes no overrides
+        return None
+    size = header.data_offset + sum(map(data_size, filter(None, (main, projector))))
+    return Copy(family=family, size_bytes=size, sees=projector is not None, loses_vision=loses_vision)
 
 
-def _lacks(key: str) -> _Mark:
-    return lambda header: f"{header.architecture}.{key}" not in header.metadata
+def key_overrides(path: Path, header: Header) -> dict[str, Scalar]:
+    """The keys to override as the file is loaded, where that is all that it needs."""
+    translation = translate(path, header)
+    repairs = (translation and translation.main.overrides()) or {}
+    return repairs | _end_tokens({**header.metadata, **repairs})
 
 
-def _uneven_embeddings(header: Header) -> bool:
-    tables = ("token_embd.weight", "per_layer_token_embd.weight")
-    return len({tensor.shape[-1:] for tensor in header.tensors if tensor.name in tables}) > 1
-
-
-def _misnamed_norm(header: Header) -> bool:
-    return _tensor(r"output_norm\.weight")(header) and not _tensor(r"token_embd_norm\.weight")(header)
-
-
-def _textual_charsmap(header: Header) -> bool:
-    return getattr(header.metadata.get("tokenizer.ggml.precompiled_charsmap"), "of_text", False)
-
-
-_dense_head = _tensor(r"dense\.0\.weight")
-_towers = _tensor(r"(v|a|mm|mtp|model\.vision_tower)\..*")  # llama.cpp keeps these in a file of their own
-
-_LAYOUTS = (
-    _Layout("bert", "Snowflake Arctic Embed 2", _textual_charsmap),
-    _Layout("deepseekocr", "DeepSeek-OCR", _always, "ggml-org/DeepSeek-OCR-GGUF"),
-    _Layout("gemma3", "EmbeddingGemma", _dense_head, "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF"),
-    _Layout("gemma3", "Gemma 3", _towers, "ggml-org/gemma-3-4b-it-GGUF"),
-    _Layout("gemma3", "Gemma 3", _lacks("attention.layer_norm_rms_epsilon"), "ggml-org/gemma-3-4b-it-GGUF"),
-    _Layout("gemma3n", "Gemma 3n", _uneven_embeddings),
-    _Layout("gemma4", "Gemma 4", _towers, "ggml-org/gemma-4-E4B-it-GGUF"),
-    _Layout("glm4moelite", "GLM-4.7-Flash", _always, "ggml-org/GLM-4.7-Flash-GGUF"),
-    _Layout("glmocr", "GLM-OCR", _always),
-    _Layout("gptoss", "gpt-oss", _always, "ggml-org/gpt-oss-20b-GGUF"),
-    _Layout("laguna", "Laguna", _tensor(r"blk\.0\.attn_g\.weight")),
-    _Layout("lfm2", "LFM2", _misnamed_norm),
-    _Layout("llama4", "Llama 4", _towers, "ggml-org/Llama-4-Scout-17B-16E-Instruct-GGUF"),
-    _Layout("mistral3", "Mistral 3", _towers, "ggml-org/Mistral-Small-3.1-24B-Instruct-2503-GGUF"),
-    _Layout("mllama", "Llama 3.2 Vision", _always),
-    _Layout("nemotron_h_moe", "Nemotron 3", _tensor(r"mtp\..*|blk\.\d+\.ffn_latent_in.*")),
-    _Layout("nemotron_h_omni", "Nemotron 3 Omni", _always),
-    _Layout("olmo3", "Olmo 3", _always),
-    _Layout("qwen25vl", "Qwen2.5-VL", _always, "ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"),
-    _Layout("qwen35", "Qwen3.5", _towers, "ggml-org/Qwen3.5-0.8B-GGUF"),
-    _Layout("qwen35moe", "Qwen3.5", _towers),
-    _Layout("qwen3next", "Qwen3-Next", _tensor(r".*\.ssm_dt")),
-    _Layout("qwen3vl", "Qwen3-VL", _lacks("rope.dimension_sections"), "ggml-org/Qwen3-VL-2B-Instruct-GGUF"),
-    _Layout("qwen3vlmoe", "Qwen3-VL", _lacks("rope.dimension_sections")),
-)
+def _end_tokens(keys: Mapping[str, object]) -> dict[str, Scalar]:
+    """Ollama lists a model's end tokens under one key. The engine reads one from each of three others."""
+    listed = keys.get("tokenizer.ggml.eos_token_ids")
+    known = [keys[key] for key in _END_KEYS if key in keys]
+    tokens = listed if isinstance(listed, tuple) else ()
+    unknown = (token for token in tokens if type(token) is int and token >= 0 and token not in known)
+    return dict(zip((key for key in _END_KEYS if key not in keys), unknown, strict=False))
 
 
 def foreign_layout(header: Header) -> Problem | None:
-    """The problem with a model that is laid out for Ollama's engine alone, or None."""
-    for layout in _LAYOUTS:
-        if layout.architecture == header.architecture and layout.mark(header):
-            example = f"hf.co/{layout.instead or 'OWNER/REPO'}"
-            return Problem(
-                code="layout_unsupported",
-                message=f"This {layout.family} is in a layout of Ollama's own, which llama.cpp cannot load.",
-                remedy=f"Get its GGUF from Hugging Face instead, as in `moorage pull {example}`.",
-            )
-    return None
+    """The problem that llama.cpp alone would have with a file that is laid out for Ollama, or None."""
+    if (family := family_of(header)) is None or family.only_degrades:
+        return None
+    return Problem(
+        code=LayoutError.code,
+        message=f"This {family.name} is in a layout of Ollama's own.",
+        remedy="Moorage translates it when it is pulled or first used.",
+    )

@@ -11,6 +11,7 @@ from msgspec import structs
 from moorage.sdk import Capability, Model, ModelDetails, MoorageError, NotFoundError, Problem
 from moorage.sdk.gguf.header import DamagedError
 from moorage.sdk.gguf.summary import Summary, summarize, template_capabilities
+from moorage.sdk.gguf.translation.renderers import template_for
 
 
 def describe(
@@ -24,20 +25,27 @@ def describe(
     """The model whose weights are `files`, each shard in order.
 
     Raises `NotFoundError` for a file that is missing, and `DamagedError` for one that is unsound, is no
-    model, or lacks its fellow shards. `home` is as for `summarize`.
+    model, or lacks its fellow shards. A bad projector is only left out. `home` is as for `summarize`.
     """
+    notices = []
+    try:
+        _check_projector(projector, home)
+    except MoorageError as error:
+        projector, notices = None, [without_projector(error)]
     everything = [*files, projector] if projector else list(files)
-    for path in everything:
-        if (shown := _as_text(str(path))) != str(path):  # it could be told to no child and no client
-            raise NotFoundError(f"The path {shown} is not valid UTF-8.", "Rename the file or its folder.")
-    summaries = [summarize(path, home) for path in everything]
+    summaries = [_summarize(path, home) for path in everything]
     shards = summaries[: len(files)]
     _check_whole(files, shards)
     stats = [path.stat() for path in everything]
+    if template is None and not shards[0].has_template:
+        template = template_for("", shards[0].details)
+    copies = [summary.copy for summary in summaries if summary.copy]
+    notices += [notice for copy in copies for notice in copy.notices()]
+    sees = projector is not None or any(copy.sees for copy in copies)
     details = structs.replace(
         shards[0].details,
         parameters=sum(shard.details.parameters for shard in shards),
-        capabilities=_capabilities(shards[0].details, template, sees=projector is not None),
+        capabilities=_capabilities(shards[0].details, template, sees=sees),
     )
     return Model(
         name=name,
@@ -48,7 +56,7 @@ def describe(
         details=details,
         projector=str(projector) if projector else None,
         template=template,
-        problems=tuple(shard.problem for shard in shards if shard.problem),
+        problems=(*(shard.problem for shard in shards if shard.problem), *notices),
     )
 
 
@@ -69,6 +77,26 @@ def unusable(name: str, path: Path, error: MoorageError) -> Model:
         details=ModelDetails(format="gguf"),
         problems=(Problem(code=code, message=_as_text(error.cause), remedy=error.remedy),),
     )
+
+
+def without_projector(error: MoorageError) -> Problem:
+    return Problem(
+        code="vision_unavailable",
+        message=f"The model runs as text only. {_as_text(error.cause)}",
+        remedy=error.remedy,
+        severity="notice",
+    )
+
+
+def _summarize(path: Path, home: str | None) -> Summary:
+    if (shown := _as_text(str(path))) != str(path):  # it could be told to no child and no client
+        raise NotFoundError(f"The path {shown} is not valid UTF-8.", "Rename the file or its folder.")
+    return summarize(path, home)
+
+
+def _check_projector(path: Path | None, home: str | None) -> None:
+    if path and _summarize(path, home).role != "projector":
+        raise DamagedError(f"{path} is not a projector.", "Use the mmproj file that came with the model.")
 
 
 def _as_text(text: str) -> str:

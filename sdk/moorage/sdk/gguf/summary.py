@@ -14,10 +14,12 @@ import msgspec
 from moorage.sdk import Capability, ModelDetails, Problem
 from moorage.sdk.files import Stamp, stamp_of, write_atomically
 from moorage.sdk.gguf.header import Header, read_header, unreadable
+from moorage.sdk.gguf.infill import fills_in_the_middle
 from moorage.sdk.gguf.kinds import QUANTIZATIONS
-from moorage.sdk.gguf.layouts import foreign_layout
+from moorage.sdk.gguf.layouts import Copy, copy_needed
+from moorage.sdk.gguf.translation.families import LayoutError
 
-_VERSION = 3  # raise it whenever a file would be summarised differently
+_VERSION = 6  # raise it whenever a file would be summarised differently
 _EMBEDDING_POOLINGS, _RANK_POOLING = (1, 2, 3), 4
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
@@ -25,7 +27,6 @@ _TEMPLATE_SIGNS: dict[Capability, tuple[str, ...]] = {
     "thinking": ("<think>", "enable_thinking", "reasoning_content", ".Think", "<|channel|>", "[THINK]"),
     "insert": (".Suffix",),
 }
-_INFILL_KEYS = ("tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id")
 
 Role = Literal["model", "projector", "adapter"]
 
@@ -40,6 +41,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     shards: int
     has_template: bool
     problem: Problem | None
+    copy: Copy | None = None
+    """Set if the file must be translated before the engine can load it."""
 
 
 class _Note(msgspec.Struct):
@@ -78,6 +81,11 @@ def _remembered(path: Path, stamp: Stamp, home: str | None) -> Summary:
 def _read(path: Path) -> Summary:
     header = read_header(path)
     role = _role(header)
+    copy = problem = None
+    try:
+        copy = None if role == "adapter" else copy_needed(path, header)
+    except LayoutError as error:
+        problem = Problem(code=error.code, message=error.cause, remedy=error.remedy)
     return Summary(
         role=role,
         details=ModelDetails(
@@ -87,13 +95,14 @@ def _read(path: Path) -> Summary:
             quantization=_quantization(header),
             context_length=header.number(f"{header.architecture}.context_length"),
             embedding_length=header.number(f"{header.architecture}.embedding_length"),
-            capabilities=_capabilities(header),
+            capabilities=_capabilities(path, header),
         ),
         fingerprint=_fingerprint(path, header),
         shard=header.number("split.no") + 1,
         shards=header.number("split.count") or 1,
         has_template="tokenizer.chat_template" in header.metadata,
-        problem=foreign_layout(header) if role == "model" else None,
+        problem=problem,
+        copy=copy,
     )
 
 
@@ -113,7 +122,7 @@ def _quantization(header: Header) -> str:
     return max(sizes, key=sizes.__getitem__, default="")
 
 
-def _capabilities(header: Header) -> tuple[Capability, ...]:
+def _capabilities(path: Path, header: Header) -> tuple[Capability, ...]:
     pooling = header.number(f"{header.architecture}.pooling_type")
     is_encoder = header.metadata.get(f"{header.architecture}.attention.causal") is False
     has_head = any(tensor.name in ("cls.weight", "cls.output.weight") for tensor in header.tensors)
@@ -122,7 +131,7 @@ def _capabilities(header: Header) -> tuple[Capability, ...]:
     if pooling in _EMBEDDING_POOLINGS or is_encoder:
         return ("embedding",)
     template = header.text("tokenizer.chat_template") + header.text("tokenizer.chat_template.tool_use")
-    infill: list[Capability] = ["insert"] if any(key in header.metadata for key in _INFILL_KEYS) else []
+    infill: list[Capability] = ["insert"] if fills_in_the_middle(path, header) else []
     # A template that knows no tools is lent a generic way to call them.
     return ("completion", "tools", *template_capabilities(template), *infill)
 

@@ -6,8 +6,10 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct, structs
 
-from moorage.sdk import BadRequestError, Message, Model, NotFoundError, Problem
+from moorage.sdk import BadRequestError, Message, Model, MoorageError, NotFoundError, Problem
 from moorage.sdk.gguf import DamagedError, describe, summarize
+from moorage.sdk.gguf.models import without_projector
+from moorage.sdk.gguf.translation.renderers import template_for
 from moorage.sdk.modelfile import read_options
 from moorage.sdk.store.manifest import MAX_TEXT_BYTES, Layer, Manifest, blob_name
 
@@ -49,14 +51,19 @@ def read_model(name: str, manifest: Manifest, blobs: Path, home: str | None) -> 
     # A renderer is code inside Ollama, and leaves a placeholder in the template layer.
     renderer = layers.decode(manifest.config, _Config).renderer
     template = None if renderer else layers.text("template") or layers.text("prompt") or None
-    projector, draft = next(iter(layers.files("projector")), None), layers.files("draft")
+    draft, notices = layers.files("draft"), []
+    if renderer and not (summary := summarize(weights[0], home)).has_template:
+        template = template_for(renderer, summary.details)
+        notices += [] if template else [_no_renderer(name, renderer)]
+    try:
+        projector = next(iter(layers.files("projector")), None)
+    except MoorageError as error:
+        projector, notices = None, [*notices, without_projector(error)]
     model = describe(name, weights, projector=projector, template=template, home=home)
 
     parameters = [layers.decode(layer, dict[str, Any]) for layer in manifest.of_kind("params")]
     options, unused = read_options({key: value for table in parameters for key, value in table.items()})
-    notices = [_unused(name, parameter, why) for parameter, why in unused.items() if parameter != "num_keep"]
-    if renderer and not summarize(weights[0], home).has_template:
-        notices.append(_no_renderer(name, renderer))
+    notices[:0] = [_unused(name, key, why) for key, why in unused.items() if key != "num_keep"]
     turns = [turn for layer in manifest.of_kind("messages") for turn in layers.decode(layer, list[Turn])]
     return structs.replace(
         model,
@@ -122,7 +129,7 @@ def _unused(name: str, parameter: str, why: str) -> Problem:
 def _no_renderer(name: str, renderer: str) -> Problem:
     return Problem(
         code="template_missing",
-        message=f'{name} relies on Ollama\'s built-in "{renderer}" renderer, and its GGUF has no template.',
+        message=f'{name} relies on Ollama\'s "{renderer}" renderer, for which Moorage has no template.',
         remedy="Set `template` for it in the config, or get its GGUF from Hugging Face.",
         severity="notice",
     )

@@ -1,35 +1,54 @@
 """From a `Model` to a manifest in the store."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
 
-from moorage.sdk import BadRequestError, Model, format_bytes
+from moorage.sdk import BadRequestError, Model, MoorageError, format_bytes
 from moorage.sdk.gguf import summarize
 from moorage.sdk.store.manifest import CONFIG_TYPE, DIGEST, LAYER_PREFIX, MAX_TEXT_BYTES, Layer, Manifest
 from moorage.sdk.store.names import Name
+from moorage.sdk.store.reader import read_manifest
 from moorage.sdk.store.store import Workspace
 
 ORIGIN = "moorage.origin"
 """The annotation that says what a model was made from, so that the same work is never done twice."""
 
 
-def save(work: Workspace, name: Name, model: Model, origin: str = "") -> None:
+def save(work: Workspace, name: Name, model: Model, origin: str = "", *, local: bool = False) -> None:
     """Store `model` as `name`. No weights are copied: blobs are shared, and other files used in place."""
-    files = {
-        "model": model.files,
-        "projector": [model.projector],
-        "adapter": model.adapters,
-        "draft": [model.draft],
-    }
-    layers = [_file_layer(work, kind, Path(path)) for kind, paths in files.items() for path in paths if path]
+    layers = weight_layers(work, model)
     layers += [_text_layer(work, LAYER_PREFIX + kind, data) for kind, data in _texts(model).items() if data]
     manifest = Manifest(
         config=_text_layer(work, CONFIG_TYPE, _config(model)),
         layers=tuple(layers),
         annotations={ORIGIN: origin} if origin else {},
     )
-    work.store.commit(name, msgspec.json.encode(manifest))
+    work.store.commit(name, msgspec.json.encode(manifest), local=local)
+
+
+def weight_layers(work: Workspace, model: Model) -> list[Layer]:
+    files = {
+        "model": model.files,
+        "projector": [model.projector],
+        "adapter": model.adapters,
+        "draft": [model.draft],
+    }
+    return [_file_layer(work, kind, Path(path)) for kind, paths in files.items() for path in paths if path]
+
+
+def made_from(work: Workspace, origin: str) -> Model | None:
+    """A sound model of the store that has this origin, under whatever name."""
+    for name, path in work.store.entries():
+        with contextlib.suppress(OSError, MoorageError):
+            if Manifest.parse(read_manifest(path), name).annotations.get(ORIGIN) == origin:
+                model = work.store.find(name)
+                if model and not any(
+                    p.severity == "fault" or p.code == "vision_unavailable" for p in model.problems
+                ):
+                    return model
+    return None
 
 
 def _file_layer(work: Workspace, kind: str, path: Path) -> Layer:

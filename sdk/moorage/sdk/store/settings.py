@@ -25,6 +25,12 @@ class StoreSettings(Settings, frozen=True, kw_only=True):
     connections: Annotated[int, Meta(ge=1, le=32)] = 4
     retries: Annotated[int, Meta(ge=0, le=100)] = 5
     stall_timeout: Seconds = 60
+    use_converter: bool = True
+    """Whether llama.cpp's converter may be installed and run, for what the built-in one cannot import."""
+    converter_python: FilePath | None = None
+    """A Python that has the converter's packages, so that none is installed."""
+    torch_index: str | None = None
+    """A second package index, with torch for the CPU; empty for none. Unset: the one the engine names."""
 
     @classmethod
     def of(cls, config: Config) -> "StoreSettings":

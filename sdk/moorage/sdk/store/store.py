@@ -19,7 +19,8 @@ from moorage.sdk import Config, MoorageError, format_bytes, log
 from moorage.sdk.files import move_durably, write_atomically
 from moorage.sdk.store.manifest import DIGEST, Manifest, blob_name, digest_of
 from moorage.sdk.store.names import Name
-from moorage.sdk.store.shelf import Shelf, read_manifest
+from moorage.sdk.store.reader import StoreReader, local_marker, read_manifest
+from moorage.sdk.store.records import Record
 
 KEEP_LEFTOVERS_SECONDS = 7 * 24 * 3600
 """How long an unfinished download, or a blob that no model uses, waits for someone to come back for it."""
@@ -29,9 +30,9 @@ class DiskError(MoorageError):
     code, status = "disk_failed", 507
 
 
-class Store(Shelf):
+class Store(StoreReader):
     def __init__(self, config: Config) -> None:
-        super().__init__(Shelf.own(config).root, config.home)
+        super().__init__(StoreReader.own(config).root, config.home)
         self.partial, self._work = self.root / "partial", self.root / "work"
 
     @contextlib.asynccontextmanager
@@ -46,7 +47,7 @@ class Store(Shelf):
                 await asyncio.shield(asyncio.to_thread(self._close_work, alive))
 
     def locked(self) -> BaseFileLock:
-        for folder in (self.manifests, self.blobs, self.partial, self._work):
+        for folder in (self.manifests, self.blobs, self.partial, self._work, self.translations):
             folder.mkdir(parents=True, exist_ok=True)
         return file_lock(self.root / "lock")
 
@@ -57,8 +58,11 @@ class Store(Shelf):
                 "Free some space, or set MOORAGE_HOME to a folder on a larger disk.",
             )
 
-    def commit(self, name: Name, data: bytes) -> None:
-        """Make `name` mean the manifest `data`, and free whatever only its old meaning used."""
+    def commit(self, name: Name, data: bytes, *, local: bool = False) -> None:
+        """Make `name` mean the manifest `data`, and free whatever only its old meaning used.
+
+        A model that is `local` has no source to be updated from.
+        """
         manifest = Manifest.parse(data, name)
         with self._explained(), self.locked():
             for layer in manifest.everything():
@@ -66,7 +70,13 @@ class Store(Shelf):
                     raise MoorageError(f"{name} lacks its blob {layer.digest}.", "Pull or create it again.")
             entry = self.locate(name)
             replaced = _mentioned(entry[1]) if entry else set()
-            write_atomically(Path(entry[1]) if entry else self.manifests.joinpath(*name), data)
+            path = Path(entry[1]) if entry else self.manifests.joinpath(*name)
+            if local:
+                write_atomically(local_marker(path), b"")
+            if not entry or read_manifest(entry[1]) != data:
+                write_atomically(path, data)
+            if not local:
+                local_marker(path).unlink(missing_ok=True)
             self._collect(replaced)
 
     def remove(self, name: Name) -> bool:
@@ -76,6 +86,7 @@ class Store(Shelf):
                 return False
             path, blobs = Path(entry[1]), _mentioned(entry[1])
             path.unlink()
+            local_marker(path).unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # stops at the first folder that is not empty
                 for folder in path.parents[:3]:
                     folder.rmdir()
@@ -104,6 +115,7 @@ class Store(Shelf):
     def _collect(self, unwanted: set[str]) -> None:
         self._clear_dead_work()
         try:
+            unwanted = unwanted | self._forget_orphans()
             used = self._in_use()
         except OSError as error:  # what cannot be read may need any of the blobs
             log.warning("store_not_swept", file=error.filename, reason=error.strerror)
@@ -119,7 +131,17 @@ class Store(Shelf):
     def _in_use(self) -> set[str]:
         """Unlike a listing, this passes over nothing that is misnamed or unreadable."""
         used = {path.name for path in _files_under(self._work) if path.parent.name == "kept"}
-        return used.union(*(_mentioned(str(path)) for path in _files_under(self.manifests)))
+        lists = (*_files_under(self.manifests), *_files_under(self.translations))
+        return used.union(*(_mentioned(str(path)) for path in lists))
+
+    def _forget_orphans(self) -> set[str]:
+        """Drop the translations of files that have gone or changed, and give their blobs."""
+        blobs = set()
+        for path in _files_under(self.translations):
+            if (record := Record.read(path)) is None or record.is_orphan():
+                blobs |= _mentioned(str(path))
+                path.unlink()
+        return blobs
 
     def _clear_dead_work(self) -> None:
         for folder in self._work.glob("*/"):

@@ -1,0 +1,37 @@
+"""What the converter's Python runs: `script.py SOURCE ARGUMENT...`. It can import nothing of Moorage's."""
+
+import os
+import runpy
+import sys
+import threading
+from importlib import import_module
+
+
+def mend(source: str) -> None:
+    """Two faults of the pinned converter, each of which spoils a projector."""
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    llava = import_module("conversion.llava").LlavaVisionModel
+
+    # Mistral 3: it needs one row of the text model's embeddings, and filters them out first.
+    keep = llava.filter_tensors
+    llava.filter_tensors = staticmethod(lambda item: item if "embed_tokens" in item[0] else keep(item))
+
+    # Llama 4: its second norm has a name that is also listed for Gemma 4, where it means another.
+    llama4 = import_module("conversion.llama4").Llama4VisionModel
+    name_of = llama4.map_tensor_name
+    llama4.map_tensor_name = lambda *given: name_of(*given).replace("attn_post_norm", "ln2")
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    tree = sys.argv.pop(1)
+    mend(tree)
+    try:
+        runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")
+    except Exception as error:  # its reason must be the last line
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
