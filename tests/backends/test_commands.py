@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from moorage.sdk.backends import engine_version
+from moorage.sdk.backends import engine_version, read_record
 from moorage.sdk.testing import run_cli, wait_until
 from moorage.sdk.testing.rig import Card
 
@@ -141,6 +142,17 @@ def test_a_build_is_for_the_cards_that_are_found(rig, backend, tmp_path):
     (tmp_path / "bin/nvcc").write_text("#!/bin/sh\n")
     (tmp_path / "bin/nvcc").chmod(0o755)
     assert "compute capability 6.1, 8.6;" in backend("build", "cuda", "--toolkit", tmp_path).stderr
+
+
+def test_a_renewal_builds_with_the_toolkit_and_for_the_cards_of_the_first_build(rig, home, backend, tmp_path):
+    rig.plug(Card())
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\n")
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    (home / "backends").mkdir(parents=True)
+    folder = rig.add_backend("cuda", ["6.1", "8.6"], engine_version="0.3.1").rename(home / "backends/cuda")
+    replace(read_record(folder), built="2026-01-01", toolkit_folder=str(tmp_path)).write(folder)
+    assert f"({tmp_path}/bin/nvcc) cannot build for compute capability 6.1, 8.6;" in backend("renew").stderr
 
 
 @pytest.mark.slow

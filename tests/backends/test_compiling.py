@@ -6,7 +6,7 @@ from filelock import FileLock
 from moorage.plugins.llama.building.compiling import Build
 from moorage.plugins.llama.building.recipes import make_recipe
 from moorage.sdk import MoorageError
-from moorage.sdk.backends import engine_version, read_folder
+from moorage.sdk.backends import engine_version, read_folder, read_record
 
 PROJECT = """cmake_minimum_required(VERSION 3.14)
 project(small C)
@@ -18,7 +18,7 @@ set_target_properties(ggml-rpc PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINAR
 @pytest.fixture
 def build(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
-    return Build(make_recipe("rpc", (), None), tmp_path, tmp_path / "cache")
+    return Build(make_recipe("rpc", (), None), tmp_path, tmp_path / "cache", tmp_path / "toolkit")
 
 
 async def run(build):
@@ -37,7 +37,8 @@ async def test_a_failed_build_quotes_the_compiler_and_can_be_resumed(build, tmp_
     build.export(tmp_path / "out")
     backend = read_folder(tmp_path / "out", "out")
     assert (backend.kind, backend.problems) == ("rpc", ())
-    assert engine_version() in (tmp_path / "out/backend.json").read_text()
+    record = read_record(tmp_path / "out")
+    assert (record.engine_version, record.toolkit_folder) == (engine_version(), str(tmp_path / "toolkit"))
 
 
 async def test_two_builds_never_share_a_folder(build):

@@ -15,9 +15,10 @@ BACKENDS, WORKERS = ((DOCS / name).read_text(encoding="utf-8") for name in ("bac
 
 
 def test_every_option_and_key_is_documented():
-    parser = ArgumentParser(add_help=False)
-    next(command for command in COMMANDS if command.name == "backend build").configure(parser)
-    options = re.findall(r"--[a-z]+", parser.format_help())
+    parser = ArgumentParser(add_help=False, conflict_handler="resolve")
+    for command in (command for command in COMMANDS if command.name in ("backend build", "backend install")):
+        command.configure(parser)
+    options = re.findall(r"--[a-z]+", parser.format_usage())
     assert [option for option in options if f"`{option} " not in BACKENDS] == []
     assert [key for key in BuildRecord.__struct_fields__ if f"`{key}`" not in BACKENDS] == []
     keys = {*RpcSettings.__struct_fields__, *WorkerSettings.__struct_fields__} - {"worker"}

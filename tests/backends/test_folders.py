@@ -79,7 +79,7 @@ def test_each_fault_has_a_cause_and_the_command_that_mends_it(root, config, argu
     [problem] = found.problems
     assert problem.code == code
     assert words in problem.message
-    assert "moorage backend build cuda --name cuda-12" in problem.remedy
+    assert "moorage backend install cuda --name cuda-12" in problem.remedy
 
 
 def test_a_folder_with_two_modules_is_refused(root, config):

@@ -8,12 +8,12 @@ import sys
 import msgspec
 import pytest
 
-from moorage.core.inventory.proof import Attempt
-from moorage.core.inventory.verdicts import explain
-from moorage.plugins.cuda.builds import suitable_wheel, with_refusals
+from moorage.core.devices.validation import explain
+from moorage.plugins.cuda.builds import with_refusals
 from moorage.plugins.cuda.errors import SYMPTOMS
 from moorage.sdk import GIB, Backend, ChildCrashedError, Device, Discovery
 from moorage.sdk.testing.rig import Card
+from moorage.sdk.wheels import suitable_wheels
 from tests.devices.harbour import obey_file_modes
 from tests.devices.trees import write
 
@@ -145,7 +145,7 @@ def test_neither_wsls_copies_of_the_library_nor_a_closed_folder_is_a_problem(rig
 )
 def test_an_abort_that_a_new_build_would_not_mend_gets_its_own_remedy(last_words, code, remedy):
     crash = ChildCrashedError("It was ended by signal 6.", log=f"CUDA error: {last_words}")
-    problem = explain(crash, Attempt(Backend(name="cuda", engine="llama", kind="cuda"), None), SYMPTOMS)
+    problem = explain(crash, Backend(name="cuda", engine="llama", kind="cuda"), None, SYMPTOMS)
     assert problem.code == code
     assert remedy in problem.remedy
 
@@ -175,8 +175,7 @@ def test_a_version_mismatch_names_the_kernel_module_and_the_library(rig):
     ],
 )
 def test_the_prebuilt_wheel_suits_the_driver_and_every_card(driver, cards, wheel):
-    found = suitable_wheel(driver, cards)
-    assert (found and found.flavour) == wheel
+    assert next((found.flavour for found in suitable_wheels("cuda", cards, driver)), None) == wheel
 
 
 @pytest.mark.parametrize(

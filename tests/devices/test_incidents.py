@@ -79,12 +79,8 @@ def test_b1_after_an_upgrade_left_no_backend_the_cards_are_known_to_have_worked(
         assert any(f"validated before, on {day}" in problem["message"] for day in days)
         assert '"cuda-12"' in problem["message"]
     assert (len(cards), after.returncode) == (4, 1)
-    assert after.stdout.count("`moorage backend build cuda`") == 1
-    assert any(
-        "uv pip install" in line or "-m pip" in line
-        for line in after.stdout.splitlines()
-        if "/cu125 " in line
-    )
+    assert after.stdout.count("`moorage backend install cuda`") == 1
+    assert "pip install" not in after.stdout  # a GPU wheel in place of the engine may not even import
 
 
 def test_c3_the_named_backend_is_obeyed_or_refused_with_the_reason(rig, tmp_path, chat_model):

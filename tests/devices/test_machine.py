@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from moorage.core.children.pool import Children
 from moorage.core.config.loading import Startup
-from moorage.core.inventory.machine import Machine
-from moorage.core.registry import Registry
-from moorage.core.service import Service
+from moorage.core.devices.manager import DeviceManager
+from moorage.core.plugins import PluginManager
+from moorage.core.serving.host import CoreHost
 from moorage.sdk import GIB, Backend, BackendSettings, Config, has_fault
 from moorage.sdk.testing import install_plugin
 from tests.devices.trees import host, write
@@ -79,7 +78,7 @@ class Stage:
         config = Config(
             home=str(self.folder / "home"), disabled_plugins=disabled, backends=backends, **fields
         )
-        return Machine(config, Children(config), Registry(disabled))
+        return DeviceManager(config, PluginManager(disabled))
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ async def test_only_what_is_new_changed_or_distrusted_is_validated_again(stage):
     assert stage.proofs() == ["one on A"]
 
     stage.set(faults={"one on A": "wrong"})
-    machine.distrust("one")
+    machine.invalidate("one")
     assert codes((await machine.refresh()).devices[0]) == ["wrong_result", "worked_before"]
 
 
@@ -162,19 +161,19 @@ async def test_a_card_keeps_its_id_while_the_one_before_it_is_lost(stage):
 async def test_asking_after_health_finds_a_fault_mended_but_costs_a_sound_machine_no_probe(
     stage, monkeypatch
 ):
-    monkeypatch.setattr("moorage.core.inventory.machine._FAULT_SECONDS", 0)
+    monkeypatch.setattr("moorage.core.devices.manager._FAULT_SECONDS", 0)
     stage.two_cards()
     stage.set(backends=[])
     config = stage.machine().config
-    async with Service(Startup(config, Registry(config.disabled_plugins))) as service:
-        await service.surveyed()
+    async with CoreHost(Startup(config, PluginManager(config.disabled_plugins))) as service:
+        await service.devices_known()
         assert has_fault(service.status().problems)
         stage.two_cards()
         while has_fault(service.status().problems):
-            await service.surveyed()
+            await service.devices_known()
             await asyncio.sleep(0.05)
         await service.inventory()
-        assert not service.machine.due_another_look
+        assert not service.runtime.devices.refresh_due
 
 
 async def test_a_device_that_goes_with_a_change_of_settings_is_not_lost(stage):
@@ -305,9 +304,11 @@ async def test_a_trial_is_not_remembered(stage):
     stage.two_cards()
     stage.set(backends=[])
     machine = stage.machine()
-    result = await machine.trial(Backend(name="one", engine="scripted", kind="acme", devices=("acme:1",)))
+    result = await machine.try_backend(
+        Backend(name="one", engine="scripted", kind="acme", devices=("acme:1",))
+    )
     assert [(device.id, device.backends) for device in result.devices] == [("acme:1", ("one",))]
-    assert machine.current.devices == ()
+    assert machine.inventory.devices == ()
     assert not (stage.folder / "home").exists()
 
 

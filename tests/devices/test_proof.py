@@ -3,16 +3,27 @@
 import numpy as np
 import pytest
 
-from moorage.core.inventory.matching import bind, environment_for
-from moorage.core.inventory.probing import Patience
-from moorage.core.inventory.proof import Attempt, check_product
-from moorage.core.inventory.verdicts import Verdicts
-from moorage.sdk import Backend, BackendError, ChildCrashedError, ChildTimeoutError, Device, EngineDevice
+from moorage.core.devices.discovery import Discovered
+from moorage.core.devices.matching import bind, environment_for
+from moorage.core.devices.probes import Timeouts
+from moorage.core.devices.proof import check_product
+from moorage.core.devices.validation import Validator
+from moorage.sdk import (
+    Backend,
+    BackendError,
+    ChildCrashedError,
+    ChildTimeoutError,
+    Config,
+    Device,
+    EngineDevice,
+)
 
 GPU = EngineDevice(handle="Gpu0", name="GPU", kind="discrete")
 
 
 class Multiplier:
+    precise_weight_types = ("f32", "f16", "q8_0")
+
     def __init__(self, function):
         self.function = function
 
@@ -114,13 +125,13 @@ def test_a_child_is_shown_its_own_devices_and_no_other_vendors():
 
 def test_what_keeps_hanging_gets_short_tries_and_now_and_then_a_full_one():
     clock = Clock()
-    patience = Patience(clock)
+    timeouts = Timeouts(clock)
     allowances = []
     for clock.now in (0, 30, 60, 200, 400, 430):
-        allowances.append(patience.allowance("driver", 30))
-        patience.timed_out("driver")
-    patience.answered("driver")
-    assert [*allowances, patience.allowance("driver", 30)] == [30, 30, 5, 5, 30, 5, 30]
+        allowances.append(timeouts.seconds("driver", 30))
+        timeouts.record("driver", timed_out=True)
+    timeouts.record("driver", timed_out=False)
+    assert [*allowances, timeouts.seconds("driver", 30)] == [30, 30, 5, 5, 30, 5, 30]
 
 
 @pytest.mark.parametrize(
@@ -134,10 +145,11 @@ async def test_a_crash_is_tried_again_ever_less_often_and_a_timeout_always(monke
         tries.append(clock.now)
         raise error("It failed.")
 
-    monkeypatch.setattr("moorage.core.inventory.verdicts.run_probe", fail)
-    verdicts = Verdicts(None, clock)
-    attempt = Attempt(Backend(name="one", engine="acme", kind="acme"), device(0))
+    monkeypatch.setattr("moorage.core.devices.validation.run_probe", fail)
+    validator, backend = (
+        Validator({}, clock),
+        Backend(name="one", engine="acme", kind="acme", devices=("acme:0",)),
+    )
     for clock.now in range(200):
-        if verdicts.standing(attempt) is None:
-            await verdicts.reach(attempt, 30, {}, ())
+        await validator.validate_all(Config(home=""), Discovered(unprovided=[device(0)], backends=[backend]))
     assert tries == tried_at

@@ -3,11 +3,14 @@
 import json
 
 import pytest
+from msgspec import structs
 
 from moorage.core.config.loading import start
 from moorage.plugins.cuda.nvml import bindings
 from moorage.sdk import GIB, MIB
 from moorage.sdk.testing import LiveServer
+from moorage.sdk.testing.hollow import BLUEPRINTS
+from moorage.sdk.testing.random_model import write_random
 from tests.devices.harbour import gpus
 
 pytestmark = pytest.mark.gpu
@@ -22,14 +25,17 @@ def nvml():
 
 
 @pytest.fixture(scope="module")
-def server(nvml, chat_model, tmp_path_factory):
+def server(nvml, tmp_path_factory):
+    """Its model is generated, so these tests need no network."""
+    shape = structs.replace(BLUEPRINTS["llama-8b"], blocks=4, width=1024, heads=8, vocabulary=4096)
+    model = write_random(tmp_path_factory.mktemp("model") / "random.gguf", shape)
     installed = start(None).config
     paths = [f"{installed.home}/backends", *installed.backends.paths]
     config = f"""
 [backends]
 paths = {json.dumps(paths)}
 [models.strict]
-source = {json.dumps(str(chat_model))}
+source = {json.dumps(str(model))}
 placement = "gpu"
 threads = 1
 """
@@ -58,14 +64,14 @@ def test_each_card_is_described_as_nvml_describes_it(nvml, cards):
 def test_a_model_takes_the_memory_that_is_reported_and_gives_it_back(nvml, server, cards):
     if not any(card["usable"] for card in cards):
         if all(problem["code"] == "backend_missing" for card in cards for problem in card["problems"]):
-            pytest.skip("needs a backend: run `moorage backend build cuda`")
+            pytest.skip("needs a backend: run `moorage backend install cuda`")
         pytest.fail(f"No card passed: {cards}")
     before = {card["id"]: memory(nvml, card).free for card in cards}
     options = {"num_predict": 4, "temperature": 0}
     body = {"model": "strict", "prompt": "The capital of France is", "raw": True, "options": options}
     reply = server.http.post("/api/generate", json=body | {"stream": False})
-    assert "Paris" in reply.json()["response"]
-    assert reply.headers["X-Moorage-Placement"] == "31/31"
+    assert reply.json()["eval_count"] == 4
+    assert reply.headers["X-Moorage-Placement"] == "5/5"
 
     (model,) = server.http.get("/api/ps").json()["models"]
     uses = model["placement"]["devices"]

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from moorage.core.inventory.examination import is_fit
-from moorage.core.inventory.matching import environment_for
+from moorage.core.devices.matching import environment_for
+from moorage.core.devices.validation import worth_trying
 from moorage.plugins.rocm.builds import with_refusals
 from moorage.plugins.rocm.discovery import discover
 from moorage.sdk import GIB, MIB, Backend
@@ -37,7 +37,7 @@ def test_hardware_with_no_topology_is_pointed_to_vulkan(tmp_path):
     write(tmp_path / "sys/bus/pci/devices/0000:03:00.1", {"vendor": "0x1002", "class": "0x040300"})
     (problem,) = discover(tmp_path, {}).problems
     assert "at 0000:03:00.0, but" in problem.message
-    assert "moorage backend build vulkan" in problem.remedy
+    assert "moorage backend install vulkan" in problem.remedy
 
 
 def test_a_node_is_read_as_the_kernel_writes_it(tmp_path):
@@ -133,7 +133,7 @@ def test_without_dev_kfd_rocm_is_refused_and_other_backends_may_still_try(tmp_pa
     (tmp_path / "dev/kfd").unlink()
     (card,) = discover(tmp_path, {}).devices
     problem = with_refusals(ROCM, [card], {}).refusals["rocm:0"]
-    assert is_fit(card)
+    assert worth_trying(card)
     assert problem.severity == "fault"
     assert "dev/kfd is missing" in problem.message
     assert "--device /dev/kfd" in problem.remedy
@@ -144,7 +144,7 @@ def test_a_card_with_no_device_file_takes_no_number_from_the_others(tmp_path, pl
     (tmp_path / "dev/dri/renderD128").unlink()
     given, withheld = discover(tmp_path, {}).devices
     assert (given.pci, given.visibility["ROCR_VISIBLE_DEVICES"]) == (cards[1].pci, "0")
-    assert not is_fit(withheld)
+    assert not worth_trying(withheld)
 
 
 def test_the_search_for_rocblas_passes_over_a_folder_that_may_not_be_entered(tmp_path):

@@ -27,7 +27,8 @@ def codes_given_in(source):
     """The literals passed as a problem's or a symptom's `code`, or as an error's `problem`."""
     for call in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)):
         wanted = "code" if getattr(call.func, "id", "") in ("Problem", "Symptom") else "problem"
-        for argument in (keyword.value for keyword in call.keywords if keyword.arg == wanted):
+        first = call.args[:1] if getattr(call.func, "id", "") == "notice" else []
+        for argument in (*first, *(keyword.value for keyword in call.keywords if keyword.arg == wanted)):
             literals = (str(node.value) for node in ast.walk(argument) if isinstance(node, ast.Constant))
             yield from filter(_CODE.fullmatch, literals)
 

@@ -75,6 +75,13 @@ def given_source(folder: Path) -> Path:
     return top / _VENDORED
 
 
+def pip_command() -> list[str]:
+    """Empty if there is no pip."""
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    return [pip] if (pip := shutil.which("pip")) else []
+
+
 def _fetch(version: str, scratch: Path, report: Report) -> Path:
     wanted = f"{ENGINE_PACKAGE} {version}"
     if version not in SHA256:
@@ -117,8 +124,7 @@ def _fetch_with_uv(version: str, scratch: Path, report: Report) -> Path:
 
 
 def _fetch_with_pip(version: str, scratch: Path, report: Report) -> Path:
-    pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else [shutil.which("pip") or ""]
-    if not pip[0]:
+    if not (pip := pip_command()):
         raise MoorageError("it is not installed")
     # pip runs an archive's build script to read its metadata. Given the hash, it checks that first.
     requirements = scratch / "requirements.txt"

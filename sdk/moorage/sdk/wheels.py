@@ -1,30 +1,105 @@
-"""The commands that replace the installed engine with another build of the same version."""
+"""The engine's prebuilt wheels: what each covers, and the commands that replace the installed engine."""
 
+import re
 import shlex
 import shutil
+import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from typing import NamedTuple
 
 _ENGINE = "llama-cpp-python"
-_PREBUILT = "https://abetlen.github.io/llama-cpp-python/whl"  # the engine's own site
+
+INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
+"""The engine's own site. It has a PEP 503 index for each flavour."""
+
+
+class Wheel(NamedTuple):
+    """One flavour, as the workflows in the engine's source archive build it."""
+
+    kind: str
+    flavour: str
+    toolkit: str = ""
+    architectures: tuple[str, ...] = ()
+    """Those with machine code. Empty where the driver compiles for any card."""
+    ptx: str = ""
+    """From this compute capability on, NVIDIA's driver can compile the kernels itself."""
+    runtime: str = ""
+    """The requirement that brings the libraries which the wheel leaves out."""
+    platforms: tuple[str, ...] = ("linux", "win32")
+
+    def covers(self, architecture: str) -> bool:
+        if self.kind != "cuda":
+            return not self.architectures or architecture in self.architectures
+        card, ptx = parse_version(architecture), parse_version(self.ptx)
+        return has_machine_code(self.architectures, architecture) or bool(card and ptx and ptx <= card)
+
+
+def _cuda(toolkit: str, architectures: str, ptx: str = "9.0") -> Wheel:
+    flavour, runtime = f"cu{toolkit.replace('.', '')}", f"cuda-toolkit[cudart,cublas]=={toolkit}.*"
+    return Wheel("cuda", flavour, f"CUDA {toolkit}", tuple(architectures.split()), ptx, runtime)
+
+
+_RADEON = ("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
+
+WHEELS = (
+    *(_cuda(f"13.{minor}", "7.5 8.0 8.6 8.9 9.0") for minor in (2, 0)),
+    *(_cuda(f"12.{minor}", "6.0 6.1 7.0 7.5 8.0 8.6 8.9 9.0") for minor in (5, 4, 3, 2, 1)),
+    _cuda("11.8", "6.0 6.1 7.0 7.5 8.0 8.6 8.9", ptx=""),
+    Wheel("rocm", "rocm72", "ROCm 7.2", ("gfx908", "gfx90a", "gfx942", *_RADEON), platforms=("linux",)),
+    Wheel("vulkan", "vulkan"),
+)
+"""Of each kind, the newest first."""
+
+
+def suitable_wheels(kind: str, architectures: Sequence[str], driver: str = "") -> list[Wheel]:
+    """Those that cover every card, best first. `driver` is the newest CUDA that NVIDIA's driver can run."""
+    newest = parse_version(driver) or (0, 0)
+    return [
+        wheel
+        for wheel in WHEELS
+        if wheel.kind == kind
+        and sys.platform in wheel.platforms
+        and (kind != "cuda" or (parse_version(wheel.toolkit) or newest) <= newest)
+        and all(map(wheel.covers, architectures))
+    ]
+
+
+def has_machine_code(built_for: Sequence[str], capability: str) -> bool:
+    """NVIDIA's machine code also runs on later cards of the same major version."""
+    card = parse_version(capability) or (0, 0)
+    return any(built[0] == card[0] and built <= card for built in filter(None, map(parse_version, built_for)))
+
+
+def parse_version(text: str) -> tuple[int, int] | None:
+    """The first two numbers of `12.4`, `12.4.131` or `CUDA 12.4`."""
+    found = re.search(r"([0-9]{1,4})\.([0-9]{1,4})", text)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def wheel_command(flavour: str) -> str:
-    """Installs one of the engine's prebuilt wheels, such as `cu124`."""
-    return _install(f"--only-binary :all: --index-url {_PREBUILT}/{flavour}")
+    """Replaces the engine with one of its prebuilt wheels. Only `cpu` needs no further libraries."""
+    return _install("--only-binary", ":all:", "--index-url", f"{INDEX}/{flavour}")
 
 
 def compile_command() -> str:
     """Compiles the engine for this machine."""
-    return _install(f"--no-cache-dir --no-binary {_ENGINE}")
+    return _install("--no-cache-dir", "--no-binary", _ENGINE)
 
 
-def _install(options: str) -> str:
-    python = shlex.quote(sys.executable)
+def shell_command(*words: str) -> str:
+    """A command as it must be typed on this system. Windows knows no single quotes."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def _install(*options: str) -> str:
     has_only_pip = find_spec("pip") and not shutil.which("uv")
-    installer = f"{python} -m pip install" if has_only_pip else f"uv pip install --python {python}"
-    return f"{installer} --force-reinstall --no-deps {options} {_requirement()}"
+    pip, uv = (sys.executable, "-m", "pip", "install"), ("uv", "pip", "install", "--python", sys.executable)
+    return shell_command(
+        *(pip if has_only_pip else uv), "--force-reinstall", "--no-deps", *options, _requirement()
+    )
 
 
 def _requirement() -> str:

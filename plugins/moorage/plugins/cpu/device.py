@@ -5,9 +5,8 @@ from pathlib import Path
 
 from moorage.plugins.cpu import memory, portable, processors
 from moorage.sdk import CPU, Device, Symptom, format_bytes
-from moorage.sdk.wheels import compile_command
-
-_REBUILD = f"Compile the engine on this machine, with a recent compiler: `{compile_command()}`."
+from moorage.sdk.backends import linked_kinds
+from moorage.sdk.wheels import WHEELS, compile_command
 
 SYMPTOMS = (
     Symptom(
@@ -35,7 +34,7 @@ def on_linux(root: Path) -> Device:
         threads=threads,
         features=features,
         details={key: value for key, value in details.items() if value},
-        setup=_REBUILD,
+        setup=_setup(),
     )
 
 
@@ -49,5 +48,13 @@ def elsewhere() -> Device:
         free_bytes=free,
         architecture=platform.machine(),
         threads=portable.cores(),
-        setup=_REBUILD,
+        setup=_setup(),
     )
+
+
+def _setup() -> str:
+    """A new engine loses a GPU backend that was linked into the old one, so that is put back as a module."""
+    remedy = f"Compile the engine on this machine, with a recent compiler: `{compile_command()}`."
+    for kind in sorted(linked_kinds().keys() & {wheel.kind for wheel in WHEELS}):
+        remedy += f" That engine has no {kind} built in, so then run `moorage backend install {kind}`."
+    return remedy

@@ -9,14 +9,9 @@ from msgspec import structs
 
 from moorage.plugins.rocm.variables import OVERRIDE
 from moorage.sdk import Backend, Device, Problem, Symptom
-from moorage.sdk.wheels import wheel_command
+from moorage.sdk.wheels import suitable_wheels
 
-_WHEEL = "rocm72"
-_WHEEL_TARGETS = {
-    *("gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1101", "gfx1102"),
-    *("gfx1150", "gfx1151", "gfx1200", "gfx1201"),
-}
-_VULKAN = "use Vulkan instead: `moorage backend build vulkan`."
+_VULKAN = "use Vulkan instead: `moorage backend install vulkan`."
 
 SYMPTOMS = (
     *(
@@ -40,12 +35,14 @@ SYMPTOMS = (
 
 def setup(target: str) -> str:
     """How to get a backend for a card."""
-    remedy = "Run `moorage backend build rocm`."
-    if target not in _WHEEL_TARGETS:
-        return f"{remedy} If ROCm does not support {target}, {_VULKAN}"
+    if not suitable_wheels("rocm", [target]):
+        return (
+            f"Run `moorage backend install vulkan`, as no prebuilt ROCm wheel covers {target}. "
+            "If your ROCm supports it, `moorage backend build rocm` compiles for it."
+        )
     return (
-        f"{remedy} With no HIP compiler, install the prebuilt engine, which needs the libraries of ROCm 7.2: "
-        f"`{wheel_command(_WHEEL)}`."
+        "Run `moorage backend install`, which takes ROCm where version 7 is installed, and else Vulkan. "
+        "For another ROCm than 7.2, run `moorage backend build rocm`."
     )
 
 

@@ -107,6 +107,6 @@ def _no_topology(hardware: Sequence[str]) -> Problem:
         code="driver_unusable",
         message=f"There is AMD hardware at {', '.join(hardware)}, but the kernel offers ROCm no GPU.",
         remedy=f"Load the amdgpu kernel driver. {_CONTAINER}. For a card that ROCm does not support, run "
-        "`moorage backend build vulkan`.",
+        "`moorage backend install vulkan`.",
         severity="notice",
     )

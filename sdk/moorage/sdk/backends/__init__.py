@@ -13,7 +13,14 @@ from moorage.sdk.backends.engine import (
     linked_kinds,
     module_name,
 )
-from moorage.sdk.backends.folders import RECORD_NAME, UNKNOWN_KIND, BuildRecord, read_folder, rebuild_remedy
+from moorage.sdk.backends.folders import (
+    RECORD_NAME,
+    UNKNOWN_KIND,
+    BuildRecord,
+    read_folder,
+    read_record,
+    rebuild_remedy,
+)
 from moorage.sdk.backends.remote import (
     ENDPOINTS_VARIABLE,
     hide_workers,
@@ -24,6 +31,7 @@ from moorage.sdk.backends.remote import (
 )
 from moorage.sdk.backends.search import (
     all_backends,
+    cards_to_compile_for,
     claim,
     combine,
     find_backends,
@@ -41,6 +49,7 @@ __all__ = [
     "UNKNOWN_KIND",
     "BuildRecord",
     "all_backends",
+    "cards_to_compile_for",
     "claim",
     "combine",
     "engine_libraries",
@@ -55,6 +64,7 @@ __all__ = [
     "module_name",
     "modules_of",
     "read_folder",
+    "read_record",
     "rebuild_remedy",
     "remote_endpoints",
     "remote_uuid",

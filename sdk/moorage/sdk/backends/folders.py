@@ -4,7 +4,6 @@ import getpass
 import hashlib
 import os
 import re
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from moorage.sdk.backends.engine import (
     module_name,
 )
 from moorage.sdk.text import decode_text
+from moorage.sdk.wheels import shell_command
 
 RECORD_NAME = "backend.json"
 RECORD_VERSION = 1
@@ -38,9 +38,15 @@ class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
     architectures: tuple[str, ...] = ()
     """As devices spell them: `8.6`, `gfx1100`."""
     toolkit: str = ""
+    toolkit_folder: str = ""
+    """The `--toolkit` that it was built with. A renewal uses it again, if it is still there."""
     built: str = ""
     files: dict[str, int] = {}
     """The size of each file, by which a partial copy is known."""
+    flavour: str = ""
+    """The prebuilt wheel that it was taken from, such as `cu124`."""
+    preload: tuple[str, ...] = ()
+    """Libraries to open before the module, in order, so that it binds to these whatever the search path."""
 
     def write(self, folder: Path) -> None:
         (folder / RECORD_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
@@ -74,19 +80,22 @@ def unreadable(path: Path, folder: Path, error: OSError) -> Problem:
     return Problem(
         code="backend_unreadable",
         message=f'User "{_user()}" cannot read {path}: {error.strerror}.',
-        remedy=f"Run `chmod -R a+rX {shlex.quote(str(folder))}`, and check the folders above it.",
+        remedy=f"Run `{shell_command('chmod', '-R', 'a+rX', str(folder))}`, and check the folders above it.",
     )
 
 
 def rebuild_remedy(backend: Backend) -> str:
     if backend.kind not in _BUILDABLE:
         return f"Replace it with `moorage backend add DIR`, or delete {backend.path}."
-    name = "" if backend.name == backend.kind else f" --name {shlex.quote(backend.name)}"
-    return f"Run `moorage backend build {backend.kind}{name}`, or delete {backend.path}."
+    name = () if backend.name == backend.kind else ("--name", backend.name)
+    verb = "build" if backend.kind == "rpc" else "install"
+    return (
+        f"Run `{shell_command('moorage', 'backend', verb, backend.kind, *name)}`, or delete {backend.path}."
+    )
 
 
 def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[Path]) -> Backend:
-    record = _read_record(folder)
+    record = read_record(folder)
     if not modules and record.kind:
         backend = msgspec.structs.replace(backend, kind=record.kind)
     for module in modules:
@@ -96,6 +105,7 @@ def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[P
         "architectures": " ".join(record.architectures),
         "toolkit": record.toolkit,
         "built": record.built,
+        "flavour": record.flavour,
     }
     fault = _stale(backend, record) or _damage(backend, folder, record, modules) or _conflict(backend)
     return msgspec.structs.replace(
@@ -106,7 +116,8 @@ def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[P
     )
 
 
-def _read_record(folder: Path) -> BuildRecord:
+def read_record(folder: Path) -> BuildRecord:
+    """An empty one if the folder has none."""
     file = folder / RECORD_NAME
     if not file.is_file():
         return BuildRecord()
@@ -121,7 +132,10 @@ def _stale(backend: Backend, record: BuildRecord) -> Problem | None:
     else:
         return None
     message = f'Backend "{backend.name}" {origin}.'
-    return Problem(code="backend_stale", message=message, remedy=rebuild_remedy(backend))
+    remedy = rebuild_remedy(backend)
+    if record.built and record.kind in _BUILDABLE:
+        remedy = "Run `moorage backend renew`."
+    return Problem(code="backend_stale", message=message, remedy=remedy)
 
 
 def _damage(backend: Backend, folder: Path, record: BuildRecord, modules: list[Path]) -> Problem | None:

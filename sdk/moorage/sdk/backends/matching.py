@@ -1,5 +1,5 @@
 """For a plugin that starts an engine itself: which device is which, and how to hide the others."""
 
-from moorage.core.inventory.matching import bind, environment_for
+from moorage.core.devices.matching import bind, environment_for
 
 __all__ = ["bind", "environment_for"]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moorage.sdk import Backend, Config, Device
 from moorage.sdk.backends.engine import ENGINE, linked_kinds
 from moorage.sdk.backends.folders import UNKNOWN_KIND, fingerprint, read_folder, unreadable
+from moorage.sdk.wheels import has_machine_code
 
 _RETIRED = ".retired-"
 _JOIN = "+"
@@ -38,6 +39,14 @@ def claim(backend: Backend, devices: Sequence[Device]) -> Backend:
     return replace(backend, devices=tuple(device.id for device in devices))
 
 
+def cards_to_compile_for(backend: Backend, cards: Sequence[Device]) -> tuple[str, ...]:
+    """The NVIDIA cards for which a prebuilt backend has only PTX, which the driver compiles on first use."""
+    if backend.kind != "cuda" or "flavour" not in backend.details:
+        return ()
+    built_for = backend.details.get("architectures", "").split()
+    return tuple(card.id for card in cards if not has_machine_code(built_for, card.architecture))
+
+
 def combine(first: Backend, second: Backend) -> Backend:
     """A backend that opens both in one process, so that a model can span their devices."""
     modules = os.pathsep.join(str(module) for part in (first, second) for module in modules_of(part))
@@ -48,6 +57,7 @@ def combine(first: Backend, second: Backend) -> Backend:
         fingerprint=first.fingerprint + second.fingerprint,
         details={"module": modules, "kinds": f"{first.kind}{_JOIN}{second.kind}"},
         problems=first.problems + second.problems,
+        compiles_for=first.compiles_for + second.compiles_for,
     )
 
 
@@ -62,7 +72,7 @@ def kinds_of(backend: Backend) -> list[str]:
 
 
 def install_folder(config: Config) -> Path:
-    """Where `moorage backend build` and `moorage backend add` put backends."""
+    """Where the `moorage backend` commands put backends."""
     return Path(config.home, "backends")
 
 

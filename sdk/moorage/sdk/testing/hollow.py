@@ -79,6 +79,7 @@ def write_hollow(path: Path, model: str | Blueprint) -> Path:
     blueprint = BLUEPRINTS[model] if isinstance(model, str) else model
     writer = GGUFWriter(path, blueprint.architecture)
     _describe(writer, blueprint)
+    writer.add_tokenizer_model("none")
     return _finish(writer, path, _tensors(blueprint))
 
 
@@ -121,7 +122,6 @@ def _with_bias(name: str, shape: tuple[int, ...]) -> list[_Tensor]:
 
 def _describe(writer: GGUFWriter, model: Blueprint) -> None:
     writer.add_file_type(model.quantization)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(model.vocabulary)
     writer.add_context_length(model.context)
     writer.add_block_count(model.blocks)

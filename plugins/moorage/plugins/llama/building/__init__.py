@@ -36,6 +36,20 @@ def _folder(text: str) -> Path:
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 - Path's raises for an unknown user
 
 
+def _configure_index(parser: ArgumentParser) -> None:
+    parser.add_argument("--index", metavar="URL", help="a mirror of the engine's wheel index")
+
+
+def _configure_install(parser: ArgumentParser) -> None:
+    kinds = ("cuda", "rocm", "vulkan")
+    parser.add_argument("kind", nargs="?", choices=kinds, type=str.lower, help="default: what the GPUs need")
+    parser.add_argument(
+        "--flavour", "--flavor", type=str.lower, help="such as cu124 (default: the newest that suits)"
+    )
+    parser.add_argument("--name", help="the name to install it under (default: its kind, and any --flavour)")
+    _configure_index(parser)
+
+
 def _configure_build(parser: ArgumentParser) -> None:
     parser.add_argument("kind", choices=("cuda", "rocm", "vulkan", "rpc"), type=str.lower)
     parser.add_argument(
@@ -62,6 +76,18 @@ COMMANDS = [
         help="list the backends, and the devices on which each computed a right answer",
         run=_deferred("list_backends"),
         reports=True,
+    ),
+    Command(
+        name="backend install",
+        help="download a prebuilt backend for this machine's GPUs, validate it and install it",
+        run=_deferred("install"),
+        configure=_configure_install,
+    ),
+    Command(
+        name="backend renew",
+        help="install or build again each backend that an upgrade has left stale",
+        run=_deferred("renew"),
+        configure=_configure_index,
     ),
     Command(
         name="backend build",

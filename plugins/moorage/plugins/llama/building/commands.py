@@ -1,31 +1,35 @@
 """What the `backend` commands do."""
 
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from moorage.plugins.llama.building import installing
+from moorage.plugins.llama.building import installing, prebuilt
+from moorage.plugins.llama.building.choosing import choose_kinds, choose_wheels
 from moorage.plugins.llama.building.compiling import Build, default_jobs
-from moorage.plugins.llama.building.display import fetch_source, show_build
-from moorage.plugins.llama.building.recipes import (
-    Recipe,
-    make_recipe,
-    needs_architectures,
-    parse_architectures,
-)
+from moorage.plugins.llama.building.display import fetch_source, show_build, shown
+from moorage.plugins.llama.building.recipes import needs_architectures, parse_architectures
+from moorage.plugins.llama.building.toolkits import find_tools
+from moorage.plugins.llama.settings import LlamaSettings
 from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
     ENGINE_PACKAGE,
     RECORD_NAME,
+    BuildRecord,
+    all_backends,
     install_folder,
     linked_kinds,
     module_name,
     read_folder,
+    read_record,
 )
 from moorage.sdk.engine_source import engine_cache, given_source
+from moorage.sdk.store.settings import StoreSettings
 from moorage.sdk.terminal import print_json, print_table
+from moorage.sdk.wheels import WHEELS, compile_command
 
 
 async def list_backends(invocation: Invocation) -> int:
@@ -43,21 +47,49 @@ async def list_backends(invocation: Invocation) -> int:
     return int(any(problem.severity == "fault" for problem in problems))
 
 
+async def install(invocation: Invocation) -> int:
+    args = invocation.args
+    if args.name:
+        installing.check_name(args.name)
+    kind = args.kind or next((wheel.kind for wheel in WHEELS if wheel.flavour == args.flavour), None)
+    if not kind and (args.flavour or args.name):
+        raise BadRequestError("--flavour and --name need a kind.", "Name cuda, rocm or vulkan.")
+    async with invocation.host() as host:
+        kinds = {kind: ""} if kind else choose_kinds(await host.inventory())
+        if not kinds:
+            print("Every GPU has a working backend. To replace one, name its kind.")
+        for kind, reason in kinds.items():
+            if reason:
+                print(f"Installing {kind}: {reason}.", file=sys.stderr)
+            name = args.name or (kind if args.flavour in (None, kind) else f"{kind}-{args.flavour}")
+            await _install_prebuilt(host, kind, name, args.flavour, args.index)
+    return 0
+
+
 async def build(invocation: Invocation) -> int:
     args = invocation.args
     architectures = parse_architectures(args.kind, args.arch)
-    name = args.name or args.kind
-    installing.check_name(name)
+    installing.check_name(args.name or args.kind)
     _check_destination(args)
     async with invocation.host() as host:
-        if needs_architectures(args.kind):
-            architectures = await _choose_architectures(host, args, architectures)
-        made = await _compile(make_recipe(args.kind, architectures, args.toolkit), args)
-        if args.output:
-            print(f"Wrote {args.output}. It is not validated: install it with `moorage backend add DIR`.")
-        else:
-            _print_installed(host, name, await installing.install(host, name, made.export))
+        await _build(host, args, architectures)
     return 0
+
+
+async def renew(invocation: Invocation) -> int:
+    """One that fails does not hold up the others."""
+    stale = [b for b in all_backends(invocation.config) if any(p.code == "backend_stale" for p in b.problems)]
+    if not stale:
+        print("No backend is stale.")
+    failures = 0
+    async with invocation.host() as host:
+        for backend in stale:
+            try:
+                await _renew(host, backend, invocation.args.index)
+            except MoorageError as error:
+                print(f'Backend "{backend.name}" was not renewed. {error}', file=sys.stderr)
+                failures += 1
+    return int(failures > 0)
 
 
 async def add(invocation: Invocation) -> int:
@@ -80,11 +112,66 @@ async def remove(invocation: Invocation) -> int:
     return 0
 
 
-async def _compile(recipe: Recipe, args: Namespace) -> Build:
-    try:
-        made = Build(
-            recipe, given_source(args.source) if args.source else await fetch_source(), engine_cache()
+async def _install_prebuilt(host: Host, kind: str, name: str, flavour: str | None, index: str | None) -> None:
+    _check_not_linked(kind)
+    index = index or host.config.plugin_settings("llama", LlamaSettings).wheel_index
+    if not index.startswith(("http://", "https://")):
+        raise BadRequestError(
+            f'The index "{index}" is not a web address.', "Start it with https:// or http://."
         )
+    wheels = choose_wheels(kind, flavour, await host.inventory())
+    try:
+        fetched = await shown(partial(prebuilt.fetch, wheels, index, StoreSettings.of(host.config)))
+    except OSError as error:
+        remedy = f"Check the free space and the permissions of {engine_cache()}. The same command resumes."
+        raise MoorageError(f"A download could not be saved: {error}.", remedy) from error
+    _print_installed(host, name, await installing.install(host, name, fetched.export))
+    fetched.discard()
+
+
+async def _renew(host: Host, backend: Backend, index: str | None) -> None:
+    """Make it again in the way that it was made."""
+    folder = Path(backend.path or "")
+    record = read_record(folder)
+    if folder.parent != install_folder(host.config) or not record.built:
+        remedy = f"Get a new one where it came from, or delete {folder} and run `moorage backend install`."
+        raise MoorageError("It was not made on this machine.", remedy)
+    print(f'Renewing backend "{backend.name}".', file=sys.stderr)
+    if record.flavour:  # one that was chosen for the machine is chosen afresh
+        flavour = None if backend.name == backend.kind else record.flavour
+        await _install_prebuilt(host, backend.kind, backend.name, flavour, index)
+    else:
+        unset = dict.fromkeys(("source", "jobs", "output"))
+        args = Namespace(kind=backend.kind, name=backend.name, toolkit=_toolkit_of(record), **unset)
+        await _build(host, args, record.architectures)
+
+
+def _toolkit_of(record: BuildRecord) -> Path | None:
+    folder = Path(record.toolkit_folder)
+    return folder if record.toolkit_folder and folder.is_dir() else None
+
+
+async def _build(host: Host, args: Namespace, architectures: tuple[str, ...]) -> None:
+    if needs_architectures(args.kind):
+        architectures = await _choose_architectures(host, args, architectures)
+    made = await _compile(host, args, architectures)
+    if args.output:
+        print(f"Wrote {args.output}. It is not validated: install it with `moorage backend add DIR`.")
+    else:
+        name = args.name or args.kind
+        _print_installed(host, name, await installing.install(host, name, made.export))
+
+
+async def _compile(host: Host, args: Namespace, architectures: tuple[str, ...]) -> Build:
+    try:
+        source = args.source and given_source(args.source)
+        for_cuda_here = args.kind == "cuda" and not args.output
+        cards = installing.devices_for("cuda", await host.inventory()) if for_cuda_here else []
+        driver = cards[0].details["CUDA"] if cards else ""
+        recipe = await find_tools(
+            args.kind, architectures, args.toolkit, driver, StoreSettings.of(host.config)
+        )
+        made = Build(recipe, source or await fetch_source(), engine_cache(), args.toolkit)
         await show_build(made.run(args.jobs or default_jobs()))
         if args.output:
             made.export(args.output)
@@ -97,15 +184,19 @@ async def _compile(recipe: Recipe, args: Namespace) -> Build:
 def _check_destination(args: Namespace) -> None:
     """Refuse now what would otherwise be refused after a long compile."""
     if args.output is None:
-        if args.kind in linked_kinds():
-            raise MoorageError(
-                f"The installed engine has {args.kind} built in, and cannot load a second build of it.",
-                f"Use that one, or install {ENGINE_PACKAGE} without {args.kind}.",
-            )
+        _check_not_linked(args.kind)
     elif args.output.exists():
-        ours = {module_name(args.kind), RECORD_NAME}
-        if not args.output.is_dir() or any(file.name not in ours for file in args.output.iterdir()):
+        ours = ("libcudart.", "libcublas", module_name(args.kind), RECORD_NAME)
+        if not args.output.is_dir() or any(not file.name.startswith(ours) for file in args.output.iterdir()):
             raise BadRequestError(f"{args.output} holds something else.", "Give --output a new folder.")
+
+
+def _check_not_linked(kind: str) -> None:
+    if kind in linked_kinds():
+        raise MoorageError(
+            f"The installed engine has {kind} built in, and cannot load a second build of it.",
+            f"Use that one, or first install {ENGINE_PACKAGE} without {kind}: `{compile_command()}`.",
+        )
 
 
 def _check_source_folder(folder: Path, installed: Path) -> None:
@@ -141,9 +232,9 @@ def _print_backends(inventory: Inventory) -> None:
     rows = []
     for backend in inventory.backends:
         devices = " ".join(_validated(backend, inventory)) or "-"
-        built_for = backend.details.get("architectures", "-")
-        rows.append((backend.name, devices, built_for, backend.path or "(in the engine)"))
-    print_table(("NAME", "VALIDATED ON", "BUILT FOR", "PATH"), rows)
+        flavour, built_for = (backend.details.get(key, "-") for key in ("flavour", "architectures"))
+        rows.append((backend.name, devices, flavour, built_for, backend.path or "(in the engine)"))
+    print_table(("NAME", "VALIDATED ON", "FLAVOUR", "BUILT FOR", "PATH"), rows)
     _print_problems(inventory)
 
 

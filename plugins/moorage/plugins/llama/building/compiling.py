@@ -15,6 +15,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from moorage.plugins.llama.building.recipes import Recipe
+from moorage.plugins.llama.linking import load_order
 from moorage.sdk import GIB, MoorageError
 from moorage.sdk.backends import BuildRecord, engine_version, module_name
 
@@ -42,9 +43,10 @@ class Step(NamedTuple):
 class Build:
     """One recipe, applied to one source tree."""
 
-    def __init__(self, recipe: Recipe, source: Path, cache: Path) -> None:
-        self._recipe = recipe
-        generator = ["-G", "Ninja"] if os.name == "posix" and shutil.which("ninja") else []
+    def __init__(self, recipe: Recipe, source: Path, cache: Path, toolkit: Path | None = None) -> None:
+        """`toolkit` is the folder that the user named, for the record."""
+        self._recipe, self._toolkit = recipe, toolkit
+        generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={recipe.ninja}"] if recipe.ninja else []
         search_path = {"CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, recipe.libraries)])}
         definitions = [
             f"-D{key}={value}" for key, value in (_COMMON | search_path | recipe.definitions).items()
@@ -82,22 +84,27 @@ class Build:
         if module is None:
             raise MoorageError(f"The build made no {name}.", f"See {self.log}.")
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).unlink(missing_ok=True)  # writing over a module would crash whoever has it loaded
-        shutil.copyfile(module, folder / name)
+        bundled = {library.name: library for library in self._recipe.bundled}
+        preload = load_order(module, bundled.get) if bundled else []
+        for file in (*preload, module):
+            (folder / file.name).unlink(missing_ok=True)  # writing over it would crash whoever has it loaded
+            shutil.copyfile(file, folder / file.name)
         record = BuildRecord(
             kind=self._recipe.kind,
             engine_version=engine_version(),
             architectures=self._recipe.architectures,
             toolkit=self._recipe.toolkit,
+            toolkit_folder=str(self._toolkit or ""),
             built=datetime.now(UTC).isoformat(timespec="seconds"),
-            files={name: module.stat().st_size},
+            files={file.name: file.stat().st_size for file in (*preload, module)},
+            preload=tuple(library.name for library in preload),
         )
         record.write(folder)
 
     async def _cmake(self, stage: str, arguments: list[str]) -> AsyncGenerator[str]:
         pipe, merged = asyncio.subprocess.PIPE, asyncio.subprocess.STDOUT
         process = await asyncio.create_subprocess_exec(
-            "cmake", *arguments, stdout=pipe, stderr=merged, limit=2**24
+            self._recipe.cmake, *arguments, stdout=pipe, stderr=merged, limit=2**24
         )
         assert process.stdout is not None
         tail: deque[str] = deque(maxlen=15)

@@ -1,9 +1,10 @@
-"""Shows how a build is going, on standard error."""
+"""Shows how a download or a build is going, on standard error."""
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -11,7 +12,21 @@ from rich.console import Console
 from moorage.plugins.llama.building.compiling import Step
 from moorage.sdk import Progress
 from moorage.sdk.engine_source import engine_source
+from moorage.sdk.progress import Report, reporting
 from moorage.sdk.terminal import show_progress
+
+_T = TypeVar("_T")
+
+
+async def shown(work: Callable[[Report], Awaitable[_T]]) -> _T:
+    """The result of `work`, whose progress is shown meanwhile."""
+    results = []
+
+    async def keep(report: Report) -> None:
+        results.append(await work(report))
+
+    await show_progress(reporting(keep))
+    return results[0]
 
 
 async def fetch_source() -> Path:

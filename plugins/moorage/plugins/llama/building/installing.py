@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from moorage.sdk.backends import (
     RECORD_NAME,
     BuildRecord,
     all_backends,
+    cards_to_compile_for,
     claim,
     engine_version,
     install_folder,
@@ -118,7 +120,14 @@ async def _validate(host: Host, backend: Backend, target: Path) -> Inventory:
     if backend.problems:
         raise refusal(backend.name, backend.problems)
     before = await host.inventory()
-    trial = await host.validate(claim(backend, devices_for(backend.kind, before)))
+    cards = devices_for(backend.kind, before)
+    slow = cards_to_compile_for(backend, cards)
+    if slow:
+        print(
+            f"The driver must first compile the kernels for {', '.join(slow)}, which can take minutes.",
+            file=sys.stderr,
+        )
+    trial = await host.validate(replace(claim(backend, cards), compiles_for=slow))
     proved = {device.id for device in trial.devices if device.usable and device.id != CPU}
     problems = replace(trial, problems=()).all_problems()  # what providers met is not this backend's fault
     if backend.kind == "rpc":

@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from moorage.plugins.llama.building.cuda_parts import link_definitions, wheel_roots
 from moorage.sdk import BadRequestError, MoorageError
 
 
@@ -23,6 +24,14 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """Its name and version, for the record."""
     libraries: tuple[Path, ...] = ()
     """The folders in which the module is to look for the toolkit's libraries when it is loaded."""
+    bundled: tuple[Path, ...] = ()
+    """Libraries from wheels. They go with the module, which then outlives the cache and the environment."""
+    cmake: str = "cmake"
+    ninja: str | None = None
+
+
+class MissingToolsError(MoorageError):
+    """Its detail `names` lists them."""
 
 
 class Toolchain:
@@ -54,23 +63,32 @@ class Toolchain:
             self.missing.append(f"{name} ({advice})")
 
 
-def make_recipe(kind: str, architectures: Sequence[str], toolkit: Path | None) -> Recipe:
-    """Check the toolchain for `kind`. The error names everything that is missing, and where to get it."""
+def make_recipe(
+    kind: str, architectures: Sequence[str], toolkit: Path | None, programs: Sequence[Path] = ()
+) -> Recipe:
+    """Check the toolchain for `kind`. The error names everything that is missing, and where to get it.
+
+    `programs` are further folders in which to look for CMake and Ninja.
+    """
     if toolkit and not toolkit.is_dir():
         raise BadRequestError(f"--toolkit {toolkit} is not a folder.", "Give the folder that holds bin/.")
     tools = Toolchain(toolkit.resolve() if toolkit else None)
-    tools.program("cmake", "package cmake")
+    places = os.pathsep.join([*map(str, programs), os.environ.get("PATH", "")])
+    cmake, ninja = (shutil.which(name, path=places) for name in ("cmake", "ninja"))
+    if not cmake:
+        tools.missing.append("cmake (package cmake)")
     if os.name == "posix":
         tools.program(os.environ.get("CXX", "").partition(" ")[0] or "c++", "package g++ or clang")
-        if not shutil.which("ninja"):
+        if not ninja:
             tools.program("make", "package make, or ninja")
     recipe = RECIPES[kind](tools, architectures)
     if tools.missing:
-        raise MoorageError(
+        raise MissingToolsError(
             f"The {kind} backend cannot be built without: {'; '.join(tools.missing)}.",
             "Install what is missing, or name the toolkit's folder with --toolkit.",
+            names=" ".join(missing.partition(" ")[0] for missing in tools.missing),
         )
-    return recipe
+    return structs.replace(recipe, cmake=cmake, ninja=ninja if os.name == "posix" else None)
 
 
 def parse_architectures(kind: str, texts: Sequence[str]) -> tuple[str, ...]:
@@ -95,6 +113,7 @@ def needs_architectures(kind: str) -> bool:
 def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     roots = tools.roots("CUDA_HOME", "CUDA_PATH", usual=["/usr/local/cuda", "/opt/cuda"])
     advice = "NVIDIA's CUDA Toolkit, or conda-forge's cuda-nvcc"
+    roots += [] if tools.toolkit else wheel_roots()
     nvcc = tools.program("nvcc", advice, [root / "bin" for root in roots])
     numbers = [architecture.replace(".", "") for architecture in architectures]
     definitions = {
@@ -103,15 +122,18 @@ def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
         # Machine code only: PTX needs a driver as new as the toolkit.
         "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{number}-real" for number in numbers),
     }
-    version = ""
+    version, bundled = "", list[Path]()
     if nvcc:
         root = nvcc.resolve().parent.parent
-        for header, package in _CUDA_HEADERS.items():
-            tools.file(
-                header, f"conda-forge's {package}", [root, Path("/usr")], "include", "targets/*/include"
-            )
         version = _search(r"release (\d+\.\d+)", nvcc, "--version")
+        wheels = [other for other in wheel_roots(version.partition(".")[0]) if other.resolve() != root]
+        for header, package in _CUDA_HEADERS.items():
+            homes = [root, Path("/usr"), *wheels]
+            tools.file(header, f"conda-forge's {package}", homes, "include", "targets/*/include")
         _check_cuda_architectures(nvcc, version, architectures)
+        if not tools.missing:
+            linking, bundled = link_definitions(root, wheels)
+            definitions |= linking
         # Both, or CMake pairs this compiler with the libraries of whichever toolkit it finds first.
         definitions |= {"CMAKE_CUDA_COMPILER": str(nvcc), "CUDAToolkit_ROOT": str(root)}
     return Recipe(
@@ -121,16 +143,18 @@ def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
         architectures=tuple(architectures),
         toolkit=f"CUDA {version}",
         libraries=_libraries_beside(nvcc),
+        bundled=tuple(bundled),
     )
 
 
 def _check_cuda_architectures(nvcc: Path, version: str, architectures: Sequence[str]) -> None:
     known = parse_architectures("cuda", re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch")))
     if unknown := [architecture for architecture in architectures if architecture not in known]:
-        raise MoorageError(
+        raise MissingToolsError(
             f"CUDA {version} ({nvcc}) cannot build for compute capability {', '.join(unknown)}; "
             f"it knows {', '.join(sorted(known, key=float)) or 'none'}.",
             "CUDA 12.9 covers 5.0 to 12.1. Name another toolkit with --toolkit, or other cards with --arch.",
+            names="nvcc",
         )
 
 
@@ -223,3 +247,5 @@ _CUDA_HEADERS = {
     "cublas_v2.h": "libcublas-dev",
     "nvml.h": "cuda-nvml-dev",
 }
+CUDA_TOOLS = {"nvcc", *_CUDA_HEADERS}
+"""What is sought in a CUDA toolkit, by the names that `MissingToolsError` gives."""

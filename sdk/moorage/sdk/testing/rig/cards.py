@@ -22,6 +22,11 @@ class Card(Struct, frozen=True, kw_only=True):
     """The host memory that an AMD card may use beside its own."""
     mig: bool = False
     """A slice of an NVIDIA card, whose UUID starts with `MIG-`."""
+    context: int = 0
+    """What the driver takes for each process that touches it; a real one, 260 to 500 MiB. With no room, the
+    engine aborts."""
+    scratch: int = 0
+    """What a process takes at its first attention on it, beside its buffers. With no room, it aborts."""
     uuid: str = ""
     pci: str = ""
 
@@ -47,4 +52,5 @@ class Card(Struct, frozen=True, kw_only=True):
         """As `parse_card` in machine.c reads it."""
         shared = self.gtt if self.integrated else 0
         sizes = f"{self.total + shared} {self.free_bytes + shared} {int(self.bandwidth)}"
+        sizes += f" {self.context} {self.scratch}"
         return f"card {self.uuid} {self.architecture} {self.pci} {sizes} {int(self.integrated)} {self.name}"

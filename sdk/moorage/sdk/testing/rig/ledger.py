@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-_ENTRY = struct.Struct("3q")  # `Use` in machine.h
+_ENTRY = struct.Struct("4q")  # `Use` in machine.h
 
 
 class Use(Struct, frozen=True):
@@ -17,6 +17,10 @@ class Use(Struct, frozen=True):
     """The most that one process ever held."""
     nodes: int = 0
     """Graph operations computed, by processes alive or dead."""
+    uncounted_bytes: int = 0
+    """Contexts and scratch memory that are held now, beside `bytes`."""
+    contexts: int = 0
+    """How many processes, alive or dead, have opened a context that costs anything."""
 
 
 def read_pages(pages: Iterable[Path], cards: int) -> dict[int, Use]:
@@ -24,9 +28,15 @@ def read_pages(pages: Iterable[Path], cards: int) -> dict[int, Use]:
     uses: defaultdict[int, Use] = defaultdict(Use)
     for page in pages:
         content, alive = _read_page(page)
-        for card, (held, peak, nodes) in enumerate(_ENTRY.iter_unpack(content)):
+        for card, (held, peak, nodes, uncounted) in enumerate(_ENTRY.iter_unpack(content)):
             use = uses[card]
-            uses[card] = Use(use.bytes + held * alive, max(use.peak_bytes, peak), use.nodes + nodes)
+            uses[card] = Use(
+                use.bytes + held * alive,
+                max(use.peak_bytes, peak),
+                use.nodes + nodes,
+                use.uncounted_bytes + uncounted * alive,
+                use.contexts + bool(uncounted),
+            )
     return {card: uses[card] for card in range(cards)}
 
 

@@ -13,12 +13,27 @@ from moorage.sdk.testing.rig import compiling, sysfs
 from moorage.sdk.testing.rig.cards import Card
 from moorage.sdk.testing.rig.ledger import Use, read_pages
 
-Stage = Literal["init", "context", "memory", "nvml", "load", "alloc", "kernel"]
+Stage = Literal[
+    "init",
+    "context",
+    "memory",
+    "nvml",
+    "load",
+    "alloc",
+    "kernel",
+    "attention",
+    "cache",
+    "copy",
+    "realloc",
+    "release",
+]
 """Where a fault strikes: starting the NVIDIA driver, opening a context, asking for free memory, starting
-NVML; or, in the module, loading, allocating and computing."""
+NVML; or, in the module, loading, allocating and computing. The rest slip past validation: computing
+attention, writing a quantised cache, copying between cards, allocating after a large buffer was freed, and
+taking a dead process's memory back."""
 
 Effect = Literal["hang", "crash", "wrong"] | int
-"""A number is the error that the call returns. `wrong` is for a kernel's answer."""
+"""A number is the error that the call returns. `wrong` is for a kernel's answer, or a copy."""
 
 Damage = Literal["empty", "truncated", "dependency"]
 
@@ -109,6 +124,11 @@ class Rig:
         if kind == "rocm":
             self._add_rocblas_kernels(architectures)
         return folder
+
+    def prebuilt_module(self, architectures: Sequence[str] = ("8.6",), name: str = "prebuilt") -> bytes:
+        """A CUDA module as in a prebuilt wheel: made to be linked in, and needing `libcublas.so.99`."""
+        module = _make_module(compiling.NEEDY_MODULE, "cuda", name, architectures, reverse=False)
+        return module.replace(b"ggml_backend_init\0", b"ggml_backend_none\0")
 
     def link_backend(self, architectures: Sequence[str] = ("8.6",), *, damage: Damage | None = None) -> None:
         """Give processes started from now on an engine with CUDA linked in, like a prebuilt wheel's."""

@@ -11,6 +11,7 @@
 typedef enum {
     SUCCESS = 0,
     INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
     NOT_INITIALIZED = 3,
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
@@ -124,6 +125,7 @@ static Result device_attribute(int *value, enum Attribute attribute, int ordinal
 static Result context_retain(int **context, int ordinal) {
     REQUIRE(ordinal);
     *context = &view.cards[ordinal];
+    if (machine_free_bytes(view.cards[ordinal]) < card_at(ordinal)->context_bytes) return OUT_OF_MEMORY;
     return machine_fault("context", view.cards[ordinal], "");
 }
 
@@ -148,7 +150,7 @@ static Result context_set(int *context) {
 static Result memory_info(size_t *free_bytes, size_t *total_bytes) {
     if (depth == 0) return INVALID_CONTEXT;
     int card = *contexts[depth - 1];
-    *free_bytes = machine_free_bytes(card);
+    *free_bytes = machine_free_bytes(card) - machine.cards[card].context_bytes;
     *total_bytes = machine.cards[card].total_bytes;
     return machine_fault("memory", card, "");
 }

@@ -24,9 +24,10 @@ static Path path_of(const char *folder, const char *name) {
 }
 
 static bool parse_card(const char *line, Card *card) {
-    return sscanf(line, "card %63s %15s %15s %" SCNd64 " %" SCNd64 " %" SCNd64 " %d %95[^\n]", card->uuid,
-                  card->architecture, card->pci, &card->total_bytes, &card->free_bytes, &card->bandwidth,
-                  &card->integrated, card->name) == 8;
+    return sscanf(line, "card %63s %15s %15s %" SCNd64 " %" SCNd64 " %" SCNd64 " %" SCNd64 " %" SCNd64 " %d %95[^\n]",
+                  card->uuid, card->architecture, card->pci, &card->total_bytes, &card->free_bytes,
+                  &card->bandwidth, &card->context_bytes, &card->scratch_bytes, &card->integrated,
+                  card->name) == 10;
 }
 
 static bool parse_fault(const char *line, Fault *fault) {
@@ -120,7 +121,8 @@ static int64_t bytes_held(const char *page_name, int card) {
     bool alive = flock(page, LOCK_SH | LOCK_NB) != 0;
     bool whole = pread(page, &use, sizeof use, card * sizeof use) == sizeof use;
     close(page);
-    return alive && whole ? use.bytes : 0;
+    bool counts = whole && (alive || machine_fault("release", card, ""));
+    return counts ? use.bytes + use.uncounted_bytes : 0;
 }
 
 int64_t machine_free_bytes(int card) {

@@ -19,6 +19,8 @@ typedef struct {
     int64_t total_bytes;
     int64_t free_bytes; /* before anything in the ledger is taken off */
     int64_t bandwidth;  /* bytes a second */
+    int64_t context_bytes;
+    int64_t scratch_bytes;
     int integrated;
 } Card;
 
@@ -50,6 +52,7 @@ typedef struct {
     int64_t bytes;
     int64_t peak_bytes;
     int64_t nodes;
+    int64_t uncounted_bytes; /* the context and scratch memory */
 } Use;
 
 Machine machine_read(void);

@@ -2,7 +2,7 @@
  *
  * Each card has finite memory, taken from the host's, and computes on one CPU thread. All that is allocated
  * and computed goes in the ledger. Like the real modules, this one shows every card, and aborts at the first
- * kernel on a card that its build does not cover.
+ * kernel on a card that its build does not cover, and where it has no room for a context or for scratch.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,11 +27,12 @@ typedef struct {
     int index; /* into Machine.cards */
     Card card;
     char name[24];
+    bool has_context, has_scratch, has_freed;
     struct ggml_backend_device device;
     struct ggml_backend_buffer_type buffer_type;
 } Gpu;
 
-enum { ALIGNMENT = 128, LARGE_BUFFER = 256 << 20 };
+enum { ALIGNMENT = 128, SMALL_BUFFER = 1 << 20, LARGE_BUFFER = 256 << 20 };
 
 static struct ggml_backend_reg registration;
 static Gpu gpus[MAX_CARDS];
@@ -43,11 +44,40 @@ static Gpu *gpu_of(ggml_backend_dev_t device) { return device->context; }
 
 static bool is_amd(void) { return strcmp(build.family, "ROCm") == 0; }
 
+static _Noreturn void kernel_failed(const char *cause) {
+    fprintf(stderr, "%s error: %s\n", build.family, cause);
+    abort();
+}
+
+/* Memory that the engine does not count. It is taken once, and kept until the process ends. */
+static void take_uncounted(const Gpu *gpu, bool *taken, int64_t size) {
+    if (*taken) return;
+    if (size > machine_free_bytes(gpu->index)) kernel_failed("out of memory");
+    ledger[gpu->index].uncounted_bytes += size;
+    *taken = true;
+}
+
+/* The real module does this in cudaSetDevice, which even a question about memory calls. */
+static Gpu *with_context(ggml_backend_dev_t device) {
+    Gpu *gpu = gpu_of(device);
+    take_uncounted(gpu, &gpu->has_context, gpu->card.context_bytes);
+    return gpu;
+}
+
+/* The kind of wrong answer that is hardest to notice: finite, and of the right size. */
+static void spoil(struct ggml_tensor *result) {
+    if (result->type != GGML_TYPE_F32) return;
+    float *values = result->data;
+    for (int64_t i = 0; i < ggml_nelements(result); i += 2) values[i] = -values[i];
+}
+
 /* Buffers */
 
 static void buffer_free(ggml_backend_buffer_t buffer) {
     munmap(buffer->context, buffer->size);
-    ledger[gpu_of(buffer->buft->device)->index].bytes -= buffer->size;
+    Gpu *gpu = gpu_of(buffer->buft->device);
+    ledger[gpu->index].bytes -= buffer->size;
+    gpu->has_freed |= buffer->size >= SMALL_BUFFER;
 }
 
 static void *buffer_base(ggml_backend_buffer_t buffer) { return buffer->context; }
@@ -68,6 +98,13 @@ static void buffer_read(
     memcpy(data, (char *)tensor->data + offset, size);
 }
 
+static bool buffer_copy(ggml_backend_buffer_t buffer, const struct ggml_tensor *from, struct ggml_tensor *to) {
+    if (from->buffer->iface.cpy_tensor != buffer_copy) return false;
+    memcpy(to->data, from->data, ggml_nbytes(from));
+    if (machine_fault("copy", gpu_of(buffer->buft->device)->index, build.name) == WRONG_ANSWER) spoil(to);
+    return true;
+}
+
 static void buffer_clear(ggml_backend_buffer_t buffer, uint8_t value) {
     /* Dropped pages read as zeros, so a KV cache costs the host only what is written to it. */
     if (value != 0 || madvise(buffer->context, buffer->size, MADV_DONTNEED) != 0) {
@@ -76,9 +113,11 @@ static void buffer_clear(ggml_backend_buffer_t buffer, uint8_t value) {
 }
 
 static ggml_backend_buffer_t buffer_allocate(ggml_backend_buffer_type_t type, size_t size) {
-    const Gpu *gpu = gpu_of(type->device);
+    const Gpu *gpu = with_context(type->device);
     void *memory = MAP_FAILED;
-    if (!machine_fault("alloc", gpu->index, build.name) && (int64_t)size <= machine_free_bytes(gpu->index)) {
+    bool fails = machine_fault("alloc", gpu->index, build.name) ||
+                 (gpu->has_freed && machine_fault("realloc", gpu->index, build.name));
+    if (!fails && (int64_t)size <= machine_free_bytes(gpu->index)) {
         memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     }
     if (memory == MAP_FAILED) {
@@ -94,6 +133,7 @@ static ggml_backend_buffer_t buffer_allocate(ggml_backend_buffer_type_t type, si
         .memset_tensor = buffer_fill,
         .set_tensor = buffer_write,
         .get_tensor = buffer_read,
+        .cpy_tensor = buffer_copy,
         .clear = buffer_clear,
     };
     return ggml_backend_buffer_init(type, functions, memory, size);
@@ -132,22 +172,31 @@ static bool build_covers(const Card *card) {
     return false;
 }
 
-static _Noreturn void kernel_failed(const char *cause) {
-    fprintf(stderr, "%s error: %s\n", build.family, cause);
-    abort();
+static bool attends(const struct ggml_tensor *node) {
+    return node->op == GGML_OP_FLASH_ATTN_EXT || node->op == GGML_OP_SOFT_MAX;
 }
 
-/* The kind of wrong answer that is hardest to notice: finite, and of the right size. */
-static void spoil(struct ggml_tensor *result) {
-    if (result->type != GGML_TYPE_F32) return;
-    float *values = result->data;
-    for (int64_t i = 0; i < ggml_nelements(result); i += 2) values[i] = -values[i];
+static bool writes_quantised_cache(const struct ggml_tensor *node) {
+    return node->op == GGML_OP_SET_ROWS && ggml_is_quantized(node->type);
+}
+
+static bool has_node(struct ggml_cgraph *graph, bool (*test)(const struct ggml_tensor *)) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        if (test(ggml_graph_node(graph, i))) return true;
+    }
+    return false;
 }
 
 static enum ggml_status stream_compute(ggml_backend_t stream, struct ggml_cgraph *graph) {
-    const Gpu *gpu = gpu_of(stream->device);
+    Gpu *gpu = with_context(stream->device);
     if (!build_covers(&gpu->card)) kernel_failed("no kernel image is available for execution on the device");
     int fault = machine_fault("kernel", gpu->index, build.name);
+    if (has_node(graph, attends)) {
+        take_uncounted(gpu, &gpu->has_scratch, gpu->card.scratch_bytes);
+        if (weightless) return GGML_STATUS_SUCCESS; /* it would take minutes, and mean nothing */
+        fault = fault ?: machine_fault("attention", gpu->index, build.name);
+    }
+    if (has_node(graph, writes_quantised_cache)) fault = fault ?: machine_fault("cache", gpu->index, build.name);
     if (fault > 0) kernel_failed("unspecified launch failure");
 
     enum ggml_status status = ggml_backend_graph_compute(stream->context, graph);
@@ -171,7 +220,7 @@ static const char *device_name(ggml_backend_dev_t device) { return gpu_of(device
 static const char *device_description(ggml_backend_dev_t device) { return gpu_of(device)->card.name; }
 
 static void device_memory(ggml_backend_dev_t device, size_t *free_bytes, size_t *total_bytes) {
-    *free_bytes = machine_free_bytes(gpu_of(device)->index);
+    *free_bytes = machine_free_bytes(with_context(device)->index);
     *total_bytes = gpu_of(device)->card.total_bytes;
 }
 
@@ -266,10 +315,7 @@ static void find_gpus(void) {
     }
 }
 
-#pragma GCC visibility push(default)
-
-/* The entry point of a module. */
-ggml_backend_reg_t ggml_backend_init(void) {
+static ggml_backend_reg_t start(void) {
     if (ledger) return &registration;
     sscanf(simulated_build, "%7s %63s %15s %399s", build.family, build.name, build.order, build.architectures);
     if (machine_fault("load", NO_CARD, build.name) || !(ledger = machine_open_ledger())) return NULL;
@@ -281,5 +327,10 @@ ggml_backend_reg_t ggml_backend_init(void) {
     return &registration;
 }
 
+#pragma GCC visibility push(default)
+
+/* The entry point of a module. */
+ggml_backend_reg_t ggml_backend_init(void) { return start(); }
+
 /* The entry point that an engine calls when the backend is linked into it. */
-ggml_backend_reg_t ggml_backend_cuda_reg(void) { return ggml_backend_init(); }
+ggml_backend_reg_t ggml_backend_cuda_reg(void) { return start(); }
