@@ -1,4 +1,4 @@
-"""The speed of listing, and the memory of pulls and imports: `python -m benchmarks.store`.
+"""The speed of listing, and the memory of pulls, translations and imports: `python -m benchmarks.store`.
 
 The models are generated, and served by the tests' registry and hub on loopback. Memory is the peak resident
 size of a real server and all its children, less their size when idle.
@@ -28,6 +28,7 @@ from moorage.sdk.store.saving import save
 from moorage.sdk.store.store import Store
 from moorage.sdk.terminal import print_table
 from moorage.sdk.testing import LiveServer
+from tests.library.ollama_files import write
 from tests.library.samples import files_in, llama_tensors, write_checkpoint, write_gguf
 from tests.library.sources import Cdn, Hub, Registry
 
@@ -129,6 +130,10 @@ def measure(folder: Path, mib: int) -> list[Figure]:
         idle = resident_mib(server)
         stored = registry.publish("large:latest", ("model", large.read_bytes()))
         figures.append(pulling(server, f"pull {mib} MiB", stored, idle, 0))
+        tensors = {f"blk.{n}.attn_out.weight": np.ones((4096, 4096), "f2") for n in range(mib // 32)}
+        theirs = write(folder / "theirs.gguf", "gptoss", {}, tensors).read_bytes()
+        stored = registry.publish("theirs:latest", ("model", theirs))
+        figures.append(pulling(server, f"pull and translate {mib} MiB", stored, idle, 32))
         for quantization in ("F16", "Q8_0"):
             reference = f"{hub.publish('generated/large', checkpoint)}:{quantization}"
             what = f"import {size} MiB as {quantization}"

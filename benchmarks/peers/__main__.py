@@ -20,24 +20,28 @@ from benchmarks.peers.servers import LlamaServer, Moorage, Ollama, Server, Terms
 from benchmarks.peers.workloads import WORKLOADS, Workload, chat
 from moorage.sdk import MoorageError
 
+_HEADLINE = "hf.co/HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+_ITS_DRAFT = "hf.co/HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (("--spec-type", "ngram-simple"), ("--spec-default",))
 _PAUSE_SECONDS = 0.4
 """What a server does after its reply, such as saving a conversation, must not slow the next one's turn."""
-_PEERS = ("llama-server", "flags", "ollama")
+_PEERS = ("llama-server", "flags", "draft", "ollama")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
-    add("--model", default="hf.co/HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or a name to pull")
+    add("--model", default=_HEADLINE, help="a GGUF file, or a name to pull")
+    add("--draft", help="likewise, for Moorage and among llama-server's flags; the default model has one")
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
     add("--rounds", type=int, default=31, help="the most for each row")
     add("--row-seconds", type=float, default=70, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
-    add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags: llama-server with speculation")
+    add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags, draft: llama-server, speculating")
     add("--llama-server", type=Path, help="otherwise built from the engine's source")
+    add("--other", type=Path, help="a further peer, which takes llama-server's flags and routes")
     add("--ollama", type=Path, help="otherwise the one on the path, or conda-forge's")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a line for Moorage's model table")
     add("--seed", default=secrets.token_hex(4), help="repeats an earlier run's prompts")
@@ -45,24 +49,33 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.threads, arguments.context) < 1:
         parser.error("--rounds, --threads and --context must be at least 1")
+    if arguments.draft is None and arguments.model == _HEADLINE:
+        arguments.draft = _ITS_DRAFT
     return arguments
 
 
 def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> Iterator[Server]:
-    yield Moorage("Moorage", terms, folder / "moorage", arguments.set)
+    draft = str(programs.find_model(arguments.draft)) if arguments.draft else None
+    settings = ['overflow = "truncate"', *([f"draft = {json.dumps(draft)}"] if draft else [])]
+    yield Moorage("Moorage", terms, folder / "moorage", [*settings, *arguments.set])
     variants: list[Sequence[str]] = [()] if "llama-server" in arguments.peers else []
     variants += _FLAGS if "flags" in arguments.peers else ()
+    if draft and "draft" in arguments.peers:
+        variants.append(("--spec-type", "draft-simple", "--model-draft", draft))
     if variants:
         program = arguments.llama_server or programs.build_llama_server()
         for index, flags in enumerate(variants):
             yield LlamaServer(terms, folder / f"llama-server-{index}", program, flags)
     if "ollama" in arguments.peers:
         yield Ollama(terms, folder / "ollama", arguments.ollama or programs.find_ollama())
+    if arguments.other:
+        yield LlamaServer(terms, folder / "other", arguments.other, name=report.OTHER)
 
 
 def measure(workload: Workload, servers: Sequence[Server], arguments: argparse.Namespace) -> report.Figures:
     """The servers take turns, on the same fresh prompts, and each round starts with a different one."""
     servers = [server for server in servers if workload.generates or not server.flags]
+    servers = servers if workload.compares else servers[:1]
     if workload.warms_up:
         for server in servers:
             workload.run(server, Prose(f"{arguments.seed} {workload.key}"))
@@ -99,7 +112,7 @@ def run(arguments: argparse.Namespace) -> bool:
             server.start()
             server.client.chat(chat("Hello."), 8)
         print(f"{arguments.model}; {terms.threads} threads, context {terms.context:,}; {describe_machine()}.")
-        print(f"Seed {arguments.seed}.\n\n{report.HEADING}")
+        print(f"Seed {arguments.seed}.\n\n{report.heading(other=bool(arguments.other))}")
         chosen = [workload for workload in WORKLOADS if not arguments.rows or workload.key in arguments.rows]
         for workload in chosen:
             try:

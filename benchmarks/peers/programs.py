@@ -14,6 +14,7 @@ from moorage.sdk.engine_source import engine_source
 from moorage.sdk.testing import run_cli
 
 CACHE = user_cache_path("moorage-benchmarks")
+_PULL_SECONDS = 4 * 3600
 
 
 def find_model(reference: str) -> Path:
@@ -23,7 +24,7 @@ def find_model(reference: str) -> Path:
     home = CACHE / "home"
     if (
         run_cli("show", reference, home=home).returncode
-        and (pull := run_cli("pull", reference, home=home)).returncode
+        and (pull := run_cli("pull", reference, home=home, seconds=_PULL_SECONDS)).returncode
     ):
         raise BenchmarkError(pull.stderr.strip())
     return Path(json.loads(run_cli("show", reference, "--json", home=home).stdout)["files"][0])

@@ -11,6 +11,7 @@ _QUALITIES = ("old", "heavy", "green", "narrow", "bright", "broken", "quiet", "s
 _THINGS = ("boat", "clock", "letter", "table", "engine", "basket", "window", "ladder")
 _PLACES = ("harbour", "market", "bridge", "school", "station", "forest", "kitchen", "island")
 _TIMES = ("on Monday", "in the spring", "after dinner", "before dawn", "last winter", "at noon")
+_STRUCTURES = ("a stack", "a queue", "a linked list", "a binary search tree", "an LRU cache", "an inventory")
 
 
 class Prose:
@@ -19,6 +20,15 @@ class Prose:
 
     def person(self) -> str:
         return f"{self._pick(_NAMES)} the {self._pick(_TRADES)}"
+
+    def profile(self) -> dict[str, object]:
+        return {
+            "first_name": self._pick(_NAMES),
+            "occupation": self._pick(_TRADES),
+            "age_in_years": self._pick(range(20, 80)),
+            "favourite_season": self._pick(("spring", "summer", "autumn", "winter")),
+            "lives_by_the_sea": self._pick((True, False)),
+        }
 
     def thing(self) -> str:
         return f"the {self._pick(_QUALITIES)} {self._pick(_THINGS)}"
@@ -40,6 +50,11 @@ class Prose:
 
     def story_request(self) -> str:
         return f"Write a long story about {self.person()} and {self.thing()}."
+
+    def program_request(self) -> str:
+        return (
+            f"Write a Python class for {self._pick(_STRUCTURES)} of {self._pick(_THINGS)}s, with docstrings."
+        )
 
     def question(self) -> str:
         return f"Who {self._pick(_VERBS)} {self.thing()}?"

@@ -9,11 +9,13 @@ from benchmarks.peers.workloads import Workload
 Figures = Mapping[str, Sequence[float]]
 """By server, one for each round."""
 
-_AGAINST_FLAGS = 0.95
-HEADING = (
-    "| workload | unit | rounds | Moorage | llama-server | Ollama"
-    " | vs llama-server | target | vs its best flags | vs Ollama | short of |\n" + "|---" * 11 + "|"
-)
+OTHER = "the other"
+
+
+def heading(*, other: bool = False) -> str:
+    cells = ["workload", "unit", "rounds", "Moorage", "llama-server", "Ollama", "vs llama-server", "target"]
+    cells += ["vs its best flags", "vs Ollama", "short of", *[f"vs {OTHER}"] * other]
+    return f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|"
 
 
 def row(workload: Workload, figures: Figures) -> str:
@@ -24,14 +26,19 @@ def row(workload: Workload, figures: Figures) -> str:
         ratio for name, ratio in ratios.items() if name.startswith("llama-server ") and ratio is not None
     ]
     best = min(flagged if plain is None else [plain, *flagged]) if flagged else None
-    bars = {"target": (plain, workload.target), "best flags": (best, _AGAINST_FLAGS), "Ollama": (ollama, 1)}
+    bars = {
+        "target": (plain, workload.target),
+        "best flags": (best, workload.flags_target),
+        "Ollama": (ollama, 1),
+    }
     short = [
         name for name, (ratio, bar) in bars.items() if ratio is not None and bar and round(ratio, 2) < bar
     ]
     cells = [workload.title, workload.unit, str(len(figures["Moorage"]))]
     cells += [_spread(figures.get(name, ())) for name in ("Moorage", "llama-server", "Ollama")]
     cells += ["" if ratio is None else f"{ratio:.2f}" for ratio in (plain, workload.target, best, ollama)]
-    return f"| {' | '.join([*cells, ', '.join(short)])} |"
+    cells += [", ".join(short), *([f"{ratios[OTHER] or 0:.2f}"] if OTHER in ratios else [])]
+    return f"| {' | '.join(cells)} |"
 
 
 def _ratio(workload: Workload, ours: Sequence[float], theirs: Sequence[float]) -> float | None:

@@ -27,7 +27,7 @@ class Terms:
     """What is the same for every server."""
 
     model: Path
-    embedder: Path
+    embedder: Path | None
     threads: int
     context: int
     """In all, over the four slots."""
@@ -115,7 +115,8 @@ class Moorage(Server):
     def start(self) -> None:
         terms, config = self.terms, self.folder / "moorage.toml"
         lines = ["[server]", 'default_keep_alive = "forever"', "[defaults]", f"threads = {terms.threads}"]
-        lines += [f"[models.{EMBEDDER}]", f"source = {json.dumps(str(terms.embedder))}"]
+        if terms.embedder:
+            lines += [f"[models.{EMBEDDER}]", f"source = {json.dumps(str(terms.embedder))}"]
         lines += [
             f"[models.{CHAT}]",
             f"source = {json.dumps(str(terms.model))}",
@@ -131,9 +132,13 @@ class Moorage(Server):
 class LlamaServer(Server):
     """It serves one model, so embeddings take a second process, and unloading is stopping."""
 
-    def __init__(self, terms: Terms, folder: Path, program: Path, flags: Sequence[str] = ()) -> None:
-        super().__init__(" ".join(["llama-server", *flags]), terms, folder)
-        self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", "--offline"]
+    def __init__(
+        self, terms: Terms, folder: Path, program: Path, flags: Sequence[str] = (), name: str = ""
+    ) -> None:
+        """One with a `name` is another program, which may have other defaults and lack the newest flags."""
+        super().__init__(name or " ".join(["llama-server", *flags[:2]]), terms, folder)
+        own = ["--parallel", SLOTS] if name else ["--offline"]
+        self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", *own]
         self.flags = flags
         self._embedding = Process(folder / "embedder.log")
 
@@ -160,8 +165,10 @@ class LlamaServer(Server):
 
 
 class Ollama(Server):
-    def __init__(self, terms: Terms, folder: Path, program: Path) -> None:
+    def __init__(self, terms: Terms, folder: Path, program: Path, template: str = "") -> None:
+        """Ollama cannot read a GGUF's own template. With none given, it guesses one of its built-in ones."""
         super().__init__("Ollama", terms, folder)
+        self._template = template
         self._program = program
         self._variables = {
             "HOME": str(folder),
@@ -173,12 +180,15 @@ class Ollama(Server):
 
     def start(self) -> None:
         self.process.start([self._program, "serve"], "/api/version", self._variables)
-        self._create(CHAT, self.terms.model, num_ctx=self.terms.context // SLOTS, repeat_penalty=1)
-        self._create(EMBEDDER, self.terms.embedder)
+        terms = self.terms
+        self._create(CHAT, terms.model, self._template, num_ctx=terms.context // SLOTS, repeat_penalty=1)
+        if terms.embedder:
+            self._create(EMBEDDER, terms.embedder, "")
 
-    def _create(self, name: str, source: Path, **parameters: int) -> None:
+    def _create(self, name: str, source: Path, template: str, **parameters: int) -> None:
         parameters["num_thread"] = self.terms.threads
         lines = [f"FROM {source}", *(f"PARAMETER {key} {value}" for key, value in parameters.items())]
+        lines += [f'TEMPLATE """{template}"""'] if template else []
         modelfile = self.folder / "Modelfile"
         modelfile.write_text("\n".join(lines), encoding="utf-8")
         command = [str(self._program), "create", name, "--file", str(modelfile)]

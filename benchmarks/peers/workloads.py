@@ -11,9 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-import jsonschema
-
-from benchmarks.peers.client import Answer, BenchmarkError, Messages, text_of
+from benchmarks.peers.client import CHAT, Answer, BenchmarkError, Messages, text_of
 from benchmarks.peers.prose import Prose
 from benchmarks.peers.servers import SLOTS, Server
 
@@ -42,9 +40,13 @@ class Workload:
     """The least that Moorage should reach, as a multiple of llama-server with its defaults."""
     generates: bool = False
     """Whether llama-server's flags for speculation can matter, and so are tried too."""
+    flags_target: float = 0.95
+    """The same as `target`, against the best of those."""
     warms_up: bool = False
     """Whether its first run loads or builds something, and so is not counted."""
     repeats: bool = True
+    compares: bool = True
+    """False where no peer has such a figure."""
 
     @property
     def is_rate(self) -> bool:
@@ -91,21 +93,36 @@ def _edit(text: Callable[[Prose], str]) -> Callable[[Server, Prose], float]:
     return run
 
 
+def _code(server: Server, prose: Prose) -> float:
+    answer = server.client.chat(chat(prose.program_request()), 128, temperature=0)
+    return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
+
+
 def _objects(server: Server, prose: Prose) -> float:
     shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": _PERSON, "strict": True}}
-    chats = [chat(f"Describe {prose.person()} as JSON.") for _ in range(4)]
+    profiles = [prose.profile() for _ in range(4)]
     started = time.perf_counter()
-    answers = [server.client.chat(messages, 200, response_format=shape) for messages in chats]
+    answers = [
+        server.client.chat(chat(_in_words(profile)), 200, response_format=shape, temperature=0)
+        for profile in profiles
+    ]
     seconds = time.perf_counter() - started
-    return sum(_is_person(answer.text) for answer in answers) / seconds
+    return sum(map(_is_right, answers, profiles)) / seconds
 
 
-def _is_person(text: str) -> bool:
+def _in_words(profile: dict[str, Any]) -> str:
+    return (
+        "{first_name} is a {occupation}, is {age_in_years} years old, likes {favourite_season} best, "
+        "and {} by the sea. Describe this person as JSON."
+    ).format("lives" if profile["lives_by_the_sea"] else "does not live", **profile)
+
+
+def _is_right(answer: Answer, profile: dict[str, Any]) -> bool:
+    """Every value must be the prompt's. Only case is forgiven."""
     try:
-        jsonschema.validate(json.loads(text), _PERSON)
-    except (ValueError, jsonschema.ValidationError):
+        return json.loads(answer.text.lower()) == json.loads(json.dumps(profile).lower())
+    except ValueError:
         return False
-    return True
 
 
 def _embeddings(server: Server, prose: Prose) -> float:
@@ -129,6 +146,21 @@ def _turns(count: int) -> Callable[[Server, Prose], float]:
         return count / (time.perf_counter() - started)
 
     return run
+
+
+def _cached_share(server: Server, prose: Prose) -> float:
+    """Over 30 turns, each a thirtieth of the context or so, of a chat that has overflowed already."""
+    messages, words, usages = chat("Hello."), server.terms.context // 40, []
+    for turn in range(70):
+        messages += (
+            {"role": "assistant", "content": "Go on."},
+            {"role": "user", "content": prose.passage(words)},
+        )
+        if turn >= 39:
+            body = {"model": CHAT, "messages": messages, "max_tokens": 1}
+            usages.append(server.client.call("/v1/chat/completions", body)["usage"])
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages[1:])
+    return 100 * cached / sum(usage["prompt_tokens"] for usage in usages[1:])
 
 
 def _first_token(server: Server, prose: Prose) -> float:
@@ -158,6 +190,17 @@ def _cold_start(server: Server, prose: Prose) -> float:
     return 1000 * (server.client.chat(chat(prose.story_request()), 2).arrivals[0] - started)
 
 
+def _resumed(server: Server, prose: Prose) -> float:
+    """The time includes loading the model."""
+    messages = chat(prose.question(), prose.passage(1200))
+    messages.append({"role": "assistant", "content": server.client.chat(messages, 12).text})
+    server.unload()
+    started = time.perf_counter()
+    server.wake()
+    answer = server.client.chat([*messages, {"role": "user", "content": prose.question()}], 2)
+    return 1000 * (answer.arrivals[0] - started)
+
+
 def _resident(server: Server, prose: Prose) -> float:
     server.client.chat(chat(prose.story_request()), 16)
     return server.process.resident() / 2**20
@@ -170,8 +213,9 @@ def _idle(server: Server, prose: Prose) -> float:
 
 WORKLOADS = (
     Workload("memory", "resident, the model loaded", "MiB", _resident, repeats=False),
-    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.0, generates=True),
-    Workload("four", "four streams", "tokens/s", _streams(SLOTS), 1.0, generates=True),
+    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.0, generates=True, flags_target=1.0),
+    Workload("four", "four streams", "tokens/s", _streams(SLOTS), 1.1, generates=True, flags_target=1.0),
+    Workload("code", "a short program, greedily", "tokens/s", _code, generates=True, flags_target=1.05),
     Workload("prompt", "a new 1,000-word prompt", "requests/s", _new_prompt, 0.97),
     Workload(
         "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
@@ -192,13 +236,17 @@ WORKLOADS = (
         generates=True,
     ),
     Workload(
-        "json", "a five-field JSON Schema", "valid objects/s", _objects, 2.5, generates=True, warms_up=True
+        "json", "a five-field JSON Schema", "right objects/s", _objects, 2.0, generates=True, warms_up=True
     ),
     Workload("turns", "eight long conversations over four slots", "turns/s", _turns(8), 1.0, warms_up=True),
     Workload("overflow", "sixteen of them, which overflow the context", "turns/s", _turns(16), warms_up=True),
+    Workload(
+        "cached", "cached share of an overflowed chat", "%", _cached_share, repeats=False, compares=False
+    ),
     Workload("first", "first token, a short prompt", "ms", _first_token),
     Workload("gap", "worst gap while another prompt is read", "ms", _worst_gap),
-    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.25, warms_up=True),
+    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.2, warms_up=True),
     Workload("cold", "first token from an unloaded model", "ms", _cold_start),
+    Workload("resume", "a 1,200-word conversation, resumed after an unload", "ms", _resumed, 10),
     Workload("idle", "resident, no model loaded", "MiB", _idle, repeats=False),
 )

@@ -2,50 +2,38 @@
 
 import argparse
 import asyncio
-import json
 import random
 import re
 import signal
+import ssl
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 
-from benchmarks.soak.dialects import DIALECTS, ViolationError, chat, embed
+from benchmarks.soak.dialects import DIALECTS, ViolationError, chat, embed, embed_poison, show_images
+from benchmarks.soak.log_pipe import LogPipe
+from benchmarks.soak.site import MODELS, POISON, Site
 from moorage.sdk import MIB
 from moorage.sdk.testing import LiveServer, wait_until
 
-_MODELS = ("first", "second", "embedder")
 _TEXTS = [f"Text number {n}: {word}" for n, word in enumerate(("harbour", "piano", "glacier", "invoice"))]
-_MEMORY_SLACK = 16 * MIB
-"""What an allocator may keep of the buffers of 64 connections."""
-
-
-def config(args: argparse.Namespace, context: int) -> str:
-    """Room for two of the three models, so that they keep evicting one another."""
-    chat_model, embedder = json.dumps(str(args.chat.resolve())), json.dumps(str(args.embedding.resolve()))
-    return f"""
-[server]
-max_loaded_models = 2
-[defaults]
-threads = 1
-[models]
-first = {{ source = {chat_model}, context = {context} }}
-second = {{ source = {chat_model}, context = 256 }}
-embedder = {{ source = {embedder} }}
-"""
+_MEMORY_SLACK = 8 * MIB
+_WARM_UP = 0.25
+"""Of the run. The first reading follows it, and so holds every lazy import and the allocator's high water."""
+_RENEWAL_SECONDS = 60
 
 
 class Soak:
-    def __init__(self, server: LiveServer, args: argparse.Namespace) -> None:
+    def __init__(self, server: LiveServer, site: Site, log: LogPipe, seed: int) -> None:
         self.counts: Counter[str] = Counter()
         self.violations: list[str] = []
-        self._server, self._args = server, args
+        self._server, self._site, self._log, self._seed = server, site, log, seed
         self._markers: set[str] = set()
         self._vectors: dict[str, list[float]] = {}
 
@@ -53,12 +41,17 @@ class Soak:
         end = time.monotonic() + seconds
         faults = asyncio.create_task(self._inject_faults())
         await asyncio.gather(
-            *(self._client(random.Random(f"{self._args.seed} {n} {seconds}"), end) for n in range(clients))
+            *(self._client(random.Random(f"{self._seed} {n} {seconds}"), end) for n in range(clients))
         )
         faults.cancel()
+        with suppress(asyncio.CancelledError):
+            await faults
+        self._log.state = "read"
 
     async def _client(self, chance: random.Random, end: float) -> None:
-        async with httpx.AsyncClient(base_url=self._server.url, timeout=900, trust_env=False) as client:
+        async with httpx.AsyncClient(
+            base_url=self._server.url, timeout=900, trust_env=False, verify=False
+        ) as client:
             while time.monotonic() < end:
                 try:
                     async with asyncio.timeout(chance.uniform(0, 10) if chance.random() < 0.15 else None):
@@ -70,7 +63,11 @@ class Soak:
                 await asyncio.sleep(0.1)
 
     async def _request(self, client: httpx.AsyncClient, chance: random.Random) -> str:
-        model = chance.choice(_MODELS)
+        model = chance.choice(MODELS)
+        if model == "seeing":
+            return await show_images(client, model, chance, flood=chance.random() < 0.3)
+        if model == "embedder" and chance.random() < 0.3:
+            return await embed_poison(client, model, [*_TEXTS, POISON])
         if model == "embedder":
             return await self._embed(client, chance.choice(_TEXTS))
         marker, name = str(chance.randrange(10**8, 10**9)), chance.choice(list(DIALECTS))
@@ -96,22 +93,47 @@ class Soak:
         return "embeddings"
 
     async def _inject_faults(self) -> None:
-        chance = random.Random(self._args.seed)
+        """Each kind in turn, in a new order each round."""
+        chance = random.Random(self._seed)
+        faults = [
+            "config reloads",
+            "certificate renewals",
+            "dead logs",
+            "stalled logs",
+            *["runners killed"] * 2,
+        ]
         while True:
-            await asyncio.sleep(chance.uniform(5, 25))
-            if chance.random() < 0.5:
-                self._server.config_path.write_text(config(self._args, chance.choice((512, 1024))))
-                self._server.process.send_signal(signal.SIGHUP)
-                self.counts["config reloads"] += 1
-            elif runners := (await asyncio.to_thread(self._server.http.get, "/api/ps")).json()["models"]:
-                with suppress(psutil.NoSuchProcess):
-                    psutil.Process(chance.choice(runners)["pid"]).kill()
-                    self.counts["runners killed"] += 1
+            for fault in chance.sample(faults, len(faults)):
+                await asyncio.sleep(chance.uniform(5, 15))
+                self._log.state = (
+                    "dead" if fault == "dead logs" else "stalled" if fault == "stalled logs" else "read"
+                )
+                self.counts[fault] += 1
+                if fault == "config reloads":
+                    self._server.config_path.write_text(self._site.config(chance.choice((512, 1024))))
+                    self._server.process.send_signal(signal.SIGHUP)
+                elif fault == "certificate renewals":
+                    await asyncio.to_thread(self._renew)
+                elif fault == "runners killed":
+                    await asyncio.to_thread(self._kill, chance)
+
+    def _renew(self) -> None:
+        renewed, address = self._site.renew_certificate(), ("127.0.0.1", self._server.http.base_url.port)
+        self._server.process.send_signal(signal.SIGHUP)
+        try:
+            wait_until(lambda: ssl.get_server_certificate(address) == renewed, _RENEWAL_SECONDS)
+        except TimeoutError:
+            self.violations.append("A renewed certificate was not served.")
+
+    def _kill(self, chance: random.Random) -> None:
+        runners = wait_until(lambda: self._server.http.get("/api/ps").json()["models"])
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(chance.choice(runners)["pid"]).kill()
 
 
-def at_rest(server: LiveServer) -> dict[str, int]:
+def at_rest(server: LiveServer, site: Site) -> dict[str, int]:
     """With every model unloaded, the spare child back, and idle connections timed out."""
-    for model in _MODELS:
+    for model in MODELS:
         server.http.post("/moorage/unload", json={"model": model})
     wait_until(lambda: not server.http.get("/api/ps").json()["models"])
     time.sleep(15)
@@ -119,7 +141,8 @@ def at_rest(server: LiveServer) -> dict[str, int]:
     return {
         "memory": process.memory_info().rss,
         "descriptors": process.num_fds(),
-        "children": len(process.children()),
+        "children": len(process.children(recursive=True)),
+        "bytes on the simulated cards": sum(use.bytes for use in site.rig.ledger().values()),
     }
 
 
@@ -131,13 +154,18 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home, LiveServer(config(args, 512), Path(home)) as server:
-        soak = Soak(server, args)
-        asyncio.run(soak.run(1, args.clients))  # so that the first reading holds every lazy import
-        before = at_rest(server)
-        asyncio.run(soak.run(60 * args.minutes, args.clients))
-        after = at_rest(server)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        site, log = Site(home := Path(folder), args.chat, args.embedding), LogPipe(home)
+        server = stack.enter_context(
+            LiveServer(site.config(512), home, site.rig.environment, preexec_fn=log.attach)
+        )
+        soak = Soak(server, site, log, args.seed)
+        asyncio.run(soak.run(60 * args.minutes * _WARM_UP, args.clients))
+        before = at_rest(server, site)
+        asyncio.run(soak.run(60 * args.minutes * (1 - _WARM_UP), args.clients))
+        after = at_rest(server, site)
         soak.counts["evictions"] = sum(line["cause"] == "evicted" for line in server.log("model_unloaded"))
+        soak.counts["log lines dropped"] = server.http.get("/moorage/status").json()["log_lines_dropped"]
         soak.violations += [
             str(line) for line in server.log() if "exception" in line or line["event"] == "output"
         ]

@@ -1,12 +1,16 @@
 """One request in each dialect, read strictly: a reply, a well-formed error, or a `ViolationError`."""
 
+import base64
 import json
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+
+from tests.engine.test_vision import picture
 
 Event = dict[str, Any]
 _TOKENS = 16
@@ -81,12 +85,37 @@ async def embed(client: httpx.AsyncClient, model: str, text: str) -> list[float]
     return vector
 
 
+async def embed_poison(client: httpx.AsyncClient, model: str, texts: list[str]) -> str:
+    """The last text is one that the model gives NaN for."""
+    response = await client.post("/v1/embeddings", json={"model": model, "input": texts})
+    if f"no usable numbers for input {len(texts) - 1}." in response.text:
+        return "poisoned inputs refused"
+    if _is_error(response, response.json()):
+        return "errors"
+    raise ViolationError("A poisoned input got an embedding.")
+
+
+async def show_images(client: httpx.AsyncClient, model: str, chance: random.Random, *, flood: bool) -> str:
+    """One new image, or more of them than the context can hold."""
+    colours = [tuple(chance.randbytes(3)) for _ in range(32 if flood else 1)]
+    images = [base64.b64encode(picture(colour, (64, 64), "JPEG").data).decode() for colour in colours]
+    body = {"model": model, "prompt": "What?", "images": images, "stream": False, **DIALECTS["ollama"].limit}
+    response = await client.post("/api/generate", json=body)
+    if flood and response.status_code == 400 and "With its images" in response.text:
+        return "image floods refused"
+    if _is_error(response, response.json()):
+        return "errors"
+    if flood:
+        raise ViolationError("A flood of images was answered.")
+    return "replies about an image"
+
+
 def _is_error(response: httpx.Response, last: Event) -> bool:
     """The only errors that a soak should meet are a killed runner and a server that is busy."""
     if not last.get("error") and response.is_success:
         return False
     if response.status_code != 503 and not any(
-        word in str(last) for word in ("crashed", "could not be loaded")
+        word in str(last) for word in ("crashed", "by signal 9", "could not be loaded")
     ):
         raise ViolationError(f"An error with no injected cause: {response.status_code} {last}")
     return True

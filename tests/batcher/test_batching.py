@@ -271,3 +271,17 @@ def test_the_invariants_notice_a_slot_that_does_not_match_its_job():
     driver.batcher.admission.seats[0].slot.tokens[3] += 1
     with pytest.raises(AssertionError, match="other than its job's tokens"):
         check_invariants(driver.batcher)
+
+
+def test_an_image_that_fails_costs_only_its_own_request():
+    def refuse(sequence, media):
+        raise MoorageError("The image could not be encoded.")
+
+    driver = PaperDriver()
+    driver.decoder.decode_media = refuse
+    bystander = driver.start(words(1, 10), 20)
+    driver.step()
+    seeing = driver.start([1, Picture(b"a"), 2])
+    driver.drain()
+    assert "could not be encoded" in str(seeing.events[-1])
+    assert driver.is_right(bystander)

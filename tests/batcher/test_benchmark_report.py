@@ -23,7 +23,7 @@ def test_rates_are_compared_round_by_round_and_a_shortfall_is_named():
 
 
 def test_a_round_that_scores_nothing_still_counts():
-    assert cells("json", {"Moorage": [0], "llama-server": [1]})[3:] == ["0.00", "2.50", "", "", "target"]
+    assert cells("json", {"Moorage": [0], "llama-server": [1]})[3:] == ["0.00", "2.00", "", "", "target"]
     assert cells("json", {"Moorage": [3, 3, 3], "llama-server": [0, 1, 2]})[3] == "3.00"
 
 

@@ -46,12 +46,13 @@ def ask(model, grammar, count=60, *, fast_forward=True, **job):
     return call, driver.drain()
 
 
-def test_forced_tokens_take_no_step_and_change_no_token(model):
+def test_forced_tokens_take_no_step_and_are_those_of_the_models_own_tokenization(model):
     (quick, quick_steps), (plain, plain_steps) = (
         ask(model, GRAMMAR, fast_forward=on) for on in (True, False)
     )
     jsonschema.validate(json.loads(quick.text), SCHEMA)
-    assert (quick.finished.reason, quick.finished.tokens) == ("stop", plain.finished.tokens)
+    assert (quick.finished.reason, quick.text) == ("stop", plain.text)
+    assert list(quick.finished.tokens) == model.tokenizer.encode([Control(quick.text)], add_special=False)
     assert plain_steps == len(plain.finished.tokens)
     assert quick_steps <= plain_steps / 3
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.batcher.paper import PaperDecoder, PaperDriver, Picture, words
+from moorage.sdk.batcher import Saved
+from tests.batcher.paper import Copy, PaperDecoder, PaperDriver, Picture, words
 
 SYSTEM = words(9, 300)
 
@@ -143,3 +144,20 @@ def test_a_primitive_that_fails_costs_time_and_nothing_else(primitive):
     driver = PaperDriver(decoder)
     prompts = [SYSTEM, SYSTEM, [*SYSTEM[:200], 1], words(1, 99), words(2, 99), SYSTEM]
     assert all(driver.is_right(driver.run(prompt)) for prompt in prompts)
+
+
+def test_a_checkpoint_that_proves_damaged_is_made_again():
+    driver = PaperDriver(PaperDecoder(memory="recurrent"))
+    driver.run(SYSTEM)
+    [damaged] = [entry.state for entry in driver.batcher.cache.shelf]
+    rewind = driver.decoder.rewind
+    driver.decoder.rewind = lambda *arguments: arguments[-1] is not damaged and rewind(*arguments)
+    assert [driver.run(SYSTEM).cached for _ in range(2)] == [0, 292]
+
+
+def test_full_ram_does_not_forget_what_is_on_disk():
+    driver = PaperDriver(PaperDecoder(sequences=1), prefix_cache_ram=90_000)
+    driver.batcher.cache.shelf.add(Saved("", SYSTEM, Copy(SYSTEM, floor=0, size=0, whole=True), whole=True))
+    for seed in range(6):
+        driver.run(words(seed, 200))
+    assert driver.run(SYSTEM).cached == 299

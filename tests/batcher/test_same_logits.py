@@ -4,13 +4,15 @@ Replies are scripted, so that both runs see the same tokens whatever the roundin
 """
 
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
 from msgspec import structs
 
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
-from moorage.plugins.llama.generation.kernels import KernelChoice
+from moorage.plugins.llama.generation.mtp import MtpDrafter
+from moorage.plugins.llama.generation.prefix_files import PrefixFiles
 from moorage.sdk import ModelSettings, Plain
 from moorage.sdk.batcher import Batcher, Span
 from moorage.sdk.batcher.logprobs import log_softmax
@@ -43,11 +45,23 @@ class Scripted:
         return self.history[-1:]
 
 
+class Reckless(MtpDrafter):
+    """A random head is never right, and would soon be left alone. This one always drafts."""
+
+    def propose(self, sequence, tokens, limit, price):
+        drafted = []
+        for logits in islice(self.predict(sequence, tokens, drafted), min(limit, 2)):
+            drafted.append(int(logits.argmax()))
+        return drafted
+
+
 class Trial(Driver):
     def __init__(self, subject, decoder=None, draft=None, shelf=None, **settings):
         decoder = decoder or LlamaDecoder(subject.loaded.session)
         for sequence in range(decoder.traits.sequences):
             decoder.clear(sequence)
+        if decoder.head and settings.get("speculation", True):
+            draft = draft or Reckless(decoder.head, decoder.length, 0.01)
         self.subject, self.samplers, self.script = subject, [], None
         super().__init__(
             Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft, shelf=shelf),
@@ -87,6 +101,12 @@ def eager(session):
     return decoder
 
 
+def on_either_kernel(session):
+    decoder = LlamaDecoder(session)
+    decoder.uses_plain = lambda size: size % 2 == 1
+    return decoder
+
+
 class Tiny:
     """In f32 throughout, rounding is far below what a wrong cache does."""
 
@@ -115,7 +135,7 @@ def tiny(request, tmp_path_factory):
 
 def test_the_kind_of_memory_is_recognised(tiny):
     memory = LlamaDecoder(tiny.loaded.session).traits.memory
-    assert memory == {"hybrid": "recurrent"}.get(tiny.kind, tiny.kind)
+    assert memory == {"hybrid": "recurrent", "mtp": "recurrent"}.get(tiny.kind, tiny.kind)
 
 
 def test_followers_forked_from_one_prefix(tiny):
@@ -167,6 +187,37 @@ def test_prefixes_that_outlive_a_resize(tiny):
     resized.loaded.close()
 
 
+def test_running_replies_that_move_to_a_larger_context(tiny):
+    resized = Tiny(tiny.path, tiny.kind)
+    trial = Trial(resized)
+    for seed in (1, 2):
+        trial.say(tiny.text(0, 200) + tiny.text(seed, 50), tiny.text(seed + 9, 40))
+    for _ in range(20):
+        trial.step()
+    trial.batcher.vacate()
+    resized.loaded.resize(2 * CONTEXT)
+    trial.batcher.move_to(LlamaDecoder(resized.loaded.session))
+    assert trial.drain() <= 40
+    assert trial.error() < tiny.tolerance
+    resized.loaded.close()
+
+
+@pytest.mark.parametrize("disk", [0, 2**30])
+def test_prefixes_that_have_been_through_a_file(tiny, tmp_path, disk):
+    files, memory = PrefixFiles("same", tmp_path / "prefixes", disk), str(tmp_path / "memory")
+    before = Trial(tiny)
+    first = before.said(tiny.text(0, 300), tiny.text(1, 5))
+    files.save(list(before.batcher.vacate()), memory)
+    trial = Trial(tiny)
+    for entry in files.load(memory):
+        trial.batcher.cache.shelf.add(entry)
+    assert (
+        trial.said([*first.prompt, *first.finished.tokens, *tiny.text(2, 50)], tiny.text(3, 5)).cached == 304
+    )
+    assert trial.error() < tiny.tolerance
+    assert PrefixFiles("other", tmp_path / "prefixes", disk).load(memory) == []
+
+
 def test_a_loaded_model_keeps_its_prefixes_through_a_resize(tmp_path):
     loaded = load(write_tiny(tmp_path / "model.gguf", "full"))
     prompt = list(range(3, 200))
@@ -205,8 +256,7 @@ def test_forced_tokens_among_guesses(tiny):
 
 
 def test_either_kernel(tiny):
-    session = tiny.loaded.session
-    trial = Trial(tiny, LlamaDecoder(session, kernels=KernelChoice.of(session)))
+    trial = Trial(tiny, on_either_kernel(tiny.loaded.session))
     for seed in range(3):
         trial.say(tiny.text(seed, 50), tiny.text(seed + 9, 20))
     trial.drain()
@@ -315,8 +365,7 @@ def test_the_real_model_with_every_technique_at_once(chat_model):
         "The harbour master keeps a list of every boat, its berth and its draught. When a gale is forecast,"
         " she walks the quay at dusk, doubles the lines on the visitors, and notes the height of the tide."
     )
-    session = real.loaded.session
-    trial = Trial(real, LlamaDecoder(session, kernels=KernelChoice.of(session)))
+    trial = Trial(real, on_either_kernel(real.loaded.session))
     edit = trial.say(
         [*passage, *real.text(" Again:")], [*passage[:20], *real.text(" storm"), *passage[21:30]]
     )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from moorage.plugins.llama.generation.chain import Chain, contenders
+from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
 from moorage.plugins.llama.generation.recipe import Recipe, recommended
 from moorage.plugins.llama.generation.samplers import LlamaSampler
@@ -47,6 +48,7 @@ def natively(links, logits):
         ({"top_p": 0.6}, [0.4, 0.3, 0, 0, 0]),
         ({"min_p": 0.2}, [0.4, 0.3, 0.15, 0.1, 0]),
         ({"typical_p": 0.25}, [0, 1, 0, 0, 0]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.2}, [0, 0.3, 0.15, 0.1, 0.05]),
         ({"temperature": 0.5}, [0.16, 0.09, 0.0225, 0.01, 0.0025]),
         ({"temperature": 0}, [1, 0, 0, 0, 0]),
         ({"mirostat": 2, "mirostat_tau": 1.0, "mirostat_eta": 0}, [0.4, 0.3, 0, 0, 0]),
@@ -107,7 +109,7 @@ def test_a_vanishing_temperature_picks_the_likeliest_token(temperature, mirostat
 
 def test_a_vanishing_repeat_penalty_picks_the_likeliest_repeated_token():
     recipe = Recipe(repeat_penalty=1e-45, seed=1)
-    sampler = LlamaSampler(recipe, VOCABULARY, {}, Penalties(recipe, [0, 2055], context=100))
+    sampler = LlamaSampler(recipe, VOCABULARY, {}, [Penalties(recipe, [0, 2055], context=100)])
     assert sampler.sample(logits_of() + 20) == 2055
 
 
@@ -178,3 +180,14 @@ def test_a_suspended_job_keeps_its_sampler_and_grammar(serve_tiny):
     assert [call.warnings for call in calls] == [[], ["request_suspended"]]
     assert calls[0].text == calls[1].text
     assert calls[1].text[:100].isalpha() and calls[1].text[100:].isdigit() and len(calls[1].text) == 200
+
+
+def test_dry_penalises_the_token_that_would_extend_a_repeat_by_its_length(tmp_path):
+    loaded = load(write_tiny(tmp_path / "tiny.gguf", "full"))
+    recipe = Recipe(dry_multiplier=0.8, dry_sequence_breakers=())
+    dry = Dry(recipe, [10, 11, 12, 13, 14, 20, 10], 512, loaded.session.vocab)
+    dry.record([11, 12, 13])
+    logits = np.zeros(259, np.float32)
+    dry.apply(logits)
+    assert {token: logits[token] for token in logits.nonzero()[0]} == {14: pytest.approx(-0.8 * 1.75**2)}
+    loaded.close()

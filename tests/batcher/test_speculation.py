@@ -1,5 +1,7 @@
 """Guesses save steps where they are right, cost next to nothing where they are not, and change no reply."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.batcher.paper import (
@@ -95,10 +97,37 @@ def test_a_good_draft_model_saves_steps_on_text_that_never_repeats(memory):
     assert draft.decoded < 800, "the draft keeps its own sequence from step to step"
 
 
+@pytest.mark.parametrize(("reply", "reads"), [(10, False), (150, True)])
+def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply(reply, reads):
+    draft = PaperDecoder(step_cost=0.2)
+    driver = PaperDriver(PaperDecoder(token_cost=0.1), draft=draft)
+    assert driver.is_right(driver.run(words(1, 400), reply))
+    assert bool(draft.steps) == reads
+
+
 def test_a_bad_draft_model_is_soon_left_alone():
     driver = PaperDriver(draft=PaperDecoder(lambda history: 0, step_cost=0.2))
     assert driver.is_right(driver.run(words(1, 20), 400))
     assert 0 < driver.batcher.speculator.guessed < 30
+
+
+@pytest.mark.parametrize("second_token", [0.3, 0.5, 0.6])
+@pytest.mark.parametrize("wrong_in_ten", [2, 3, 4])
+def test_a_draft_that_barely_pays_loses_no_time(second_token, wrong_in_ten):
+    """As on a CPU that waits for arithmetic, where each further token of a step costs nearly a step."""
+
+    def nearly(history):
+        return babble(history) + (checksum(history) % 10 < wrong_in_ten)
+
+    def time(decoder):
+        sizes = [step[0] for step in decoder.steps[1:]]
+        changes = sum(size != before for before, size in pairwise(sizes))
+        return sum(map(decoder.traits.cost, sizes)) + decoder.traits.reshape_cost * changes
+
+    draft = PaperDecoder(nearly, step_cost=0.15, token_cost=second_token)
+    target = PaperDecoder(token_cost=second_token, reshape_cost=0.09)
+    PaperDriver(target, draft=draft).run(words(1, 10), 800)
+    assert time(target) + 0.15 * time(draft) < 800 * 1.015
 
 
 def test_a_draft_model_is_never_given_a_token_that_it_lacks():

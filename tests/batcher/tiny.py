@@ -61,34 +61,115 @@ def _recurrent(writer):
     return "output_norm", [layer] * LAYERS
 
 
+def _mtp(writer):
+    """Qwen3.5: a gated delta net, attention, and a head for multi-token prediction."""
+    state, heads = 16, 2
+    inner = state * heads
+    writer.add_head_count_kv(HEADS)
+    writer.add_rope_dimension_sections([6, 5, 5, 0])
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_group_count(heads)
+    writer.add_full_attention_interval(2)
+    writer.add_nextn_predict_layers(1)
+    dense = {"post_attention_norm" if name == "ffn_norm" else name: shape for name, shape in _DENSE.items()}
+    delta = {
+        "attn_qkv": (3 * inner, WIDTH),
+        "attn_gate": (inner, WIDTH),
+        "ssm_conv1d": (3 * inner, 4),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads,),
+        "ssm_beta": (heads, WIDTH),
+        "ssm_alpha": (heads, WIDTH),
+        "ssm_norm": (state,),
+        "ssm_out": (WIDTH, inner),
+    }
+    attention = _ATTENTION | {"attn_q": (2 * WIDTH, WIDTH)} | _HEAD_NORMS | dense
+    head = {"nextn.eh_proj": (WIDTH, 2 * WIDTH), "nextn.enorm": (WIDTH,), "nextn.hnorm": (WIDTH,)}
+    return "output_norm", [delta | dense, attention, attention | head]
+
+
+def _gemma4(writer):
+    writer.add_head_count_kv(HEADS)
+    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window_pattern([True, False])
+    writer.add_embedding_length_per_layer_input(0)
+    writer.add_token_merges(["a b"])
+    writer.add_key_length_swa(_HEAD)
+    writer.add_value_length_swa(_HEAD)
+    norms = dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (WIDTH,))
+    return "output_norm", [_ATTENTION | _HEAD_NORMS | _DENSE | norms] * LAYERS
+
+
 KINDS = {
     "full": ("llama", _full),
     "window": ("gemma3", _window),
     "hybrid": ("lfm2", _hybrid),
     "recurrent": ("mamba", _recurrent),
+    "mtp": ("qwen35", _mtp),
 }
+_OTHERS = {"gemma4": ("gemma4", _gemma4)}
 
 
-def write_tiny(path, kind, metadata=None):
-    architecture, describe = KINDS[kind]
+def write_tiny(path, kind, metadata=None, edit=lambda tensors: None):
+    """`edit` may change the tensors, by their names without `.weight`, before they are written."""
+    architecture, describe = (KINDS | _OTHERS)[kind]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(4096)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(FEED_FORWARD)
-    writer.add_block_count(LAYERS)
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     for key, value in (metadata or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     _add_vocabulary(writer)
     last_norm, layers = describe(writer)
+    writer.add_block_count(len(layers))
     shapes = {"token_embd": (VOCABULARY, WIDTH), "output": (VOCABULARY, WIDTH), last_norm: (WIDTH,)}
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in ({"attn_norm": (WIDTH,)} | layer).items()}
+    if kind == "gemma4":
+        shapes["rope_freqs"] = (_HEAD // 2,)
+    return _finish(writer, shapes, edit)
+
+
+def write_assistant(path, edit=lambda tensors: None):
+    """Gemma 4's MTP head, for the tiny `gemma4`. It is wider, so that it can carry all of the state."""
+    width = 2 * WIDTH
+    writer = gguf.GGUFWriter(path, "gemma4-assistant")
+    writer.add_context_length(4096)
+    writer.add_embedding_length(width)
+    writer.add_embedding_length_out(WIDTH)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_block_count(LAYERS)
+    writer.add_nextn_predict_layers(LAYERS)
+    writer.add_head_count(HEADS)
+    writer.add_key_length(_HEAD)
+    writer.add_value_length(_HEAD)
+    writer.add_layer_norm_rms_eps(1e-5)
+    _add_vocabulary(writer)
+    writer.add_tokenizer_model("gemma4")
+    _gemma4(writer)
+    layer = dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), (width,))
+    layer |= dict.fromkeys(("ffn_gate", "ffn_up"), (FEED_FORWARD, width))
+    layer |= {"ffn_down": (width, FEED_FORWARD), "attn_q": (WIDTH, width), "attn_output": (width, WIDTH)}
+    layer |= {"attn_q_norm": (_HEAD,), "layer_output_scale": (1,)}
+    shapes = {"token_embd": (VOCABULARY, width), "output_norm": (width,), "rope_freqs": (_HEAD // 2,)}
+    shapes |= {"nextn.pre_projection": (width, 2 * WIDTH), "nextn.post_projection": (WIDTH, width)}
+    shapes |= {f"blk.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()}
+    return _finish(writer, shapes, edit)
+
+
+def _finish(writer, shapes, edit):
     random = np.random.default_rng(1)
-    for name, shape in shapes.items():
+    tensors = {name: _values(name, shape, random) for name, shape in shapes.items()}
+    edit(tensors)
+    for name, values in tensors.items():
         bare = name.endswith(("bias", "ssm_a", "ssm_d"))
-        writer.add_tensor(name if bare else f"{name}.weight", _values(name, shape, random).astype(np.float32))
+        writer.add_tensor(name if bare else f"{name}.weight", values.astype(np.float32))
+    path = writer.path
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -97,7 +178,7 @@ def write_tiny(path, kind, metadata=None):
 
 
 def _values(name, shape, random):
-    if name.endswith("norm"):
+    if name.endswith(("norm", "rope_freqs", "output_scale")):
         return np.ones(shape)
     if name.endswith("ssm_a"):
         return -random.uniform(0.01, 0.2, shape)  # A slow decay, so that a wrong state shows.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from moorage.plugins.llama import moorage_load_backend
-from moorage.sdk import CPU, Failed, MoorageError
+from moorage.sdk import CPU, Config, Failed, MoorageError
 
 _held = {}
 
@@ -36,7 +36,7 @@ def _guarded(function, *arguments):
 
 
 def open_backend(backend):
-    engine = _held["engine"] = moorage_load_backend(backend)
+    engine = _held["engine"] = moorage_load_backend(Config(home=""), backend)
     cpu, *cards = devices = sorted(engine.devices(), key=lambda device: device.kind != "cpu")
     _held["binding"] = {CPU: cpu} | {f"cuda:{index}": card for index, card in enumerate(cards)}
     return devices

@@ -41,6 +41,7 @@ def layout_of(model, **changes):
         threads=settings.threads or 1,
         batch=settings.batch,
         projector=CPU if model.projector else None,
+        mtp=model.details.family == "qwen35" and cpu_engine().inspect(model).has_mtp,
     )
     return structs.replace(layout, **changes)
 

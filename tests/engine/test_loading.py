@@ -129,7 +129,7 @@ def test_a_resize_keeps_the_weights_and_matches_a_dry_run(load, tiny_model):
     loaded.resize(2048)
     assert loaded.placement() == measure(tiny_model, context=2048)
     assert loaded.session.weights is weights
-    assert loaded.generator is not generator
+    assert generator.decoder.traits.context == 2048
 
 
 def test_a_draft_is_counted_unless_speculation_is_off(load, tmp_path, tiny_model):

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from moorage.sdk.testing import LiveServer
+from tests.core import talk
 from tests.engine import tiny
 from tests.engine.test_vision import picture
 
@@ -19,6 +20,12 @@ def server(tmp_path_factory, chat_model):
         source = {json.dumps(str(chat_model))}
         projector = {json.dumps(str(projector))}
         context = 512
+        threads = 1
+        [models.tiled]
+        source = {json.dumps(str(tiny.write_model(folder / "tiny.gguf", words=tiny.TILE_WORDS)))}
+        projector = {json.dumps(str(tiny.write_projector(folder / "tiles.gguf", kind="idefics3")))}
+        template = "{{% for m in messages %}}{{{{ m.content }}}}.{{% endfor %}}"
+        context = 8192
         threads = 1
     """
     with LiveServer(config, folder / "home") as server:
@@ -50,3 +57,41 @@ def test_a_damaged_image_is_a_bad_request_and_the_next_one_works(server):
     assert refused.status_code == 400
     assert "Send a whole PNG" in refused.json()["error"]
     assert ask(server, picture(kind="WEBP").data).status_code == 200
+
+
+def turn(*images, role="user"):
+    return {"role": role, "content": "Hi", "images": [base64.b64encode(image).decode() for image in images]}
+
+
+def chat(server, model, *turns):
+    body = {"model": model, "messages": turns, "stream": False, "options": {"num_predict": 1}}
+    return server.http.post("/api/chat", json=body)
+
+
+def test_images_that_cannot_fit_are_refused_before_any_is_decoded(server):
+    only_headers = [picture(size=(64, 64)).data[:60]] * 32
+    refused = chat(server, "tiled", turn(*only_headers))
+    assert refused.status_code == 400 and "With its images, the prompt is at least" in refused.text
+
+
+@pytest.mark.slow
+def test_replies_go_on_between_tiles_and_a_client_that_leaves_stops_the_rest(server):
+    images = [picture((shade, 0, 0), (64, 64)).data for shade in range(8)]
+    body = {"model": "tiled", "messages": [turn(*images)], "options": {"num_predict": 1}}
+    with server.http.stream("POST", "/moorage/chat", json=body) as reply:
+        lines = reply.iter_lines()
+        talk.until(map(json.loads, lines), "started")
+        assert chat(server, "tiled", turn()).status_code == 200
+        assert len(talk.status(server)["requests"]) == 1
+    talk.wait_for_requests(server, 0)
+    assert chat(server, "tiled", turn(*images)).status_code == 200
+    left, again = server.log("request_ended")[-2:]
+    assert left["outcome"] == "cancelled" and 0 < again["cached_tokens"] < again["prompt_tokens"] * 0.9
+
+
+def test_a_long_chat_loses_its_oldest_images_and_one_turn_with_too_many_is_refused(server):
+    image = picture(size=(1, 1)).data
+    history = [each for _ in range(11) for each in (turn(*[image] * 3), turn(role="assistant"))]
+    reply = chat(server, "seeing", *history, turn())
+    assert reply.status_code == 200 and "its oldest 8" in reply.headers["x-moorage-warning"]
+    assert chat(server, "seeing", *history, turn(*[image] * 33)).status_code == 413

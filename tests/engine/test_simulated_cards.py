@@ -8,8 +8,9 @@ import pytest
 from moorage.sdk import CPU, GIB, MIB, Backend, BackendError, OutOfMemoryError, Share
 from moorage.sdk.testing.hollow import write_hollow, write_hollow_projector
 from moorage.sdk.testing.rig import Card, Rig
+from tests.batcher.tiny import write_tiny
 from tests.engine import child, tiny
-from tests.engine.loading import decode, layout_of, model_of
+from tests.engine.loading import cpu_engine, decode, layout_of, model_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulated GPUs need Linux")
 
@@ -204,3 +205,19 @@ def test_a_linked_in_build_without_its_libraries_names_the_one_that_is_missing(r
         call(child.open_backend, backend_in(None))
     assert raised.value.details["problem"] == "dependency_missing"
     assert "llama-cpp-python needs lib" in raised.value.cause
+
+
+def test_the_cache_of_experts_is_counted_on_the_card(call, held, tmp_path):
+    path = tiny.write_model(tmp_path / "experts.gguf", experts=4)
+    plain, cached = model_of(path), model_of(path, extra={"expert_cache": 2**20})
+    without, planned = (call(child.measure, each, on(each, 5, cpu_experts=3)) for each in (plain, cached))
+    assert planned.devices[0].kv_bytes > without.devices[0].kv_bytes
+    assert on_cards(call(child.load, cached, on(cached, 5, cpu_experts=3))) == on_cards(planned) == held()
+
+
+def test_a_hybrid_models_mtp_head_is_counted_on_the_card(call, held, tmp_path):
+    model = model_of(write_tiny(tmp_path / "model.gguf", "mtp"))
+    without, planned = (call(child.measure, model, on(model, 4, mtp=mtp)) for mtp in (False, True))
+    assert planned.gpu_bytes > without.gpu_bytes
+    assert planned.gpu_layers == planned.layers == cpu_engine().inspect(model).layers
+    assert on_cards(call(child.load, model, on(model, 4, mtp=True))) == on_cards(planned) == held()

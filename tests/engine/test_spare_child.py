@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from moorage.core.children.pool import Children
-from moorage.core.children.process import Child
+from moorage.core.process.child import Child
+from moorage.core.process.pool import ChildPool
 from moorage.sdk import Config
 
 
@@ -43,7 +43,7 @@ def spawner(monkeypatch):
 
 def test_a_spare_that_could_not_be_started_is_tried_again(spawner):
     async def run():
-        pool, spawner.refusals = Children(Config(home="")), 1
+        pool, spawner.refusals = ChildPool(Config(home="")), 1
         pool.keep_spare()
         await spawner.attempt()
         pool.hasten_spare()
@@ -57,7 +57,7 @@ def test_a_spare_that_could_not_be_started_is_tried_again(spawner):
 
 def test_a_closed_pool_keeps_no_child_and_starts_none(spawner):
     async def run():
-        pool = Children(Config(home=""))
+        pool = ChildPool(Config(home=""))
         pool.keep_spare()
         await spawner.attempt()
         taken = await pool.take()

@@ -8,7 +8,7 @@ from PIL import Image as Pillow
 
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.pixels import read_pixels
-from moorage.sdk import MIB, BadRequestError, Image, MoorageError
+from moorage.sdk import MIB, BadRequestError, Image
 from tests.engine import tiny
 from tests.engine.loading import decode, measure
 
@@ -24,11 +24,14 @@ def projector(tmp_path_factory):
     return tiny.write_projector(tmp_path_factory.mktemp("vision") / "projector.gguf")
 
 
+def tile_of(loaded, image):
+    (tile,) = (item for item in loaded.prepare_image(image) if not isinstance(item, int))
+    return tile
+
+
 def logits_after(loaded, image, sequence):
     decode(loaded.session, [1], sequence=sequence)
-    media = loaded.prepare_image(image)
-    position = loaded.session.decode_media(media, sequence, 1)
-    assert position == 1 + media.positions
+    position = loaded.session.decode_media(tile_of(loaded, image), sequence, 1)
     return decode(loaded.session, [80], sequence=sequence, position=position)
 
 
@@ -42,9 +45,9 @@ def test_what_an_image_shows_reaches_the_logits(load, tiny_model, projector):
 
 def test_an_image_counts_its_markers_and_is_known_by_its_bytes(load, tiny_model, projector):
     loaded = load(tiny_model, projector=projector)
-    red, same, blue = (loaded.prepare_image(picture(colour)) for colour in ("red", "red", "blue"))
+    red, same, blue = (tile_of(loaded, picture(colour)) for colour in ("red", "red", "blue"))
     assert red.digest == same.digest != blue.digest
-    assert red.tokens > 16
+    assert loaded.image_tokens(picture()) == len(loaded.prepare_image(picture())) - 1 + red.tokens > 16
     assert loaded.session.decode_media(red, 0, 0) == red.tokens
     assert llama.llama_memory_seq_pos_max(llama.llama_get_memory(loaded.session.context), 0) == red.tokens - 1
 
@@ -55,8 +58,8 @@ def test_an_image_with_rows_and_columns_takes_fewer_positions_than_tokens(load, 
     projector = tiny.write_projector(tmp_path / "projector.gguf", kind="qwen2vl_merger")
     loaded = load(model, projector=projector, batch=32)
     assert np.isfinite(logits_after(loaded, picture(size=size), 0)).all()
-    media = loaded.prepare_image(picture(size=(280, 140)))
-    assert (media.tokens, media.positions) == (2 + 10 * 5, 2 + 10)
+    tile = tile_of(loaded, picture(size=(280, 140)))
+    assert (tile.tokens, loaded.session.decode_media(tile, 1, 0)) == (10 * 5, 10)
 
 
 def test_a_projector_is_counted_before_it_loads(load, tiny_model, projector):
@@ -77,7 +80,7 @@ def test_a_projector_outlasts_a_resize(load, tiny_model, projector):
 def test_a_full_pool_is_told_apart_from_a_failure(load, tiny_model, projector):
     loaded = load(tiny_model, projector=projector, context=256)
     decode(loaded.session, [80] * 245)
-    assert loaded.session.decode_media(loaded.prepare_image(picture()), 1, 0) is None
+    assert loaded.session.decode_media(tile_of(loaded, picture()), 1, 0) is None
 
 
 def test_an_image_that_must_be_read_at_once_never_overflows_the_batch(load, tiny_model, projector):
@@ -89,7 +92,7 @@ def test_a_large_image_is_scaled_to_the_batch_where_the_projector_can(load, tmp_
     projector = tiny.write_projector(tmp_path / "projector.gguf", kind="gemma4uv")
     large = picture(size=(900, 900))
     small, roomy = (load(tiny_model, projector=projector, batch=batch, context=1024) for batch in (128, 1024))
-    assert small.prepare_image(large).tokens < 160 < 400 < roomy.prepare_image(large).tokens
+    assert tile_of(small, large).tokens < 160 < 400 < tile_of(roomy, large).tokens
     assert np.isfinite(logits_after(small, large, 0)).all()
     assert np.isfinite(logits_after(load(tiny_model, projector=projector, batch=32), large, 0)).all()
 
@@ -98,14 +101,13 @@ def test_a_model_without_a_projector_cannot_see(load, tiny_model):
     assert load(tiny_model).prepare_image(picture()) is None
 
 
-def test_another_models_projector_is_refused(load, tmp_path, tiny_model):
-    with pytest.raises(MoorageError, match=r"wide\.gguf could not be loaded.*mismatch.*vision = false"):
-        load(tiny_model, projector=tiny.write_projector(tmp_path / "wide.gguf", text_width=128))
+def test_another_models_projector_is_left_out_with_a_warning(load, tmp_path, tiny_model):
+    [warning] = load(tiny_model, projector=tiny.write_projector(tmp_path / "w.gguf", text_width=128)).warnings
+    assert warning.code == "vision_unavailable" and "mismatch" in warning.message
 
 
-def test_a_file_that_is_no_projector_fails_the_dry_run(tmp_path, tiny_model):
-    with pytest.raises(MoorageError, match=r"cannot read the projector adapter\.gguf"):
-        measure(tiny_model, projector=tiny.write_adapter(tmp_path / "adapter.gguf"))
+def test_a_file_that_is_no_projector_is_left_out_of_the_dry_run(tmp_path, tiny_model):
+    assert measure(tiny_model, projector=tiny.write_adapter(tmp_path / "adapter.gguf")) == measure(tiny_model)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
@@ -132,3 +134,14 @@ def test_what_is_not_a_whole_image_is_a_bad_request(data):
 def test_a_small_file_with_a_huge_image_is_refused_before_it_is_unpacked():
     with pytest.raises(BadRequestError, match="more than 64,000,000 pixels"):
         read_pixels(picture(0, size=(9000, 9000), mode="1").data)
+
+
+def test_an_image_holds_its_pixels_only_from_its_first_tile_to_its_last(load, tmp_path, tiny_model):
+    projector = tiny.write_projector(tmp_path / "projector.gguf", kind="idefics3")
+    loaded, position, held = load(tiny_model, projector=projector), 0, []
+    tiles = [item for item in loaded.prepare_image(picture(size=(64, 64))) if not isinstance(item, int)]
+    for tile in tiles:
+        held.append(tile.picture.chunks is not None)
+        position = loaded.session.decode_media(tile, 0, position)
+    assert held == [False] + [True] * 16 and tiles[-1].picture.chunks is None
+    assert position == 17 * 16 and len({tile.digest for tile in tiles}) == 17

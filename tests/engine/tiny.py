@@ -1,7 +1,7 @@
 """Tiny models, adapters and projectors with seeded random weights. They run, and say nothing sensible."""
 
 import numpy as np
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFReader, GGUFWriter, TokenType
 
 WIDTH, FEED_FORWARD, HEADS, BLOCKS = 64, 128, 2, 4
 CONTROLS = (
@@ -13,6 +13,10 @@ CONTROLS = (
     "<start_of_image>",
     "<end_of_image>",
 )
+TILE_WORDS = tuple(
+    (word, TokenType.CONTROL) for word in ("<fake_token_around_image>", "<global-img>", "\n\n")
+)
+"""What a model needs among its `words` to read the tiles of an `idefics3` projector."""
 
 
 def write_model(
@@ -78,7 +82,7 @@ def write_adapter(path, *, width=WIDTH):
 def write_projector(path, *, kind="gemma3", text_width=WIDTH):
     """`gemma3` makes 16 tokens of any image. `gemma4uv` and `qwen2vl_merger` make more of a larger one.
 
-    The model reads the tokens of either Gemma all at once.
+    The model reads the tokens of either Gemma all at once. `idefics3` cuts any image into 17 tiles or fewer.
     """
     width, side, patch = 32, 224, 14
     writer = GGUFWriter(path, "clip")
@@ -101,6 +105,11 @@ def write_projector(path, *, kind="gemma3", text_width=WIDTH):
     if kind == "gemma3":
         shapes["v.position_embd.weight"] = ((side // patch) ** 2, width)
         shapes |= {"mm.input_projection.weight": (width, text_width), "mm.soft_emb_norm.weight": (width,)}
+    elif kind == "idefics3":
+        writer.add_vision_projector_scale_factor(4)
+        writer.add_vision_preproc_image_size(4 * side)
+        shapes["v.position_embd.weight"] = ((side // patch) ** 2, width)
+        shapes["mm.model.fc.weight"] = (text_width, 16 * width)
     elif kind == "gemma4uv":
         pixels = 3 * (3 * patch) ** 2
         shapes = {
@@ -115,6 +124,16 @@ def write_projector(path, *, kind="gemma3", text_width=WIDTH):
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return _finish(writer, shapes, seed=2)
+
+
+def poison(path, spelling):
+    """Make one token's row NaN, in place. All ones are that in a float, and in a quantised block's scale."""
+    reader = GGUFReader(path, "r+")
+    token = reader.fields["tokenizer.ggml.tokens"].contents().index(spelling)
+    (table,) = (tensor for tensor in reader.tensors if tensor.name == "token_embd.weight")
+    table.data[token].view(np.uint8).fill(0xFF)
+    reader.data.flush()
+    return path
 
 
 def _add_vocabulary(writer, words):

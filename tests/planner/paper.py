@@ -84,7 +84,7 @@ class PaperModel:
             min_context=min_context or context,
         )
         host = Device(id=CPU, name="CPU", kind="cpu", total_bytes=ram * GIB, free_bytes=ram * GIB, threads=6)
-        return moorage_plan_memory(demand, (host, *cards), self.measure)
+        return moorage_plan_memory(demand, (host, *cards), self.measure, lambda layout: None)
 
     def most_layers(self, rooms):
         """The most that cards in this order can hold, by trying every split."""

@@ -9,6 +9,7 @@ import pytest
 from moorage.sdk import GIB
 from moorage.sdk.testing import run_cli
 from moorage.sdk.testing.rig import Card
+from tests.core.test_operating import issue
 
 DEPLOYMENTS = Path(__file__).parents[2] / "examples/deployments"
 STAND_INS = {"qwen3:32b": "qwen3-32b", "llama3.1:8b": "llama-8b", "llama3.3:70b": "llama-70b"}
@@ -16,7 +17,10 @@ LARGE = Card(total=24 * GIB, free=int(23.6 * GIB))
 
 
 @pytest.fixture
-def deployment(rig, hollow, large_host):
+def deployment(rig, hollow, large_host, tmp_path):
+    issue(tmp_path)
+    (tmp_path / "keys.txt").write_text("a-long-random-string ann")
+
     def deployment(name, *cards):
         rig.plug(*cards, weightless=True)
         rig.add_backend()

@@ -6,6 +6,7 @@ import pytest
 
 from moorage.sdk import GIB, MIB
 from moorage.sdk.testing.rig import Card
+from tests.library.ollama_files import as_ollama_has_gemma3, put_in_store
 
 
 def card(name, architecture, free, gigabytes_a_second=900):
@@ -42,16 +43,16 @@ def machine(rig, serve, hollow, large_host):
         pinned = {{ source = {hollow["llama-8b"]}, placement = "gpu", devices = ["cuda:1"] }}
     """
 
-    def start(*cards):
+    def start(*cards, **variables):
         rig.plug(*cards, driver="12.8", weightless=True)
         rig.add_backend("cuda", sorted({card.architecture for card in cards}))
-        return serve(rig.config + large_host + models, rig.environment)
+        return serve(rig.config + large_host + models, rig.environment | variables)
 
     return start
 
 
-def plan(server, model, **wishes):
-    reply = server.http.post("/moorage/plan", json={"model": model, **wishes})
+def plan(server, model, **overrides):
+    reply = server.http.post("/moorage/plan", json={"model": model, **overrides})
     assert reply.status_code == 200, reply.text
     return reply.json()
 
@@ -78,7 +79,7 @@ def test_a_kv_cache_that_is_too_large_is_named_with_the_context_and_the_type_tha
     assert "The KV cache for a context of 131,072 is what does not fit" in asked["reasons"][0]
 
     smaller, quantised = asked["alternatives"]
-    assert quantised == {"change": {"kv_cache": "q8_0"}, "gpu_layers": 65}
+    assert (quantised["change"], quantised["gpu_layers"]) == ({"kv_cache": "q8_0"}, 65)
     assert is_whole(plan(server, "qwen2", context=131072, kv_cache="q8_0"))
     assert is_whole(plan(server, "qwen2", **smaller["change"]))
     assert not is_whole(plan(server, "qwen2", context=int(smaller["change"]["context"] * 1.05)))
@@ -119,6 +120,16 @@ def test_the_output_layer_and_the_projector_find_room_and_vision_can_be_left_out
     assert all(mebibytes(use) * MIB <= T4.free - GIB for use in cards_of(seeing).values())
     with_it, without = (sum(use["weights_bytes"] for use in cards_of(p).values()) for p in (seeing, blind))
     assert (with_it - without) / MIB == pytest.approx(810, abs=20)
+
+
+def test_a_gemma_in_ollamas_layout_is_planned_as_its_twin_with_no_translation(machine, hollow, tmp_path):
+    pair = (json.loads(hollow[name]) for name in ("gemma3-27b", "projector"))
+    put_in_store(tmp_path / "ollama", "gemma3", as_ollama_has_gemma3(tmp_path / "g.gguf", *pair, hollow=True))
+    server = machine(T4, T4, OLLAMA_MODELS=str(tmp_path / "ollama"))
+    found, twin = plan(server, "gemma3", context=40000), plan(server, "gemma")
+    assert (found["gpu_layers"], found["layers"], found["reasons"]) == (63, 63, [])
+    assert [*map(mebibytes, found["devices"])] == pytest.approx([*map(mebibytes, twin["devices"])], abs=5)
+    assert "translated on first use" in server.cli("list", "gemma3").stdout
 
 
 def test_with_vision_left_out_an_image_is_refused_and_text_is_served(serve, chat_model, hollow):

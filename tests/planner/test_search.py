@@ -1,6 +1,7 @@
 """The planner's choices, on paper models. Unless a test says otherwise, the model needs 11.2 GiB."""
 
 import pytest
+from msgspec import structs
 
 from moorage.sdk import CPU, GIB, MIB
 from tests.planner.paper import PaperModel, card, changes, reasons, split
@@ -34,8 +35,9 @@ def test_cards_are_chosen_by_merit_and_never_by_their_order(cards, chosen, order
     plan = PaperModel().plan(*order(cards))
     assert plan.placement.gpu_layers == 20
     assert sorted(split(plan)) == sorted(chosen)
-    for idle in {each.id for each in cards} - set(chosen):
-        assert f"{idle} (Card) is left free" in reasons(plan)
+    for idle in (each for each in cards if each.id not in chosen):
+        why = "is not used: it is integrated" if idle.kind == "integrated" else "is left free"
+        assert f"{idle.id} (Card) {why}" in reasons(plan)
 
 
 def test_like_cards_are_filled_evenly_and_a_slow_one_takes_only_the_rest():
@@ -198,3 +200,20 @@ def test_sixteen_small_cards_take_few_dry_runs():
 def test_a_projector_takes_a_gap_that_no_layer_would_fit():
     plan = PaperModel(weights=(2 * GIB,) * 8, projector=GIB).plan(card("a", 9))
     assert (plan.placement.gpu_layers, plan.layout.projector) == (3, "a")
+
+
+@pytest.mark.parametrize("model", [PaperModel(), PaperModel(weights=(100 * MIB,) * 20, experts=512 * MIB)])
+def test_an_integrated_gpu_beside_a_discrete_card_is_used_only_where_it_is_named(model):
+    cards = card("a", 11.8), card("i", 48, "integrated")
+    plan = model.plan(*cards)
+    assert list(split(plan)) == ["a"]
+    assert "name it in `devices`" in reasons(plan)
+    named = split(model.plan(*cards, devices=("a", "i")))
+    assert named["a"] > named["i"] > 0
+
+
+def test_a_working_set_is_the_budget_however_little_ram_is_free():
+    model = PaperModel(weights=(240 * MIB,) * 20)
+    plan = model.plan(structs.replace(card("metal", 10.6, "integrated"), working_set=True), ram=5)
+    assert plan.fits
+    assert split(plan) == {"metal": 20}

@@ -19,8 +19,8 @@ from moorage.plugins import planner
 from moorage.sdk import Share, hookimpl
 
 @hookimpl
-def moorage_plan_memory(demand, devices, measure):
-    plan = planner.moorage_plan_memory(demand, devices, measure)
+def moorage_plan_memory(demand, devices, measure, predict):
+    plan = planner.moorage_plan_memory(demand, devices, measure, predict)
     rooms = {d.id: d.free_bytes - demand.settings.reserve for d in devices if d.kind != "cpu"}
     order = sorted(rooms, key=rooms.get)
     more = plan.placement.gpu_layers + 1

@@ -4,11 +4,15 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 
-from moorage.sdk import Backend, BackendError, Command, Config, Device, Engine, hookimpl
+from moorage.plugins.llama.settings import EngineSettings, LlamaSettings
+from moorage.sdk import Backend, BackendError, Command, Config, Device, Engine, Manifest, hookimpl
+from moorage.sdk.wheels import compile_command
+
+manifest = Manifest(settings=LlamaSettings, model_settings=EngineSettings)
 
 
 @hookimpl
-def moorage_load_backend(backend: Backend) -> Engine | None:
+def moorage_load_backend(config: Config, backend: Backend) -> Engine | None:
     if backend.engine != "llama":
         return None
     try:
@@ -17,7 +21,7 @@ def moorage_load_backend(backend: Backend) -> Engine | None:
         raise _cannot_import(error) from error
     from moorage.plugins.llama.engine import LlamaEngine
 
-    return LlamaEngine(backend)
+    return LlamaEngine(backend, config.home)
 
 
 @hookimpl
@@ -45,7 +49,8 @@ def _cannot_import(error: Exception) -> BackendError:
     if missing := re.search(r"(\S+): cannot open shared object file", str(error)):
         return BackendError(
             f"The installed llama-cpp-python needs {missing[1]}, which cannot be found.",
-            "Install it, or reinstall llama-cpp-python for the CPU and use `moorage backend build`.",
+            f"Install it. Or put back an engine for the CPU, with `{compile_command()}`, and then run "
+            "`moorage backend install`.",
             problem="dependency_missing",
         )
     return BackendError(

@@ -1,12 +1,13 @@
 """A layout in the engine's terms: which ggml device gets each part of a model."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from moorage.plugins.llama.weights import Siting
 from moorage.sdk import CPU, Binding, EngineDevice, Layout, Model, MoorageError, UnavailableError
-from moorage.sdk.gguf import shards_of
+from moorage.sdk.gguf import read_header, shards_of
 
 _EVERY_LAYER = 1 << 16
 
@@ -39,7 +40,7 @@ def arrange(
     shares = tuple((device(share.device), share.layers) for share in layout.gpus if share.layers > 0)
     if len(dict(shares)) < len(shares):
         raise MoorageError("The layout names a device twice.", "Report this to the planner's author.")
-    main = Part(model.files, Siting(shares, layout.cpu_experts if shares else 0))
+    main = Part(model.files, Siting(shares, layout.cpu_experts if shares else 0, layout.mtp))
     if not generates(model):
         return Arrangement(main, None, None)
 
@@ -47,10 +48,30 @@ def arrange(
     if model.draft and model.settings.speculation:
         # A draft is worth having only if it is quick, so all of it goes beside the output layer.
         files = tuple(map(str, shards_of(Path(model.draft))))
-        draft = Part(files, Siting(tuple((last, _EVERY_LAYER) for last, _ in shares[-1:])))
+        draft = Part(
+            files, Siting(tuple((last, _EVERY_LAYER) for last, _ in shares[-1:]), mtp=_is_mtp_head(files[0]))
+        )
     if model.projector and layout.projector is not None:
         sight = Sight(model.projector, None if layout.projector == CPU else device(layout.projector))
     return Arrangement(main, draft, sight)
+
+
+@cache
+def _is_mtp_head(path: str) -> bool:
+    """Whether the file holds a head for multi-token prediction, and not a whole model."""
+    header = read_header(path)
+    blocks = {tensor.name.split(".")[1] for tensor in header.tensors if tensor.name.startswith("blk.")}
+    has_head = header.number(f"{header.architecture}.nextn_predict_layers") > 0
+    return header.architecture == "gemma4-assistant" or (has_head and "0" not in blocks)
+
+
+def projector_fault(model: Model) -> MoorageError | None:
+    """Why a model that is meant to see cannot."""
+    if not (model.projector and model.settings.vision and generates(model)):
+        return None
+    from moorage.plugins.llama import vision
+
+    return vision.projector_fault(model.projector)
 
 
 def generates(model: Model) -> bool:

@@ -62,6 +62,7 @@ def describe(device: int) -> EngineDevice:
         total_bytes=properties.memory_total,
         free_bytes=properties.memory_free,
         features=_features(registry) if kind == "cpu" else None,
+        working_set=family == "metal" and kind == "integrated",
     )
 
 

@@ -4,16 +4,19 @@ import threading
 from contextlib import closing
 from functools import cache
 
-from moorage.plugins.llama.arrangement import Arrangement, Part, generates
+from moorage.plugins.llama.arrangement import Arrangement, Part, generates, projector_fault
 from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.placement import read_placement
+from moorage.plugins.llama.placement import read_placement, tensors_of
+from moorage.plugins.llama.prediction import Predictor
 from moorage.plugins.llama.session import open_session
+from moorage.plugins.llama.settings import EngineSettings
 from moorage.plugins.llama.tally import Tally
 from moorage.plugins.llama.weights import DryVocabulary, Siting, Weights
-from moorage.sdk import Binding, Layout, Model, MoorageError, Placement, Shape
+from moorage.sdk import Binding, Layout, Model, MoorageError, Placement, Prediction, Shape
 from moorage.sdk.gguf import LongArray, read_header
 
 _KEPT_OPEN = 4
+_DRAFT_BY_DEFAULT = ("qwen35", "qwen35moe", "qwen3next")
 
 
 class DryRuns:
@@ -29,10 +32,11 @@ class DryRuns:
             _check_servable(model, weights)
             return Shape(
                 layers=len(weights.layer_devices),
-                trained_context=weights.trained_context,
+                trained_context=_longest_context(model, weights),
                 has_experts=weights.has_experts,
-                has_projector=generates(model) and model.projector is not None,
+                has_projector=generates(model) and model.projector is not None and not projector_fault(model),
                 has_kv_cache=_has_kv_cache(weights),
+                has_mtp=_has_mtp(model, weights),
             )
 
     def measure(self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding) -> Placement:
@@ -46,6 +50,10 @@ class DryRuns:
                 count_projector(tally, arrangement.sight, layout, model.settings)
             with closing(open_session(model, weights, draft, layout)) as session:
                 return read_placement(tally, model, session)
+
+    def predict(self, model: Model, arrangement: Arrangement, predictor: Predictor) -> Prediction | None:
+        with self._lock:
+            return predictor.predict(self._weights(model, arrangement.main)) if generates(model) else None
 
     def _weights(self, model: Model, part: Part) -> Weights:
         key = (model.digest, part)
@@ -69,8 +77,26 @@ def _vocabulary_of(path: str, _digest: str) -> DryVocabulary:
     return DryVocabulary(header.architecture, size if stated in (0, size) else 0)
 
 
+def _longest_context(model: Model, weights: Weights) -> int:
+    own = EngineSettings.of(model.settings)
+    if not (own.rope_scale and generates(model)):
+        return weights.trained_context
+    stated = int(weights.fact("rope.scaling.original_context_length") or 0)
+    return int((own.yarn_orig_ctx or stated or weights.trained_context) * own.rope_scale)
+
+
 def _has_kv_cache(weights: Weights) -> bool:
     return weights.fact("attention.causal") != "false" and not llama.llama_model_is_recurrent(weights.model)
+
+
+def _has_mtp(model: Model, weights: Weights) -> bool:
+    """Some files keep the count of their MTP layers, and not the layers."""
+    wanted = EngineSettings.of(model.settings).mtp
+    if not (weights.architecture in _DRAFT_BY_DEFAULT if wanted is None else wanted):
+        return False
+    head = f"blk.{llama.llama_model_n_layer(weights.model)}.nextn.eh_proj.weight"
+    drafts = model.settings.speculation and generates(model) and not model.draft
+    return drafts and any(tensor.name == head for file in model.files for tensor in tensors_of(file))
 
 
 def _check_servable(model: Model, weights: Weights) -> None:

@@ -44,6 +44,8 @@ class Pooler:
             for sequence, index in enumerate(pack):
                 pooled = llama.llama_get_embeddings_seq(self._session.context, sequence)
                 ctypes.memmove(rows[index].ctypes.data, pooled, rows[index].nbytes)
+            if self._memory and not np.isfinite(rows[pack]).all():
+                llama.llama_memory_clear(self._memory, True)  # A NaN in a masked cell would still spread.
         return rows
 
     def _check(self, tokens: Sequence[int]) -> None:

@@ -1,7 +1,9 @@
 """llama.cpp, with one backend open."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 from msgspec import structs
 
@@ -11,7 +13,9 @@ from moorage.plugins.llama.dry_runs import DryRuns
 from moorage.plugins.llama.loaded import LlamaModel
 from moorage.plugins.llama.modules import open_module
 from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.prediction import Predictor
 from moorage.plugins.llama.quantize import quantize
+from moorage.plugins.llama.timings import Timings
 from moorage.sdk import (
     Backend,
     BackendError,
@@ -22,7 +26,9 @@ from moorage.sdk import (
     Layout,
     Model,
     MoorageError,
+    OutOfMemoryError,
     Placement,
+    Prediction,
     Shape,
 )
 from moorage.sdk.backends import kinds_of, modules_of
@@ -31,8 +37,9 @@ from moorage.sdk.backends import kinds_of, modules_of
 class LlamaEngine(Engine):
     # Between them these take the three kinds of kernel that models use: floats, plain blocks and K-quants.
     weight_types = ("f32", "f16", "q8_0", "q4_K")
+    precise_weight_types = ("f32", "f16", "q8_0")
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, home: str | None = None) -> None:
         # With nothing registered, `llama_backend_init` would load whatever lies in the working directory.
         if ggml.device_of_type(ggml.DeviceType.CPU) is None:
             raise BackendError(
@@ -47,9 +54,10 @@ class LlamaEngine(Engine):
         # A module takes the place of a linked-in build of its family, whose devices have the same names.
         self._registries = {devices.family_of(registry): registry for registry in (*linked, *opened)}
         self._dry_runs = DryRuns()
+        self._timings = Timings(backend, home)
 
     def devices(self) -> Sequence[EngineDevice]:
-        return [_describe(device, uuid) for device, uuid in self._devices.values()]
+        return _Descriptions(list(self._devices.values()))
 
     def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
         from moorage.plugins.llama.multiply import multiply
@@ -65,8 +73,14 @@ class LlamaEngine(Engine):
     def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
         return self._dry_runs.measure(model, layout, arrange(model, layout, devices, self._find), devices)
 
+    def predict(self, model: Model, layout: Layout, devices: Binding, *, may_time: bool) -> Prediction | None:
+        predictor = Predictor(self._timings, layout, devices, self._find, may_time=may_time)
+        with suppress(OutOfMemoryError):  # A full card cannot be timed.
+            return self._dry_runs.predict(model, arrange(model, layout, devices, self._find), predictor)
+        return None
+
     def load(self, model: Model, layout: Layout, devices: Binding) -> LlamaModel:
-        return LlamaModel(model, layout, arrange(model, layout, devices, self._find), devices)
+        return LlamaModel(model, layout, arrange(model, layout, devices, self._find), devices, self._timings)
 
     def quantize(self, source: str, target: str, quantization: str) -> bool:
         quantize(source, target, quantization)
@@ -83,7 +97,7 @@ class LlamaEngine(Engine):
         return {ggml.device_name(device).decode(): (device, uuid) for device, uuid in self._find_all()}
 
     def _find_all(self) -> Iterator[tuple[int, str | None]]:
-        for family, registry in self._registries.items():
+        for family, registry in sorted(self._registries.items(), key=lambda each: each[0] != "cpu"):
             if family == "rpc":
                 yield from remote.reach_workers(registry)
             else:
@@ -91,6 +105,21 @@ class LlamaEngine(Engine):
 
     def _find(self, device: EngineDevice) -> int:
         return self._devices[device.handle][0]
+
+
+class _Descriptions(Sequence[EngineDevice]):
+    """Describes a device only when it is read: that opens a context on a GPU, and aborts on a full one."""
+
+    def __init__(self, found: Sequence[tuple[int, str | None]]) -> None:
+        self._found = found
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Descriptions(self._found[index])
+        return _describe(*self._found[index])
 
 
 def _describe(device: int, remote_uuid: str | None) -> EngineDevice:

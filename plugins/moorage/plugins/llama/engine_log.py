@@ -11,9 +11,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from moorage.plugins.llama.native import llama
+from moorage.sdk import Warned
 
 _DEBUG, _INFO, _WARNING, _ERROR, _CONTINUED = range(1, 6)
 _STDERR = 2
+_DOUBTS = {
+    "GENERATION QUALITY WILL BE DEGRADED": "The model's file names no pre-tokenizer, so it answers worse.",
+    "bad special token": "The model's file names a special token that is not in its vocabulary.",
+    "please reconvert model": "The model's vocabulary lacks its mask token.",
+}
+_REMEDY = "Get it from a current converter."
 
 
 class Transcript:
@@ -30,6 +37,15 @@ class Transcript:
     @property
     def errors(self) -> list[str]:
         return [text.decode(errors="replace").strip() for level, text in self.entries if level == _ERROR]
+
+    @property
+    def doubts(self) -> list[Warned]:
+        """Those of its warnings that mean worse answers."""
+        return [
+            Warned("model_degraded", f"{meaning} {_REMEDY}")
+            for sign, meaning in _DOUBTS.items()
+            if sign in self.text
+        ]
 
 
 class _ThreadState(threading.local):

@@ -13,16 +13,18 @@ from moorage.sdk.gguf import read_header
 _CACHE_LINE = re.compile(r"layer +\d+: dev = (?P<device>\S+)|: size = +(?P<total>[\d.]+) MiB")
 
 
-def estimate(tally: Tally, session: Session) -> None:
+def estimate(tally: Tally, session: Session, *, with_weights: bool) -> None:
     tally.estimated = True
     log = session.log.text
     tally.compute += tally.logged(log, "compute")
     if session.weights.dry:  # Its log gives every buffer of weights and cache as empty.
-        _add_weights(tally, session.weights)
         _add_caches(tally, log)
     else:
-        tally.weights += tally.logged(session.weights.log.text, "model")
         tally.kv += tally.logged(log, "KV|RS|state|rotation")
+    if with_weights and session.weights.dry:
+        _add_weights(tally, session.weights)
+    elif with_weights:
+        tally.weights += tally.logged(session.weights.log.text, "model")
 
 
 def _add_weights(tally: Tally, weights: Weights) -> None:

@@ -1,7 +1,19 @@
 """The parts of ggml that llama-cpp-python does not bind. Pointers are plain integers, and NULL is None."""
 
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_void_p,
+)
 from enum import IntEnum
 from typing import Any
 
@@ -54,6 +66,7 @@ device_properties: Callable[[int, DeviceProperties], None] = bind(
     "ggml_backend_dev_get_props", None, _P, POINTER(DeviceProperties)
 )
 device_start: Callable[[int, None], int | None] = bind("ggml_backend_dev_init", _P, _P, c_char_p)
+device_buffer_type: Callable[[int], int] = bind("ggml_backend_dev_buffer_type", _P, _P)
 cpu_buffer_type: Callable[[], int] = bind("ggml_backend_cpu_buffer_type", _P)
 buffer_type_is_host: Callable[[int], bool] = bind("ggml_backend_buft_is_host", c_bool, _P)
 buffer_type_device: Callable[[int], int | None] = bind("ggml_backend_buft_get_device", _P, _P)
@@ -64,6 +77,9 @@ free: Callable[[int], None] = bind("ggml_free", None, _P)
 tensor_overhead: Callable[[], int] = bind("ggml_tensor_overhead", c_size_t)
 graph_overhead: Callable[[], int] = bind("ggml_graph_overhead", c_size_t)
 new_matrix: Callable[[int, int, int, int], int] = bind("ggml_new_tensor_2d", _P, _P, c_int, c_int64, c_int64)
+new_cube: Callable[..., int] = bind("ggml_new_tensor_3d", _P, _P, c_int, c_int64, c_int64, c_int64)
+tensor_bytes: Callable[[int], int] = bind("ggml_nbytes", c_size_t, _P)
+attend: Callable[..., int] = bind("ggml_flash_attn_ext", _P, _P, _P, _P, _P, _P, c_float, c_float, c_float)
 mul_mat: Callable[[int, int, int], int] = bind("ggml_mul_mat", _P, _P, _P, _P)
 new_graph: Callable[[int], int] = bind("ggml_new_graph", _P, _P)
 extend_graph: Callable[[int, int], None] = bind("ggml_build_forward_expand", None, _P, _P)
@@ -74,6 +90,10 @@ quantize_rows: Callable[[int, int, int, int, int, int, None], int] = bind(
 
 # Computing on one started device
 allocate_tensors: Callable[[int, int], int | None] = bind("ggml_backend_alloc_ctx_tensors", _P, _P, _P)
+allocate_tensors_as: Callable[[int, int], int | None] = bind(
+    "ggml_backend_alloc_ctx_tensors_from_buft", _P, _P, _P
+)
+clear_buffer: Callable[[int, int], None] = bind("ggml_backend_buffer_clear", None, _P, c_uint8)
 free_buffer: Callable[[int], None] = bind("ggml_backend_buffer_free", None, _P)
 write_tensor: Callable[[int, int, int, int], None] = bind(
     "ggml_backend_tensor_set", None, _P, _P, c_size_t, c_size_t

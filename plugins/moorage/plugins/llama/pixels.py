@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from PIL import Image, ImageOps
 
@@ -13,13 +15,25 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limit here is lower.
 
 
+def read_size(data: bytes) -> tuple[int, int]:
+    """From the header alone, so it may be on its side. Raises `BadRequestError`."""
+    with _opened(data) as image:
+        return image.size
+
+
 def read_pixels(data: bytes) -> Image.Image:
     """An RGB image; of an animation, the first frame. Raises `BadRequestError`."""
+    with _opened(data) as image:
+        return _on_white(ImageOps.exif_transpose(image))
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:  # A small file can unpack to gigabytes.
                 raise Image.DecompressionBombError
-            return _on_white(ImageOps.exif_transpose(image))
+            yield image
     except Image.DecompressionBombError as error:
         raise BadRequestError(
             f"An image has more than {MAX_PIXELS:,} pixels.", "Scale it down.", field="images"

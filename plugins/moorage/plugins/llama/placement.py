@@ -7,6 +7,7 @@ from functools import cache
 from moorage.plugins.llama import abi
 from moorage.plugins.llama.estimate import estimate
 from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.settings import adapters_of
 from moorage.plugins.llama.tally import Tally
 from moorage.sdk import CPU, DeviceUse, Model, Placement
 from moorage.sdk.gguf import Tensor, read_header
@@ -18,8 +19,10 @@ def read_placement(tally: Tally, model: Model, session: Session) -> Placement:
     _add_session(tally, session)
     if session.draft is not None:
         _add_session(tally, session.draft)
-    for adapter in model.adapters:  # The engine's count leaves them out. Each tensor goes beside its base.
-        tally.add_tensors(tensors_of(adapter), weights)
+    if session.head is not None:
+        _add_session(tally, session.head, with_weights=session.head.weights is not weights)
+    for adapter in adapters_of(model):  # The engine's count leaves them out. Each goes beside its base.
+        tally.add_tensors(tensors_of(adapter.path), weights)
     layers = Counter(map(tally.id_of_name, weights.layer_devices))
     holders = dict.fromkeys([*layers, *(tally.weights + tally.kv + tally.compute), CPU])
     return Placement(
@@ -38,14 +41,14 @@ def tensors_of(path: str) -> Sequence[Tensor]:
     return read_header(path).tensors
 
 
-def _add_session(tally: Tally, session: Session) -> None:
+def _add_session(tally: Tally, session: Session, *, with_weights: bool = True) -> None:
     breakdown = abi.memory_breakdown(session.context)
     if breakdown is None:
-        estimate(tally, session)
+        estimate(tally, session, with_weights=with_weights)
         return
     for buffer_type, sizes in breakdown.items():
         device = tally.id_of_buffer_type(buffer_type)
-        tally.weights[device] += sizes.weights
+        tally.weights[device] += sizes.weights * with_weights
         tally.kv[device] += sizes.kv
         tally.compute[device] += sizes.compute
 

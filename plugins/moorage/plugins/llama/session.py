@@ -2,18 +2,18 @@
 
 import ctypes
 import math
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
 from msgspec import structs
 
 from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.failures import explain
 from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.settings import EngineSettings
+from moorage.plugins.llama.threads import attach_pool
 from moorage.plugins.llama.weights import Weights
-from moorage.sdk import BadRequestError, Layout, Media, Model, ModelSettings
-
-if TYPE_CHECKING:
-    from moorage.plugins.llama.vision import Projector
+from moorage.sdk import BadRequestError, Layout, Media, Model, ModelSettings, MoorageError
 
 DEFAULT_BATCH = 512
 SPECULATIVE_ROWS = 32
@@ -23,10 +23,22 @@ SPARE_SEQUENCES = 12
 PACKED_INPUTS = 64
 """The most inputs that one batch of an embedder or a reranker holds."""
 
+_ROLLBACK = 3
+"""Draft tokens that a recurrent state can take back on its device. Each costs a copy of the state."""
+
+_WARM_UP_TOKENS = 32
+"""From this many on, a GPU takes the kernels that read prompts, and also computes for weights in RAM."""
+
 _FLASH_ATTENTION = {
     None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+_ROPE_SCALING = {
+    None: llama.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED,
+    "none": llama.LLAMA_ROPE_SCALING_TYPE_NONE,
+    "linear": llama.LLAMA_ROPE_SCALING_TYPE_LINEAR,
+    "yarn": llama.LLAMA_ROPE_SCALING_TYPE_YARN,
 }
 _STATED_POOLING = {
     str(pooling): pooling
@@ -38,15 +50,36 @@ _STATED_POOLING = {
 }
 
 
+class MediaDecoder(Protocol):
+    def decode(self, session: "Session", media: Media, sequence: int, position: int) -> int | None: ...
+
+
 class Session:
     """Owns its context and its draft's, but not the weights or the projector, which outlive a resize.
 
     The engine aborts the process on a batch of over `n_batch` tokens or `n_outputs_max` rows of logits.
     """
 
-    def __init__(self, weights: Weights, layout: Layout, settings: ModelSettings, pooling: int | None = None):
-        """With a `pooling` it embeds or reranks; without, it generates. May raise `OutOfMemoryError`."""
+    def __init__(
+        self,
+        weights: Weights,
+        layout: Layout,
+        settings: ModelSettings,
+        pooling: int | None = None,
+        *,
+        head_of: "Session | None" = None,
+        drafted: bool = False,
+    ):
+        """With a `pooling` it embeds or reranks; without, it generates. May raise `OutOfMemoryError`.
+
+        With `head_of`, it runs only the MTP head of `weights`, which drafts for that session. That
+        one, like any whose tokens a model proposes, is `drafted`.
+        """
         params = _parameters(layout, settings)
+        if head_of is not None:
+            params.ctx_type, params.ctx_other = llama.LLAMA_CONTEXT_TYPE_MTP, head_of.context
+        elif drafted:
+            params.n_rs_seq = _ROLLBACK
         spare = 0
         if pooling is None:
             _size_for_generating(params, layout)
@@ -61,12 +94,14 @@ class Session:
         if not context:
             what = f"A context of {layout.context:,} tokens could not be made"
             raise explain(self.log, what, _remedy(layout, settings))
+        if not weights.dry:
+            attach_pool(context, layout.threads)
         self.weights = weights
         self.model = weights.model
         self.vocab = weights.vocab
         self.metadata = weights.metadata
         self.n_vocab = weights.n_vocab
-        self.context = context
+        self.context: llama.llama_context_p = context
         self.layout = layout
         self.pooling = pooling
         # The engine rounds the pool up. What was asked for is the limit that users are told.
@@ -77,16 +112,40 @@ class Session:
         self.spare_sequences = spare
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
         self.draft: Session | None = None
-        self.projector: Projector | None = None
+        self.head: Session | None = None
+        self.shares_cache = bool(llama.llama_get_ctx_other(context))
+        self.projector: MediaDecoder | None = None
+        if head_of is not None:
+            # A head with no cache to fill needs only the sampled rows, which spares a prompt the last layers.
+            llama.llama_set_embeddings_nextn(head_of.context, True, self.shares_cache)
+            llama.llama_set_embeddings_nextn(context, True, True)
         if count := len(weights.adapters):
-            adapters = (llama.llama_adapter_lora_p_ctypes * count)(*weights.adapters)
-            llama.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*[1.0] * count))
+            handles, scales = zip(*weights.adapters, strict=True)
+            adapters = (llama.llama_adapter_lora_p_ctypes * count)(*handles)
+            llama.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*scales))
 
     @property
     def computes_on_cpu(self) -> bool:
         """Whether the CPU has any layer, or any experts."""
         on_gpus = sum(share.layers for share in self.layout.gpus)
         return bool(self.layout.cpu_experts or on_gpus <= llama.llama_model_n_layer(self.model))
+
+    def warm_up(self) -> None:
+        """Have GPUs load their kernels and take their scratch memory now, and not in the first reply."""
+        if not self.layout.gpus:
+            return
+        memory = llama.llama_get_memory(self.context)
+        for count in (min(_WARM_UP_TOKENS, self.n_ubatch, self.n_ctx), 1):
+            tokens = (llama.llama_token * count)()
+            with engine_log.capture() as log:
+                status = llama.llama_decode(self.context, llama.llama_batch_get_one(tokens, count))
+                llama.llama_synchronize(self.context)
+            if status:
+                raise explain(log, "The model's first decode failed", "Run `moorage selftest`.")
+            if memory:
+                llama.llama_memory_clear(memory, False)
+        if self.draft is not None:
+            self.draft.warm_up()
 
     def decode_media(self, media: Media, sequence: int, position: int) -> int | None:
         """Append an image to a sequence, with no logits. Call it on the decode thread.
@@ -100,21 +159,38 @@ class Session:
 
     def close(self) -> None:
         """Free the context, and the draft's. Nothing may use either afterwards."""
-        if self.draft is not None:
-            self.draft.close()
+        for helper in filter(None, (self.draft, self.head)):
+            helper.close()
         llama.llama_free(self.context)
 
 
 def open_session(model: Model, weights: Weights, draft: Weights | None, layout: Layout) -> Session:
     """The session that `layout` stands for. A dry run and a load both come here, so they cannot disagree."""
-    session = Session(weights, layout, model.settings, pooling_of(model, weights))
-    if draft is not None:
-        try:
+    if draft is not None and draft.siting.mtp:
+        _check_head(weights, draft)
+    drafted = draft is not None or weights.siting.mtp
+    session = Session(weights, layout, model.settings, pooling_of(model, weights), drafted=drafted)
+    try:
+        if draft is not None and not draft.siting.mtp:
             session.draft = Session(draft, layout, model.settings)
-        except BaseException:
-            session.close()
-            raise
+        elif drafted:
+            session.head = Session(draft or weights, layout, model.settings, head_of=session)
+    except BaseException:
+        session.close()
+        raise
     return session
+
+
+def _check_head(target: Weights, head: Weights) -> None:
+    """The engine crashes on a head that reads another model's state."""
+    width = llama.llama_model_n_embd_out
+    if head.architecture.removesuffix("-assistant") != target.architecture or (
+        width(head.model) != width(target.model)
+    ):
+        raise MoorageError(
+            f"The MTP head {Path(head.files[0]).name} was made for another model.",
+            "Use the one that was published with this model, or remove `draft`.",
+        )
 
 
 def pooling_of(model: Model, weights: Weights) -> int | None:
@@ -139,7 +215,13 @@ def flash_attention(settings: ModelSettings) -> int:
 def _parameters(layout: Layout, settings: ModelSettings) -> llama.llama_context_params:
     params: llama.llama_context_params = llama.llama_context_default_params()
     params.n_threads = params.n_threads_batch = layout.threads
-    params.type_k = params.type_v = ggml.type_named(layout.kv_cache)
+    own = EngineSettings.of(settings)
+    params.type_k = ggml.type_named(layout.kv_cache)
+    params.type_v = ggml.type_named(own.kv_cache_v or layout.kv_cache)
+    params.rope_scaling_type = _ROPE_SCALING[own.rope_scaling]
+    params.rope_freq_scale = 1 / own.rope_scale if own.rope_scale else 0
+    params.rope_freq_base, params.yarn_orig_ctx = own.rope_freq_base or 0, own.yarn_orig_ctx or 0
+    params.moe_cache_size = own.expert_cache if layout.cpu_experts and layout.gpus else 0
     params.flash_attn_type = flash_attention(settings)
     params.kv_unified = True
     params.swa_full = False
@@ -184,6 +266,10 @@ def pools_last_token(weights: Weights, pooling: int | None) -> bool:
 
 
 def _remedy(layout: Layout, settings: ModelSettings) -> str:
+    if values := EngineSettings.of(settings).kv_cache_v:
+        return (
+            f'Remove kv_cache_v = "{values}": a quantised one needs flash attention, and not every model can.'
+        )
     if layout.kv_cache.startswith("q") and settings.flash_attention is False:
         return 'Remove `flash_attention = false`, or set kv_cache = "f16".'
     if layout.kv_cache != "f16":

@@ -44,9 +44,9 @@ class Tally:
     def add_tensors(self, tensors: Iterable[Tensor], weights: Weights) -> None:
         """Count each tensor as weights, on the device that holds its layer."""
         for tensor in tensors:
-            self.weights[self._home_of(tensor.name, weights)] += tensor.size_bytes
+            self.weights[self.home_of(tensor.name, weights)] += tensor.size_bytes
 
-    def _home_of(self, name: str, weights: Weights) -> str:
+    def home_of(self, name: str, weights: Weights) -> str:
         block = _BLOCK.match(name)
         if block is None:
             is_input = "token_embd" in name or name.startswith(("position_embd", "token_types"))

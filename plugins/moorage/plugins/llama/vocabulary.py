@@ -53,5 +53,7 @@ def read_specials(vocab: llama.llama_vocab_p) -> Specials:
         bos=spell(bos),
         eos=spell(eos),
         infill=(prefix, suffix, middle) if prefix and suffix and middle else None,
+        repository=spell(llama.llama_vocab_fim_rep(vocab)),
+        file_separator=spell(llama.llama_vocab_fim_sep(vocab)),
     )
     return Specials(vocabulary, attributes)

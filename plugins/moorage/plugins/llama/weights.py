@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from ctypes import Structure, c_char_p, c_float, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,12 +13,21 @@ from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.failures import explain
 from moorage.plugins.llama.native import llama
 from moorage.sdk import MoorageError
+from moorage.sdk.gguf import read_header
+from moorage.sdk.gguf.header import Scalar
+from moorage.sdk.gguf.layouts import key_overrides
 
 if TYPE_CHECKING:
     from moorage.sdk.batcher import Memory
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _LONGEST_KEY = 127
+_OVERRIDE_FIELDS = {
+    bool: (llama.LLAMA_KV_OVERRIDE_TYPE_BOOL, "val_bool"),
+    int: (llama.LLAMA_KV_OVERRIDE_TYPE_INT, "val_i64"),
+    float: (llama.LLAMA_KV_OVERRIDE_TYPE_FLOAT, "val_f64"),
+    str: (llama.LLAMA_KV_OVERRIDE_TYPE_STR, "val_str"),
+}
 _ASSIGNED = re.compile(r"^load_tensors: layer +\d+ assigned to device (.+), is_swa", re.MULTILINE)
 _UNKNOWN_ARCHITECTURE = re.compile(r"unknown model architecture: '(.*)'")
 
@@ -28,6 +38,8 @@ class Siting(NamedTuple):
     shares: tuple[tuple[int, int], ...] = ()
     """A ggml device and its number of layers, for the model's last layers in order."""
     cpu_experts: int = 0
+    mtp: bool = False
+    """Whether the head for multi-token prediction is loaded too."""
 
 
 class DryVocabulary(NamedTuple):
@@ -37,12 +49,11 @@ class DryVocabulary(NamedTuple):
     size: int
     """0 has the model's own vocabulary built after all."""
 
-    def overrides(self) -> "ctypes.Array[llama.llama_model_kv_override]":
-        override, value = llama.llama_model_kv_override, llama.llama_model_kv_override_value
-        size_key = f"{self.architecture}.vocab_size".encode()[:_LONGEST_KEY]
-        return (override * 3)(  # The third is left empty, which ends the list.
-            override(llama.LLAMA_KV_OVERRIDE_TYPE_STR, b"tokenizer.ggml.model", value(val_str=b"none")),
-            override(llama.LLAMA_KV_OVERRIDE_TYPE_INT, size_key, value(val_i64=self.size)),
+    def overrides(self) -> dict[str, Scalar]:
+        return (
+            {"tokenizer.ggml.model": "none", f"{self.architecture}.vocab_size": self.size}
+            if self.size
+            else {}
         )
 
 
@@ -51,13 +62,20 @@ class _BufferOverride(Structure):
 
 
 class Weights:
-    def __init__(self, files: Sequence[str], siting: Siting, *, dry_vocabulary: DryVocabulary | None = None):
+    def __init__(
+        self,
+        files: Sequence[str],
+        siting: Siting,
+        *,
+        dry_vocabulary: DryVocabulary | None = None,
+        load_mode: str = "auto",
+    ):
         """With `dry_vocabulary`, nothing is read or allocated: the model can be measured, but not run."""
         self.files = tuple(files)
         self.siting = siting
         self.dry = dry_vocabulary is not None
         with engine_log.capture(echo=not self.dry) as self.log:
-            model = _open(files, siting, dry_vocabulary)
+            model = _open(files, siting, dry_vocabulary, load_mode)
         if not model:
             raise _load_failure(self.log, files[0])
         self.model = model
@@ -68,7 +86,8 @@ class Weights:
         self.architecture = self.metadata.get("general.architecture", "")
         self.layer_devices: list[str] = _ASSIGNED.findall(self.log.text)
         """The engine's name for the device of each block, and last of the output layer."""
-        self.adapters: list[Any] = []
+        self.adapters: list[tuple[Any, float]] = []
+        """Each with its scale."""
 
     def fact(self, key: str) -> str:
         """The architecture's own metadata under `key`, or "" if there is none."""
@@ -84,21 +103,23 @@ class Weights:
             return "recurrent"
         return "window" if llama.llama_model_n_swa(self.model) else "full"
 
-    def add_adapter(self, path: str) -> None:
+    def add_adapter(self, path: str, scale: float) -> None:
         """Load a LoRA adapter, for every context that is made from now on."""
         with engine_log.capture() as log:
             adapter = llama.llama_adapter_lora_init(self.model, os.fsencode(path))
         if not adapter:
             remedy = "Use a GGUF LoRA adapter that was made for this base model."
             raise explain(log, f"The adapter {Path(path).name} could not be loaded", remedy)
-        self.adapters.append(adapter)
+        self.adapters.append((adapter, scale))
 
     def close(self) -> None:
         """Free the weights and adapters. Close every session on them first."""
         llama.llama_model_free(self.model)
 
 
-def _open(files: Sequence[str], siting: Siting, dry: DryVocabulary | None) -> llama.llama_model_p | None:
+def _open(
+    files: Sequence[str], siting: Siting, dry: DryVocabulary | None, load_mode: str
+) -> llama.llama_model_p | None:
     params = llama.llama_model_default_params()
     if len(siting.shares) > (most := llama.llama_max_devices()):
         raise MoorageError(f"The engine can spread a model over {most} devices at most.", "Set `devices`.")
@@ -108,7 +129,9 @@ def _open(files: Sequence[str], siting: Siting, dry: DryVocabulary | None) -> ll
     # Proportions that are whole numbers of layers, and add up to `n_gpu_layers`, are followed exactly.
     params.tensor_split = (c_float * most)(*(layers for _, layers in siting.shares))
     params.n_gpu_layers = sum(layers for _, layers in siting.shares)
+    params.load_mtp = siting.mtp
     params.split_mode = llama.LLAMA_SPLIT_MODE_LAYER
+    params.load_mode = llama.llama_load_mode_from_str(load_mode.encode())
     overrides = (_BufferOverride * 2)()
     if siting.cpu_experts:
         blocks = "|".join(map(str, range(siting.cpu_experts)))
@@ -117,11 +140,25 @@ def _open(files: Sequence[str], siting: Siting, dry: DryVocabulary | None) -> ll
     if dry is not None:
         params.no_alloc = True
         params.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        if dry.size:
-            params.kv_overrides = dry.overrides()
+    params.kv_overrides = _key_overrides(_repairs(files[0]) | (dry.overrides() if dry else {}))
     paths = (c_char_p * len(files))(*map(os.fsencode, files))
     model: llama.llama_model_p | None = llama.llama_model_load_from_splits(paths, len(files), params)
     return model
+
+
+@cache
+def _repairs(path: str) -> dict[str, Scalar]:
+    """Remembered, as a plan opens the file for each layout that it tries."""
+    return key_overrides(Path(path), read_header(path))
+
+
+def _key_overrides(keys: dict[str, Scalar]) -> "ctypes.Array[llama.llama_model_kv_override]":
+    overrides = (llama.llama_model_kv_override * (len(keys) + 1))()  # The last is left empty, as the end.
+    for override, (key, value) in zip(overrides, keys.items(), strict=False):
+        override.tag, field = _OVERRIDE_FIELDS[type(value)]
+        override.key = key.encode()[:_LONGEST_KEY]
+        setattr(override.value, field, value.encode() if isinstance(value, str) else value)
+    return overrides
 
 
 def _load_failure(log: engine_log.Transcript, path: str) -> MoorageError:

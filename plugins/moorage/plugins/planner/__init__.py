@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from moorage.sdk import Command, Demand, Device, Measure, Plan, hookimpl
+from moorage.sdk import Command, Demand, Device, Measure, Plan, Predict, hookimpl
 
 
 @hookimpl
-def moorage_plan_memory(demand: Demand, devices: Sequence[Device], measure: Measure) -> Plan:
+def moorage_plan_memory(
+    demand: Demand, devices: Sequence[Device], measure: Measure, predict: Predict
+) -> Plan:
     from moorage.plugins.planner.planning import plan_memory
 
-    return plan_memory(demand, devices, measure)
+    return plan_memory(demand, devices, measure, predict)
 
 
 @hookimpl

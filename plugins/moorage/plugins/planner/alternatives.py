@@ -9,7 +9,10 @@ from msgspec import structs
 from moorage.plugins.planner.boundary import Trial
 from moorage.plugins.planner.concessions import CONTEXT_STEP, Goal, best_layout, largest_context
 from moorage.plugins.planner.search import Search
-from moorage.sdk import Alternative, CacheType, Layout, MoorageError
+from moorage.sdk import CacheType, Layout, MoorageError
+
+Changes = dict[Layout, dict[str, int | str | bool]]
+"""The config keys that would give each layout."""
 
 _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {
     "f32": ("f16", "q8_0", "q4_0"),
@@ -19,12 +22,12 @@ _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {
 }
 
 
-def for_gpus(search: Search, base: Layout) -> list[Alternative]:
+def for_gpus(search: Search, base: Layout) -> Changes:
     """Changes that put the model wholly on GPUs."""
     return _changes(search, search.whole, base)
 
 
-def for_host(search: Search, base: Layout) -> list[Alternative]:
+def for_host(search: Search, base: Layout) -> Changes:
     """Changes that let the model load at all, where RAM is short."""
     return _changes(search, partial(_loadable, search), base)
 
@@ -35,15 +38,12 @@ def _loadable(search: Search, base: Layout) -> Trial:
     return Trial(layout if slack >= 0 else None, slack)
 
 
-def _changes(search: Search, goal: Goal, base: Layout) -> list[Alternative]:
+def _changes(search: Search, goal: Goal, base: Layout) -> Changes:
     found = list(_single_changes(search, goal, base))
     if not found and base.projector:  # perhaps only two changes together will do
         blind = structs.replace(base, projector=None)
         found = list(filter(None, [largest_context(goal, blind, CONTEXT_STEP)]))
-    return [
-        Alternative(change=_difference(base, layout), gpu_layers=search.measure(layout).gpu_layers)
-        for layout in found
-    ]
+    return {layout: _difference(base, layout) for layout in found}
 
 
 def _single_changes(search: Search, goal: Goal, base: Layout) -> Iterator[Layout]:

@@ -18,13 +18,19 @@ class Budget:
         self.host = next(device for device in devices if device.id == CPU)
         self.reserve = settings.reserve
         self.offered = [device for device in devices if device.id != CPU]
-        usable = [card for card in self.offered if self.room(card) > 0 and settings.placement != "cpu"]
+        beside_discrete = not settings.devices and any(card.kind == "discrete" for card in self.offered)
+        self.outclassed = [card for card in self.offered if card.kind == "integrated" and beside_discrete]
+        """Integrated GPUs that are left out: a discrete card is faster, even with concessions."""
+        wanted = [
+            card for card in self.offered if card not in self.outclassed and settings.placement != "cpu"
+        ]
+        usable = [card for card in wanted if self.room(card) > 0]
         self.cards = sorted(usable, key=_slowness)[:_MAX_CARDS]
         """The cards that may be used, best first."""
 
     def room(self, card: Device) -> int:
-        room = card.free_bytes - self.reserve
-        if card.kind == "integrated":
+        room = card.free_bytes - card.context_bytes - self.reserve
+        if card.bounded_by_ram:
             room = min(room, self.host.free_bytes)
         return max(room, 0)
 
@@ -38,16 +44,17 @@ class Budget:
         return {card.id: self.room(card) for card in order}
 
     def teams(self) -> Iterator[tuple[Device, ...]]:
-        """Sets of cards, best first. Workers come only after every local card, and in addition to them."""
-        local = [card for card in self.cards if card.kind != "remote"]
-        yield from self._ranked(local)
-        for workers in self._ranked([card for card in self.cards if card.kind == "remote"]):
-            yield (*local, *workers)
+        """Sets of cards, best first. A slower kind comes only after every faster card, and in addition."""
+        faster: tuple[Device, ...] = ()
+        for kind in _KINDS:
+            pool = [card for card in self.cards if card.kind == kind]
+            yield from ((*faster, *team) for team in self._ranked(pool))
+            faster += tuple(pool)
 
     def host_need(self, placement: Placement) -> int:
         """The host RAM that a placement takes, with what integrated GPUs draw from it."""
         used = placement.bytes_by_device
-        sharers = [CPU, *(card.id for card in self.offered if card.kind == "integrated")]
+        sharers = [CPU, *(card.id for card in self.offered if card.bounded_by_ram)]
         return sum(used.get(device, 0) for device in sharers)
 
     def host_slack(self, placement: Placement) -> int:

@@ -54,8 +54,8 @@ def _count(text: str, most: int) -> int:
 
 async def _run(invocation: Invocation) -> int:
     args = invocation.args
-    wishes = {"context": args.context, "parallel": args.parallel, "kv_cache": args.kv_cache}
-    answer, inventory = await _ask_server(invocation, wishes) or await _plan_here(invocation, wishes)
+    overrides = {"context": args.context, "parallel": args.parallel, "kv_cache": args.kv_cache}
+    answer, inventory = await _ask_server(invocation, overrides) or await _plan_here(invocation, overrides)
     if args.json:
         print_json(answer)
     else:
@@ -65,7 +65,7 @@ async def _run(invocation: Invocation) -> int:
     return 0 if answer.fits else 1
 
 
-async def _ask_server(invocation: Invocation, wishes: dict[str, Any]) -> tuple[Answer, Inventory] | None:
+async def _ask_server(invocation: Invocation, overrides: dict[str, Any]) -> tuple[Answer, Inventory] | None:
     """A running server knows which of its models it would evict. But it takes no paths."""
     model = invocation.args.model
     if _is_path(model):
@@ -74,14 +74,14 @@ async def _ask_server(invocation: Invocation, wishes: dict[str, Any]) -> tuple[A
         if client is None:
             return None
         print(f"Asking the server at {client.base_url}, with the config that it has loaded", file=sys.stderr)
-        body = {"model": model} | {name: value for name, value in wishes.items() if value is not None}
+        body = {"model": model} | {name: value for name, value in overrides.items() if value is not None}
         answer = msgspec.convert(_read(await client.post("/moorage/plan", json=body)), Answer)
         return answer, msgspec.convert(_read(await client.get("/moorage/devices")), Inventory)
 
 
-async def _plan_here(invocation: Invocation, wishes: dict[str, Any]) -> tuple[Answer, Inventory]:
+async def _plan_here(invocation: Invocation, overrides: dict[str, Any]) -> tuple[Answer, Inventory]:
     async with invocation.host() as host:
-        plan = await host.plan(invocation.args.model, invocation.caller, **wishes)
+        plan = await host.plan(invocation.args.model, invocation.caller, **overrides)
         fields = msgspec.structs.asdict(plan.placement)
         return Answer(**fields, fits=plan.fits, backend=plan.backend), await host.inventory()
 

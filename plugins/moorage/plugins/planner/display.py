@@ -12,6 +12,7 @@ from rich.text import Text
 from moorage.sdk import CPU, Alternative, Device, DeviceUse, Placement, format_bytes
 
 _BAR_WIDTH = 60
+_NOTICEABLE = 1.2
 
 
 class _Part(NamedTuple):
@@ -35,6 +36,8 @@ _PARTS = (
 def show_plan(model: str, placement: Placement, fits: bool, devices: Sequence[Device]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)  # names are text, whatever is in them
     console.print(_headline(model, placement, fits), soft_wrap=True)
+    for sentence in filter(None, (_speed(placement), placement.advice)):
+        console.print(sentence, soft_wrap=True)
     uses = {use.id: use for use in placement.devices}
     for device in sorted(devices, key=lambda device: device.id == CPU):
         if device.id in uses:
@@ -46,6 +49,8 @@ def show_plan(model: str, placement: Placement, fits: bool, devices: Sequence[De
 
 
 def _headline(model: str, placement: Placement, fits: bool) -> Text:
+    if placement.unmeasured:
+        return Text.assemble((model, "bold"), " has no plan")
     if not fits:
         verdict = "does not fit", "red"
     elif placement.gpu_layers == placement.layers and not placement.cpu_experts:
@@ -86,9 +91,27 @@ def apportion(sizes: Sequence[int], width: int) -> list[int]:
 
 def _offer(alternative: Alternative, placement: Placement) -> str:
     change = " and ".join(f"{key} = {json.dumps(value)}" for key, value in alternative.change.items())
-    if not alternative.gpu_layers:
-        return f"{change} fits in RAM"
-    return f"{change} puts {alternative.gpu_layers} of {placement.layers} layers on GPUs"
+    effect = f"puts {alternative.gpu_layers} of {placement.layers} layers on GPUs"
+    speed = (
+        f", for about {_about(alternative.tokens_per_second)} tokens/s"
+        if alternative.tokens_per_second
+        else ""
+    )
+    return f"{change} {effect if alternative.gpu_layers else 'fits in RAM'}{speed}"
+
+
+def _speed(placement: Placement) -> str:
+    if not (placement.tokens_per_second and placement.prompt_tokens_per_second):
+        return ""
+    best = max((each.tokens_per_second or 0 for each in placement.alternatives), default=0)
+    instead = f" instead of {_about(best)}" if best > _NOTICEABLE * placement.tokens_per_second else ""
+    prompts = f"prompts are read at about {_about(placement.prompt_tokens_per_second)}"
+    return f"Predicted: about {_about(placement.tokens_per_second)} tokens/s{instead}; {prompts}."
+
+
+def _about(rate: float) -> str:
+    """Two figures are all that a prediction has."""
+    return f"{float(f'{rate:.2g}'):,g}"
 
 
 def _print_list(console: Console, title: str, items: Sequence[str]) -> None:

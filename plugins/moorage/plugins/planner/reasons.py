@@ -1,6 +1,6 @@
 """Says why a layout is as it is: a cause, then a remedy, for all that is left on the CPU or unused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from moorage.plugins.planner.budget import Budget
 from moorage.plugins.planner.search import Search
@@ -10,6 +10,11 @@ from moorage.sdk import CPU, Device, Layout, format_bytes
 def explain(search: Search, base: Layout, layout: Layout) -> Iterator[str]:
     """`base` is what was asked for, and `layout` what was found. The gravest reason comes first."""
     yield from _host(search, layout)
+    if layout.context > (trained := search.demand.shape.trained_context):
+        yield (
+            f"The model was trained on {trained:,} tokens, and a request gets no more than that. Only "
+            f"`context = {layout.context}` in the config gives this many; answers degrade past the limit."
+        )
     if search.demand.settings.placement == "cpu":
         yield 'The model runs on the CPU because placement = "cpu". Remove that to use GPUs.'
         return
@@ -29,7 +34,7 @@ def explain(search: Search, base: Layout, layout: Layout) -> Iterator[str]:
 def _host(search: Search, layout: Layout) -> Iterator[str]:
     need, free = search.budget.host_need(search.measure(layout)), search.budget.host.free_bytes
     if need > free:
-        shared = any(c.kind == "integrated" and c.id in layout.device_ids for c in search.budget.cards)
+        shared = any(c.bounded_by_ram and c.id in layout.device_ids for c in search.budget.cards)
         yield (
             f"It needs {format_bytes(need)} of RAM{', which the integrated GPU shares,' if shared else ''} "
             f"and {format_bytes(free)} is available. Free some, or use a smaller context or model."
@@ -99,13 +104,21 @@ def _free_memory(budget: Budget) -> str:
     owner = f"{budget.cards[0].id} has" if len(budget.cards) == 1 else f"the {len(budget.cards)} cards have"
     each = "" if len(budget.cards) == 1 else " on each"
     reserve = f", less a reserve of {format_bytes(budget.reserve)}{each}" if budget.reserve else ""
-    return f"{owner} {free} free{reserve}"
+    return f"{owner} {free} free{reserve}{_contexts(budget.cards)}"
+
+
+def _contexts(cards: Sequence[Device]) -> str:
+    size = sum(card.context_bytes for card in cards)
+    return f", less {format_bytes(size)} for the driver" if size else ""
 
 
 def _why_idle(search: Search, card: Device, layout: Layout) -> str:
+    if card in search.budget.outclassed:
+        return "is not used: it is integrated, and there is a discrete card. To use it, name it in `devices`."
     if search.measure(layout).gpu_layers >= search.wanted and search.budget.room(card):
         return "is left free: the model does not need it."
     return (
         f"is not used: its {format_bytes(card.free_bytes)} free, less a reserve of "
-        f"{format_bytes(search.budget.reserve)}, holds no layer. Free some of its memory, or lower `reserve`."
+        f"{format_bytes(search.budget.reserve)}{_contexts([card])}, holds no layer. "
+        "Free some of its memory, or lower `reserve`."
     )

@@ -76,6 +76,8 @@ class Search:
     def _layouts(self, base: Layout) -> Iterator[Layout]:
         """Layouts that hold every wanted layer, best first."""
         splitter, too_small = self._splitter(base), list[Rooms]()
+        if self.demand.settings.spread and (shares := self._spread(splitter)):
+            yield self._place_projector(structs.replace(base, gpus=shares), movable=())
         for team in self.budget.teams():
             rooms = self.budget.rooms(team)
             if any(_within(rooms, other) for other in too_small):
@@ -86,9 +88,16 @@ class Search:
             elif not self._overdraws_host(layout := structs.replace(base, gpus=shares), team):
                 yield self._place_projector(layout, movable=team)
 
+    def _spread(self, splitter: Splitter) -> Shares | None:
+        """Over every discrete card, leaving them equally full."""
+        rooms = self.budget.rooms(self.budget.cards)
+        discrete = {card.id for card in self.budget.cards if card.kind == "discrete"}
+        rooms = {card: room for card, room in rooms.items() if card in discrete}
+        return splitter.hold(rooms, self.wanted, rooms) if len(rooms) > 1 else None
+
     def _overdraws_host(self, layout: Layout, team: Sequence[Device]) -> bool:
         """Whether RAM is too short for an integrated GPU's part, so that other cards might do better."""
-        shares_ram = any(card.kind == "integrated" for card in team)
+        shares_ram = any(card.bounded_by_ram for card in team)
         return shares_ram and self.budget.host_slack(self.measure(layout)) < 0
 
     def _place_projector(self, layout: Layout, movable: Sequence[Device]) -> Layout:
@@ -104,11 +113,11 @@ class Search:
             if shares is None and any(card == each.id for each in movable):
                 rooms = self.budget.rooms(movable)
                 shares = splitter.hold(rooms | {card: rooms[card] - size}, self.wanted, slowest(movable))
-            if shares and self._fits_cards(moved := structs.replace(layout, gpus=shares, projector=card)):
+            if shares and self.fits_cards(moved := structs.replace(layout, gpus=shares, projector=card)):
                 return moved
         return layout
 
-    def _fits_cards(self, layout: Layout) -> bool:
+    def fits_cards(self, layout: Layout) -> bool:
         used = self.measure(layout).bytes_by_device
         return all(used.get(card.id, 0) <= self.budget.room(card) for card in self.budget.cards)
 

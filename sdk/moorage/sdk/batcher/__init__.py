@@ -5,8 +5,23 @@ admission, the prefix cache and speculation. Nothing here does I/O or calls nati
 """
 
 from moorage.sdk.batcher.batcher import Batcher
+from moorage.sdk.batcher.drafter import Drafter
+from moorage.sdk.batcher.host_cache import HostKVCache, Saved
 from moorage.sdk.batcher.invariants import check_invariants
 from moorage.sdk.batcher.primitives import Decoder, Memory, Sampler, Span, State, Traits
 from moorage.sdk.batcher.shelf import Shelf
 
-__all__ = ["Batcher", "Decoder", "Memory", "Sampler", "Shelf", "Span", "State", "Traits", "check_invariants"]
+__all__ = [
+    "Batcher",
+    "Decoder",
+    "Drafter",
+    "HostKVCache",
+    "Memory",
+    "Sampler",
+    "Saved",
+    "Shelf",
+    "Span",
+    "State",
+    "Traits",
+    "check_invariants",
+]

@@ -23,7 +23,7 @@ _FIRST_LANDMARK = 2048
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class SequenceState:
     """A request that holds a slot."""
 
     request: Request
@@ -39,33 +39,54 @@ class Seat:
         return len(self.request.tokens) - len(self.slot.tokens)
 
 
+Seat = SequenceState  # its name in 0.1
+
+
 class Admission:
     """First come, first seated. Both lists are oldest first."""
 
-    def __init__(self, cache: PrefixCache, traits: Traits, on_seated: Callable[[Seat], None]) -> None:
+    def __init__(
+        self, cache: PrefixCache, traits: Traits, on_seated: Callable[[SequenceState], None]
+    ) -> None:
         self.waiting: list[Request] = []
-        self.seats: list[Seat] = []
+        self.seats: list[SequenceState] = []
         self.stale = False
         """Whether anything has happened that may let a waiting request in."""
+        self.crowded = False
+        """Whether a request waits only for room in a context that may grow."""
+        self.attach(cache, traits, on_seated)
+
+    def attach(self, cache: PrefixCache, traits: Traits, on_seated: Callable[[SequenceState], None]) -> None:
+        """Admit to this pool from now on. Nothing may be running."""
         self._cache = cache
         self._traits = traits
         self._most_seats = traits.sequences - traits.spare_sequences
         self._on_seated = on_seated
+        self.stale, self.crowded = bool(self.waiting), False
+        for request in self.waiting:
+            request.bound(traits.context)
 
     def enqueue(self, request: Request) -> None:
+        request.bound(self._traits.context)  # It may have been prepared before a resize.
         self.waiting.append(request)
         self.stale = True
 
     def admit(self) -> None:
-        """Seat whoever can be. A follower keeps its place, and a slot, while its leader reads for both."""
-        self.stale = False
+        """Admit whoever can be. A follower keeps its place, and a slot, while its leader reads for both."""
+        self.stale = self.crowded = False
         self.waiting = [request for request in self.waiting if not request.over]
         for request in self.waiting[: self._most_seats - len(self.seats)]:
-            match = self._cache.find(request.scope, request.tokens)
+            if saved := request.saved:
+                match = Match(len(saved.tokens), saved, shared=len(saved.tokens))
+            else:
+                match = self._cache.find(request.scope, request.tokens)
             request.following = self._follows(request, match)
             if request.following:
                 continue
             if self.seats and not self._has_room(request, match):
+                self.crowded = request.may_grow
+                if request.saved and not self.crowded:  # Its copy no longer shares cells with the others.
+                    request.preempted()
                 return
             self._seat(request, match)
 
@@ -75,12 +96,24 @@ class Admission:
             self._unseat(seat)
             self.stale = True
 
-    def suspend_youngest(self) -> None:
+    def preempt_youngest(self) -> None:
         """Send a request back to wait. Its slot is left idle, to be evicted like any other."""
-        seat = self.seats[-1]
+        self._send_back(self.seats[-1]).preempted()
+
+    suspend_youngest = preempt_youngest  # its name in 0.1
+
+    def swap_out(self) -> None:
+        """Send every running request back to wait, each with a copy of its sequence, whatever that takes."""
+        while self.seats:
+            seat = self.seats[-1]
+            seat.request.saved = self._cache.copy_out(seat.slot)
+            self._send_back(seat)
+            self._cache.clear(seat.slot)
+
+    def _send_back(self, seat: SequenceState) -> Request:
         self._unseat(seat)
         self.waiting.insert(0, seat.request)
-        seat.request.suspended()
+        return seat.request
 
     def _follows(self, request: Request, match: Match) -> bool:
         """Whether a seated request is about to compute much more of this prompt than `match` gives."""
@@ -104,7 +137,8 @@ class Admission:
 
     def _seat(self, request: Request, match: Match) -> None:
         slot = self._cache.acquire(request.scope, match)
-        seat = Seat(request, slot)
+        self._cache.clear_the_way()
+        seat = SequenceState(request, slot)
         seat.pauses = {length for length in self._pauses(request, match) if length > len(slot.tokens)}
         self.waiting.remove(request)
         self.seats.append(seat)
@@ -126,6 +160,7 @@ class Admission:
         # same rounding both times, and so the same reply.
         return [len(request.tokens) - 1] if request.repeatable and self._cache.enabled else []
 
-    def _unseat(self, seat: Seat) -> None:
+    def _unseat(self, seat: SequenceState) -> None:
         self.seats.remove(seat)
         self._cache.release(seat.slot)
+        self._cache.clear_the_way()

@@ -1,10 +1,11 @@
 """The prefix cache: which tokens are already computed, in the pool or in RAM, and how to get at them."""
 
+import sys
 from dataclasses import dataclass
 from itertools import count
 
+from moorage.sdk.batcher.host_cache import HostKVCache, Saved
 from moorage.sdk.batcher.primitives import Decoder, State
-from moorage.sdk.batcher.shelf import Saved, Shelf
 from moorage.sdk.batcher.slots import Slot, cells_in_use
 from moorage.sdk.batcher.tokens import common_prefix
 
@@ -45,7 +46,7 @@ class Match:
 class PrefixCache:
     """Hands out slots that already hold as much of a prompt as any sequence of its scope does."""
 
-    def __init__(self, decoder: Decoder, shelf: Shelf, *, enabled: bool) -> None:
+    def __init__(self, decoder: Decoder, shelf: HostKVCache, *, enabled: bool) -> None:
         self.enabled = enabled
         self.slots = [Slot(sequence) for sequence in range(decoder.traits.sequences)]
         self.shelf = shelf
@@ -60,7 +61,8 @@ class PrefixCache:
         """The match leaves at least the last token to decode, since its logits are needed."""
         if not self.enabled:
             return Match()
-        saved = [entry for entry in self.shelf if entry.scope == scope]
+        context = self._decoder.traits.context  # An entry may be from a load that had a larger one.
+        saved = [entry for entry in self.shelf if entry.scope == scope and len(entry.tokens) <= context]
         checkpoints = [e for e in saved if not e.whole and common_prefix(e.tokens, tokens) == len(e.tokens)]
         sources: list[Slot | Saved] = [slot for slot in self.slots if slot.tokens and slot.scope == scope]
         sources += [entry for entry in saved if entry.whole]
@@ -86,10 +88,10 @@ class PrefixCache:
         else:
             self._shelve(slot, keeping=match.length if slot is source else 0)
         slot.busy = True
-        if not self._fill(slot, match):
+        if not (filled := self._fill(slot, match)):
             self.clear(slot)
-        if match.checkpoint:
-            self.shelf.add(match.checkpoint)
+        if match.checkpoint:  # One that failed must go, or it would never be made again.
+            (self.shelf.add if filled else self.shelf.discard)(match.checkpoint)
         slot.scope = scope
         return slot
 
@@ -130,6 +132,11 @@ class PrefixCache:
             lacking, lacks_slot = lacking - len(slot.tokens), False
         return False
 
+    def copy_out(self, slot: Slot) -> Saved | None:
+        """A copy that is not kept here, and so counts against no limit."""
+        state = self._decoder.save(slot.sequence, sys.maxsize) if slot.tokens else None
+        return None if state is None else Saved(slot.scope, slot.tokens.copy(), state, whole=True)
+
     def clear(self, slot: Slot) -> None:
         self._decoder.clear(slot.sequence)
         slot.replace([])
@@ -141,6 +148,12 @@ class PrefixCache:
             return
         if state := self._decoder.checkpoint(slot.sequence, self.shelf.capacity):
             self.shelf.add(Saved(slot.scope, slot.tokens.copy(), state, whole=False))
+
+    def clear_the_way(self) -> None:
+        """Where idle prefixes would slow a running job, move them to RAM."""
+        if self._decoder.traits.pays_for_idle and any(slot.busy for slot in self.slots):
+            while self.evict():
+                pass
 
     def _evictable(self) -> list[Slot]:
         """The idle slots that hold anything, least recently used first."""
@@ -178,6 +191,8 @@ class PrefixCache:
         while not self._decoder.restore(slot.sequence, saved.state):
             self.clear(slot)
             if not self.evict():
+                if self.free_cells() >= len(saved.tokens):  # It is not room that is lacking.
+                    self.shelf.discard(saved)
                 return False
         if len(saved.tokens) - match.length < WORTH_KEEPING:
             self.shelf.discard(saved)

@@ -1,19 +1,20 @@
-"""Guesses from a second, smaller model."""
+"""Draft tokens from a second, smaller model."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from itertools import repeat
 
 from moorage.sdk import Floats
-from moorage.sdk.batcher.drafts import Price
+from moorage.sdk.batcher.drafter import Drafter
 from moorage.sdk.batcher.primitives import Decoder, Span
 from moorage.sdk.batcher.tokens import common_prefix
 
-_MEMORY = 0.08
-_RETRY_AFTER = 32
-"""Steps without a guess, after which one is tried anyway: the text may have become easier."""
+_FREE_READING = 3.0
+"""In the target's steps: what reading a prompt may cost the draft at once."""
+_READING_SHARE = 0.3
+"""Beyond that it waits until the reading is this share of the reply so far. A short reply never repays it."""
 
 
 @dataclass(slots=True)
@@ -22,48 +23,49 @@ class _Track:
     """What the draft's sequence holds."""
     agreed: int = 0
     """How many of them are known to be the request's."""
-    guesses: list[int] = field(default_factory=list)
-    rate: float = 0.7
-    rested: int = 0
+    displaced: bool = False
+    """It gave its cells to another, and drafts no more: they would take them in turn at every step."""
+    steps: int = 0
+    """Of the present reply."""
 
 
-class DraftModel:
-    """Keeps a sequence of the draft in step with each of the target's, and runs it ahead greedily."""
+class DraftModel(Drafter):
+    """Keeps a sequence of the draft in step with each of the target's."""
 
     def __init__(self, decoder: Decoder, vocabulary: int) -> None:
+        super().__init__(decoder.traits.step_cost)
         self._decoder = decoder
         self._vocabulary = vocabulary
         self._tracks = [_Track() for _ in range(decoder.traits.sequences)]
 
-    def assign(self, sequence: int, tokens: list[int]) -> None:
-        """Begin to follow another request."""
+    def assign(self, sequence: int, tokens: list[int], *, greedy: bool = True) -> None:
+        super().assign(sequence, tokens, greedy=greedy)
         held = self._tracks[sequence].tokens
         self._tracks[sequence] = _Track(held, min(common_prefix(held, tokens), len(tokens) - 1))
 
-    def chance(self, sequence: int) -> float:
-        """That its next guess is right."""
-        return self._tracks[sequence].rate
+    def reading(self, sequence: int, tokens: list[int]) -> float:
+        traits = self._decoder.traits
+        return (len(tokens) - self._tracks[sequence].agreed) * traits.token_cost * traits.step_cost
 
-    def propose(self, sequence: int, tokens: list[int], limit: int, price: Price) -> list[int]:
-        track = self._tracks[sequence]
-        self._score(track, tokens)
-        count = price.best_length(repeat(track.rate, limit), self._decoder.traits.step_cost)
-        track.rested += 1
-        if not count and track.rested < _RETRY_AFTER:
-            return []
-        track.rested = 0
-        logits = self._catch_up(sequence, tokens)
-        if logits is not None:
-            track.guesses = self._run_ahead(sequence, logits, max(count, 1))
-        return track.guesses
-
-    @staticmethod
-    def _score(track: _Track, tokens: list[int]) -> None:
-        for guess, token in zip(track.guesses, tokens[track.agreed :], strict=False):
-            track.rate += _MEMORY * ((guess == token) - track.rate)
-            if guess != token:
-                break
-        track.guesses = []
+    def predict(self, sequence: int, tokens: list[int], drafted: list[int]) -> Generator[Floats]:
+        decoder, track = self._decoder, self._tracks[sequence]
+        track.steps += 1
+        waits = (
+            track.displaced or self.reading(sequence, tokens) > _FREE_READING + _READING_SHARE * track.steps
+        )
+        logits = None if waits else self._catch_up(sequence, tokens)
+        checkpoint = None
+        try:
+            while logits is not None:
+                yield logits[: self._vocabulary]
+                if len(drafted) == 1 and decoder.traits.memory == "recurrent":
+                    checkpoint = decoder.checkpoint(sequence, sys.maxsize)
+                logits = self._decode(sequence, drafted[-1:])
+        finally:
+            if checkpoint:
+                del track.tokens[track.agreed :]
+                if not decoder.rewind(sequence, track.agreed, checkpoint):
+                    self._clear(sequence)
 
     def _catch_up(self, sequence: int, tokens: list[int]) -> Floats | None:
         """Return the logits after `tokens`, or None if that takes another step or cannot be done."""
@@ -82,19 +84,6 @@ class DraftModel:
         track.agreed = len(track.tokens)
         return logits if track.agreed == len(tokens) else None
 
-    def _run_ahead(self, sequence: int, logits: Floats, count: int) -> list[int]:
-        decoder, track = self._decoder, self._tracks[sequence]
-        guesses = [int(logits[: self._vocabulary].argmax())]
-        recurrent = count > 1 and decoder.traits.memory == "recurrent"
-        checkpoint = decoder.checkpoint(sequence, sys.maxsize) if recurrent else None
-        while len(guesses) < count and (after := self._decode(sequence, guesses[-1:])) is not None:
-            guesses.append(int(after[: self._vocabulary].argmax()))
-        if checkpoint:
-            del track.tokens[track.agreed :]
-            if not decoder.rewind(sequence, track.agreed, checkpoint):
-                self._clear(sequence)
-        return guesses
-
     def _decode(self, sequence: int, tokens: list[int]) -> Floats | None:
         """The draft's sequences share no cells, so its pool may fill first; the others then make way."""
         spans = [Span(sequence, tokens, 1)]
@@ -103,7 +92,7 @@ class DraftModel:
             for other, track in enumerate(self._tracks):
                 if other != sequence:
                     self._clear(other)
-                    track.rate = 0.0  # Or they would take the pool from one another at every step.
+                    track.displaced = True
             rows = self._decoder.decode(spans)
         if rows is None:
             return None
@@ -114,4 +103,4 @@ class DraftModel:
     def _clear(self, sequence: int) -> None:
         self._decoder.clear(sequence)
         track = self._tracks[sequence]
-        track.tokens, track.agreed, track.guesses = [], 0, []
+        track.tokens, track.agreed = [], 0

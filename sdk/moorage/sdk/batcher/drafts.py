@@ -4,7 +4,6 @@ A guess is only ever compared with what the sampler chose by itself, so it canno
 here reads a clock: a seeded request is batched the same way each time, and so is rounded the same way.
 """
 
-import math
 from collections.abc import Container, Iterable, Iterator
 from itertools import cycle, islice, takewhile
 
@@ -14,6 +13,9 @@ from moorage.sdk.batcher.primitives import Traits
 
 _CHECKPOINT_COST = 1.0
 """In steps: copying a recurrent state out, and perhaps back in."""
+
+_UNLIKELY = 0.05
+"""A guess with less chance than this of being reached is not worth pricing."""
 
 _SHORTEST_MATCH = 3
 _LONGEST_SOUGHT = 24
@@ -32,31 +34,41 @@ class Price(Struct, frozen=True, gc=False):
     traits: Traits
     batch: int
     """The tokens that the step has already."""
+    previous: int = 0
+    """The tokens of the step before, if known."""
 
-    def best_length(self, chances: Iterable[float], drafting: float = 0.0) -> int:
+    def best_length(self, chances: Iterable[float], drafting: float = 0.0, made: int = 0) -> int:
         """How many guesses give the most tokens for the time, if each holds by its chance given the last.
 
-        `drafting` is the time that it takes to make each guess.
+        `drafting` is the time that it takes to make each guess, and is spent already for the first `made`.
         """
-        cost, tile = self.traits.token_cost, self.traits.tile
-        fixed = 1 - cost + self.traits.batch_cost
-        recurrent = self.traits.memory == "recurrent"
+        traits = self.traits
         tokens, holds = float(self.batch), 1.0
-        best, best_rate = 0, tokens / (fixed + cost * self.batch) if self.batch > 1 else 1.0
+        best, best_rate = 0, tokens / (self._time(0) + drafting * made)
         for length, chance in enumerate(chances, 1):
             holds *= chance
-            if holds <= best_rate * (cost + drafting) / tile:
+            if holds < _UNLIKELY:
                 break
             tokens += holds
-            time = fixed + cost * math.ceil((self.batch + length) / tile) * tile + drafting * length
-            if recurrent:  # One wrong guess undoes the whole step, and the right ones are decoded again.
-                time += _CHECKPOINT_COST + cost * (tokens - self.batch + 1 - holds * (length + 1))
+            time = self._time(length) + drafting * max(length, made)
+            if traits.needs_checkpoint(length):
+                # One wrong guess undoes the whole step, and the right ones are decoded again.
+                again = tokens - self.batch + 1 - holds * (length + 1)
+                time += _CHECKPOINT_COST + traits.token_cost * again
             if tokens / time > best_rate:
                 best, best_rate = length, tokens / time
         return best
 
+    def saving(self, accepted: float, length: int) -> float:
+        """Against steps that never guess, by verifying `length` guesses of which so many are accepted."""
+        return (self.batch + accepted) * self.traits.cost(self.batch) / self.batch - self._time(length)
 
-class Guesses:
+    def _time(self, guesses: int) -> float:
+        size = self.batch + guesses
+        return self.traits.cost(size) + self.traits.reshape_cost * (size != self.previous)
+
+
+class NgramProposer:
     """Follows the place where the latest tokens were last seen, and guesses that the same comes next.
 
     It scores itself on every token, drafted or not, so learning that guesses are poor costs nothing.
@@ -127,3 +139,6 @@ class Guesses:
             matched += 1
         if matched > self._matched:
             self._source, self._matched = source, matched
+
+
+Guesses = NgramProposer  # its name in 0.1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
@@ -39,6 +40,28 @@ class Traits(Struct, frozen=True, kw_only=True):
     """What it adds, on the same scale, to have more than one token at all: a batch takes other kernels."""
     tile: int = 1
     """The kernels work on this many tokens at once, so a batch costs as much as the next multiple of it."""
+    measured_costs: tuple[float, ...] = ()
+    """The times of decodes of 1, 2, 3... tokens, on the same scale. `token_cost` then prices the rest."""
+    reshape_cost: float = 0.0
+    """What it adds for a decode to have another size than the last: its graph is built again."""
+    rollback: int = 0
+    """How many last tokens of a decode `recurrent` memory can undo, if the span had just one besides."""
+    streams_weights: bool = False
+    """Whether each step that reads a prompt sends weights from RAM to a GPU, however few its tokens."""
+    pays_for_idle: bool = False
+    """Whether every step works through the whole occupied pool, so that idle prefixes are better in RAM."""
+
+    def needs_checkpoint(self, guesses: int) -> bool:
+        """Whether nothing else can take back so many last tokens of a decode."""
+        return self.memory == "recurrent" and guesses > self.rollback
+
+    def cost(self, tokens: int) -> float:
+        """The time of a decode with logits for each token, as a multiple of the time for one."""
+        if measured := self.measured_costs:
+            return measured[min(tokens, len(measured)) - 1] + self.token_cost * max(tokens - len(measured), 0)
+        if tokens == 1:
+            return 1.0
+        return 1 + self.batch_cost + self.token_cost * (math.ceil(tokens / self.tile) * self.tile - 1)
 
 
 class Span(Struct, gc=False):
@@ -48,7 +71,7 @@ class Span(Struct, gc=False):
     tokens: Sequence[int]
     outputs: int
     repeatable: bool = False
-    """Its reply must be the same each time, so nothing that was timed may decide how it is computed."""
+    """Its reply must be the same each time, so no running timing may decide how it is computed."""
 
 
 class State(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moorage.sdk.batcher.admission import Seat
+from moorage.sdk.batcher.admission import SequenceState
 from moorage.sdk.batcher.primitives import Span, State, Traits
 
 _LEAST_CHUNK = 64
@@ -17,7 +17,7 @@ _TARGET_GAP = 0.1
 class Turn:
     """A seat's part in a step: tokens that it is sure of, then guesses."""
 
-    seat: Seat
+    seat: SequenceState
     tokens: list[int]
     samples: bool
     """Whether these are the last that it has, so that a new token follows."""
@@ -38,8 +38,10 @@ class Composer:
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
         self._chunk = _LEAST_CHUNK
+        self._quickest: dict[int, float] = {}
+        """The seconds that a step took at best, by the size of its chunk."""
 
-    def compose(self, seats: Sequence[Seat], budget: int) -> list[Turn]:
+    def compose(self, seats: Sequence[SequenceState], budget: int) -> list[Turn]:
         """At most `budget` tokens. A seat that stands before an image gets no turn."""
         turns: list[Turn] = []
         reading = []
@@ -62,10 +64,23 @@ class Composer:
     def observe(self, tokens: int, seconds: float) -> None:
         """Learn, from a step that read a prompt beside a reply, how much of one fits between two tokens."""
         if tokens >= self._chunk and seconds > 0:
-            fits = min(int(tokens * _TARGET_GAP / seconds), self._traits.batch)
+            fits = int(tokens * _TARGET_GAP / seconds)
+            if self._traits.streams_weights:
+                fits = max(fits, self._worth_a_step(seconds))
+            fits = min(fits, self._traits.batch)
             self._chunk = max(fits - fits % _LEAST_CHUNK, _LEAST_CHUNK)
 
-    def _read(self, seats: list[Seat], budget: int) -> list[Turn]:
+    def _worth_a_step(self, seconds: float) -> int:
+        """The tokens that take as long as a step's fixed cost. Fewer would hardly shorten the gap."""
+        times = self._quickest
+        times[self._chunk] = min(seconds, times.get(self._chunk, seconds))
+        small, large = min(times), max(times)
+        if small == large:
+            return 2 * small  # It takes two sizes to tell the costs apart.
+        per_token = (times[large] - times[small]) / (large - small)
+        return round(times[small] / per_token) - small if per_token > 0 else self._traits.batch
+
+    def _read(self, seats: list[SequenceState], budget: int) -> list[Turn]:
         """Oldest first, except that prompts which can be finished with half of the budget go ahead."""
         quick, spare = [], budget // 2
         for seat in seats:

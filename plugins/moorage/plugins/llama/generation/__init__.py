@@ -1,20 +1,55 @@
 """Text generation: the SDK's batcher, over llama.cpp's memory and samplers."""
 
+from functools import partial
+
+from msgspec import structs
+
+from moorage.plugins.llama.generation.costs import StepCosts, measure_costs, step
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
-from moorage.plugins.llama.generation.kernels import KernelChoice
+from moorage.plugins.llama.generation.mtp import MtpDrafter
 from moorage.plugins.llama.generation.samplers import Samplers
 from moorage.plugins.llama.session import Session
 from moorage.sdk import ModelSettings
-from moorage.sdk.batcher import Batcher, Shelf
+from moorage.sdk.batcher import Batcher
 
-__all__ = ["create_generator"]
+__all__ = ["StepCosts", "create_generator", "time_steps"]
 
 
-def create_generator(session: Session, settings: ModelSettings, shelf: Shelf | None = None) -> Batcher:
+def create_generator(
+    session: Session, settings: ModelSettings, costs: StepCosts | None, vacated: Batcher | None = None
+) -> Batcher:
     """The generator owns every sequence of the session, and of its draft.
 
-    `shelf` holds the prefixes that a generator on the same weights vacated.
+    `vacated` is the generator of an earlier session on the same weights. It moves here, with its jobs.
     """
-    draft = LlamaDecoder(session.draft, target=session) if session.draft else None
-    decoder = LlamaDecoder(session, kernels=KernelChoice.of(session) if settings.kernel_trials else None)
-    return Batcher(decoder, Samplers(session).create, settings, draft=draft, shelf=shelf)
+    decoder = LlamaDecoder(session)
+    draft: LlamaDecoder | MtpDrafter | None = None
+    if costs is not None:
+        one, curve = costs.seconds[1], costs.curve()
+        decoder.uses_plain = costs.uses_plain
+        decoder.traits = structs.replace(
+            decoder.traits,
+            measured_costs=curve,
+            token_cost=(curve[-1] - curve[-5]) / 4,
+            reshape_cost=costs.reshape / one,
+        )
+        if session.draft:
+            draft = LlamaDecoder(session.draft)
+            draft.traits = structs.replace(
+                draft.traits, step_cost=costs.draft / one, token_cost=decoder.traits.token_cost
+            )
+        elif decoder.head:
+            draft = MtpDrafter(decoder.head, decoder.length, costs.draft / one)
+    if vacated is None:
+        return Batcher(decoder, Samplers(session).create, settings, draft=draft)
+    vacated.move_to(decoder, draft)
+    return vacated
+
+
+def time_steps(session: Session, settings: ModelSettings) -> StepCosts:
+    """Call it while the session is empty."""
+    decoder = LlamaDecoder(session)
+    draft_step = decoder.head.step if decoder.head else None
+    if session.draft:
+        draft_step = partial(step, LlamaDecoder(session.draft), 1)
+    return measure_costs(decoder, draft_step, kernels=settings.kernel_trials)

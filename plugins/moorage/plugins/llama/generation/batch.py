@@ -1,7 +1,7 @@
 """A `llama_batch` over arrays that are allocated once."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,9 @@ _Int32Pointer = ctypes.POINTER(ctypes.c_int32)
 
 
 class Batch:
-    def __init__(self, capacity: int, sequences: int) -> None:
+    def __init__(self, capacity: int, sequences: int, width: int = 0) -> None:
+        self.hidden = np.zeros((capacity, width), np.float32)
+        """For an MTP head: the state that goes with each token."""
         self._tokens = np.zeros(capacity, np.int32)
         self._positions = np.zeros(capacity, np.int32)
         self._outputs = np.zeros(capacity, np.int8)
@@ -25,13 +27,14 @@ class Batch:
         self._owners = np.zeros(capacity, np.uintp)
         self.native = llama.llama_batch(
             token=self._tokens.ctypes.data_as(_Int32Pointer),
+            embd=self.hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) if width else None,
             pos=self._positions.ctypes.data_as(_Int32Pointer),
             n_seq_id=self._ones.ctypes.data_as(_Int32Pointer),
             seq_id=self._owners.ctypes.data_as(ctypes.POINTER(_Int32Pointer)),
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def fill(self, spans: Sequence[Span], next_positions: Sequence[int]) -> int:
+    def fill(self, spans: Sequence[Span], next_positions: Sequence[int] | Mapping[int, int]) -> int:
         """Lay the spans out, each from its sequence's next position. Return the rows of logits asked for."""
         tokens: list[int] = []
         positions: list[int] = []

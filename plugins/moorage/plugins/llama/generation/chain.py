@@ -14,7 +14,7 @@ from moorage.plugins.llama.generation.recipe import Recipe
 from moorage.plugins.llama.native import llama
 from moorage.sdk import Floats
 
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _GROUPS = 2048
 _LOWEST = np.finfo(np.float32).min
 _MIROSTAT_ESTIMATE = 100
@@ -45,14 +45,20 @@ class Chain:
         self._ids[:count] = tokens
         self._logits[:count] = logits[tokens]
         array = self._array
-        array.size, array.selected, array.sorted = count, -1, False
+        # XTC moves the start of the array, past the tokens that it excludes.
+        array.data, array.size, array.selected, array.sorted = self._start, count, -1, False
         llama.llama_sampler_apply(self._native, self._reference)
-        return int(self._ids[array.selected])
+        return int(array.data[array.selected].id)
+
+    def skip(self, count: int) -> None:
+        """Spend the random numbers of tokens that were not drawn, so that a seeded reply is the same."""
+        for _ in range(count):
+            self.draw(np.zeros(2, np.float32))
 
     def _allocate(self, count: int) -> None:
-        candidates = np.zeros(count, _CANDIDATE)
+        candidates = np.zeros(count, CANDIDATE)
         self._ids, self._logits = candidates["id"], candidates["logit"]
-        self._array.data = candidates.ctypes.data_as(llama.llama_token_data_p)
+        self._start = candidates.ctypes.data_as(llama.llama_token_data_p)
 
 
 def contenders(logits: Floats, top_k: int) -> NDArray[np.intp]:
@@ -91,6 +97,8 @@ def _links(recipe: Recipe, vocabulary: int) -> Iterator[Any]:
         yield llama.llama_sampler_init_typical(recipe.typical_p, 1)
         yield llama.llama_sampler_init_top_p(recipe.top_p, 1)
         yield llama.llama_sampler_init_min_p(recipe.min_p, 1)
+        if recipe.xtc_probability:
+            yield llama.llama_sampler_init_xtc(recipe.xtc_probability, recipe.xtc_threshold, 1, seed)
     yield llama.llama_sampler_init_temp(recipe.temperature)
     if recipe.mirostat == 1:
         yield llama.llama_sampler_init_mirostat(vocabulary, seed, tau, eta, _MIROSTAT_ESTIMATE)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.generation.batch import Batch
-from moorage.plugins.llama.generation.kernels import KernelChoice
+from moorage.plugins.llama.generation.kernels import plain_kernel_switch
+from moorage.plugins.llama.generation.mtp import MtpHead
 from moorage.plugins.llama.generation.traits import describe
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
@@ -29,26 +29,28 @@ Lags = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class _Copy:
-    data: NDArray[np.uint8]
+class SequenceCopy:
+    """Implements `moorage.sdk.batcher.State`."""
+
+    read: Callable[[], NDArray[np.uint8] | None]
+    """The engine's bytes. None if they were in a file, which has proved damaged."""
+    size: int
+    """What they take in RAM."""
     floor: int
     position: int
     lags: Lags
-
-    @property
-    def size(self) -> int:
-        return self.data.nbytes
 
 
 class LlamaDecoder:
     """Implements `moorage.sdk.batcher.Decoder`. The batcher counts tokens; positions are known only here."""
 
-    def __init__(
-        self, session: Session, target: Session | None = None, kernels: KernelChoice | None = None
-    ) -> None:
-        self.traits = describe(session, target)
+    def __init__(self, session: Session) -> None:
+        self.traits = describe(session)
+        self.head = MtpHead(session, session.head) if session.head else None
+        self.uses_plain: Callable[[int], bool] | None = None
+        """Whether a step of this size is to take the CPU's plain kernel."""
         self._session = session
-        self._kernels = kernels
+        self._use_plain = plain_kernel_switch(session)
         self._context = session.context
         self._memory: Any = llama.llama_get_memory(session.context)
         self._window: int = llama.llama_model_n_swa(session.model)
@@ -60,34 +62,31 @@ class LlamaDecoder:
         self._rows: Floats = np.empty((0, session.n_vocab), np.float32)
         """A view of the engine's buffer of logits, which is at `_address`."""
 
+    @property
+    def has_plain_kernel(self) -> bool:
+        return self._use_plain is not None
+
     def decode(self, spans: Sequence[Span]) -> Floats | None:
         rows = self._batch.fill(spans, self._positions)
-        if kernels := self._kernels:
-            if len(spans) == 1 and spans[0].repeatable:
-                kernels.leave_to_engine()
-            else:
-                kernels.choose(self._batch.native.n_tokens, rows)
-        started = time.perf_counter()
-        status = llama.llama_decode(self._context, self._batch.native)
+        status = self._compute()
         if status == _NO_ROOM:
             return None
         if status:
             raise MoorageError(f"The engine failed to decode (status {status}).", "Run `moorage doctor`.")
         for span in spans:
             self._positions[span.sequence] += len(span.tokens)
-        logits = self._logits(rows)  # This waits for any GPU.
-        if kernels:
-            kernels.record(time.perf_counter() - started)
-        return logits
+        if self.head:
+            self.head.follow(spans)
+        return self._logits(rows)  # This waits for any GPU.
 
     def decode_media(self, sequence: int, media: Media) -> bool:
-        if self._kernels:
-            self._kernels.leave_to_engine()
-        length = self._length(sequence) + media.tokens
+        length = self.length(sequence) + media.tokens
         position = self._session.decode_media(media, sequence, self._positions[sequence])
         if position is None:
             return False
         self._positions[sequence] = position
+        if self.head:
+            self.head.restart(sequence, position)
         if length != position:
             self._lags[sequence] += ((length, length - position),)
         return True
@@ -95,7 +94,7 @@ class LlamaDecoder:
     def floor(self, sequence: int) -> int:
         if self.traits.memory == "full":
             return 0
-        length = self._length(sequence)
+        length = self.length(sequence)
         if self.traits.memory == "recurrent":
             return length
         oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
@@ -107,7 +106,9 @@ class LlamaDecoder:
     def rewind(self, sequence: int, length: int, checkpoint: State | None = None) -> bool:
         lags = self._lags[sequence] = tuple(lag for lag in self._lags[sequence] if lag[0] <= length)
         position = self._positions[sequence] = length - (lags[-1][1] if lags else 0)
-        if checkpoint is not None and not self._write(sequence, cast(_Copy, checkpoint), _PARTIAL):
+        if self.head:
+            self.head.rewind(sequence, position)
+        if checkpoint is not None and not self._write(sequence, cast(SequenceCopy, checkpoint), _PARTIAL):
             return False
         return bool(llama.llama_memory_seq_rm(self._memory, sequence, position, -1))
 
@@ -115,6 +116,13 @@ class LlamaDecoder:
         # A recurrent state ignores a range, so the whole is shared first and then cut.
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         self._lags[target] = self._lags[source]
+        if self.head:
+            self.head.fork(source, target)
+        if self.traits.rollback and checkpoint is None:
+            # Which of a state's snapshots is current is known for its own sequence only, so it is copied.
+            checkpoint = self._read(source, _PARTIAL, sys.maxsize)
+            if checkpoint is None:
+                return False
         if not self.rewind(target, length, checkpoint):
             return False
         if checkpoint is not None or not self._window:
@@ -126,6 +134,8 @@ class LlamaDecoder:
     def clear(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         self._positions[sequence], self._lags[sequence] = 0, ()
+        if self.head:
+            self.head.restart(sequence, 0)
 
     def save(self, sequence: int, limit: int) -> State | None:
         return self._read(sequence, _WHOLE, limit)
@@ -134,9 +144,26 @@ class LlamaDecoder:
         return self._read(sequence, _PARTIAL, limit)
 
     def restore(self, sequence: int, state: State) -> bool:
-        copy = cast(_Copy, state)
+        copy = cast(SequenceCopy, state)
         self._positions[sequence], self._lags[sequence] = copy.position, copy.lags
+        if self.head:
+            self.head.restart(sequence, copy.position)
         return self._write(sequence, copy, _WHOLE)
+
+    def length(self, sequence: int) -> int:
+        lags = self._lags[sequence]
+        return self._positions[sequence] + (lags[-1][1] if lags else 0)
+
+    def _compute(self) -> int:
+        """The plain kernel is on for one step only: the switch is the session's, which others use too."""
+        batch = self._batch.native
+        if not (self._use_plain and self.uses_plain and self.uses_plain(batch.n_tokens)):
+            return int(llama.llama_decode(self._context, batch))
+        self._use_plain(True)
+        try:
+            return int(llama.llama_decode(self._context, batch))
+        finally:
+            self._use_plain(False)
 
     def _logits(self, rows: int) -> Floats:
         """The buffer seldom moves, and making a view of it is dear beside the rest of a step."""
@@ -148,29 +175,44 @@ class LlamaDecoder:
                 self._rows = np.ctypeslib.as_array(first, (rows, self.traits.vocabulary))
         return self._rows[:rows]
 
-    def _length(self, sequence: int) -> int:
-        lags = self._lags[sequence]
-        return self._positions[sequence] + (lags[-1][1] if lags else 0)
+    def _contexts(self, part: int) -> list[Any]:
+        """Those whose bytes make up a copy, one after the other."""
+        with_head = part == _WHOLE and self.head and self.head.context
+        return [self._context, with_head] if with_head else [self._context]
 
-    def _read(self, sequence: int, part: int, limit: int) -> _Copy | None:
-        size = llama.llama_state_seq_get_size_ext(self._context, sequence, part)
-        if not 0 < size <= limit:
+    def _read(self, sequence: int, part: int, limit: int) -> SequenceCopy | None:
+        if self.head and part == _WHOLE:
+            self.head.flush(sequence)
+        sizes = [llama.llama_state_seq_get_size_ext(each, sequence, part) for each in self._contexts(part)]
+        if not 0 < (size := sum(sizes)) <= limit:
             return None
         try:
-            data = np.empty(size, np.uint8)
+            data = rest = np.empty(size, np.uint8)
         except MemoryError:
             return None
-        if llama.llama_state_seq_get_data_ext(self._context, _pointer(data), size, sequence, part) != size:
-            return None
+        for context, count in zip(self._contexts(part), sizes, strict=True):
+            if llama.llama_state_seq_get_data_ext(context, _pointer(rest), count, sequence, part) != count:
+                return None
+            rest = rest[count:]
         # A copy leaves out whatever has slid out of the window.
-        length = self._length(sequence)
+        length = self.length(sequence)
         complete = self.traits.memory == "full" or (length <= self._window and not self.floor(sequence))
-        return _Copy(data, 0 if complete else length, self._positions[sequence], self._lags[sequence])
-
-    def _write(self, sequence: int, copy: _Copy, part: int) -> bool:
-        return bool(
-            llama.llama_state_seq_set_data_ext(self._context, _pointer(copy.data), copy.size, sequence, part)
+        return SequenceCopy(
+            lambda: data, size, 0 if complete else length, self._positions[sequence], self._lags[sequence]
         )
+
+    def _write(self, sequence: int, copy: SequenceCopy, part: int) -> bool:
+        if (data := copy.read()) is None:
+            return False
+        for context in self._contexts(part):
+            if not (
+                count := llama.llama_state_seq_set_data_ext(
+                    context, _pointer(data), len(data), sequence, part
+                )
+            ):
+                return False
+            data = data[count:]
+        return True
 
 
 def _pointer(data: NDArray[np.uint8]) -> Any:

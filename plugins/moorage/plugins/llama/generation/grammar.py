@@ -15,7 +15,14 @@ _LEAD_IN = "\x02"
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 """For each byte of a mask, what to add to its eight logits."""
-_LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply, and is logged.
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    step_max_items=500_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,  # A verbose error quotes the reply, and is logged.
+)
+"""Ten times llguidance's own, which an agent's tools and some real schemas exceed."""
 
 
 class Constraint:
@@ -34,7 +41,14 @@ class Constraint:
         self._check()
         logits += _BIASES.take(bits, axis=0).ravel()[: len(logits)]
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> bool:
+        """Move past `token` if the grammar allows it, in whichever way it splits the text."""
+        accepted = self._matcher.try_consume_tokens([token])
+        self._check()
+        return bool(accepted)
+
+    def require(self, token: int) -> None:
+        """Move past a token that `mask` has allowed."""
         self._matcher.consume_token(token)
         self._check()
 

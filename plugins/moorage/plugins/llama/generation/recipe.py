@@ -23,7 +23,7 @@ _METADATA_KEYS = {
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """The fields are those of `Options`. The defaults are Ollama's."""
+    """The fields are those of `Options`. The defaults are Ollama's, and llama.cpp's for DRY and XTC."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -37,6 +37,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
     seed: int = -1
 
     @property

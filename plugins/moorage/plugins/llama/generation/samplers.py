@@ -1,4 +1,4 @@
-"""From a row of logits to a token: biases, penalties, the grammar, then the draw."""
+"""From a row of logits to a token: biases, penalties, the draw, and another if the grammar forbids it."""
 
 import ctypes
 import math
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from moorage.plugins.llama.generation.chain import Chain
+from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
 from moorage.plugins.llama.generation.recipe import Recipe, recommended
 from moorage.plugins.llama.native import llama
@@ -27,7 +28,7 @@ class LlamaSampler:
         recipe: Recipe,
         vocabulary: int,
         biases: dict[int, float],
-        penalties: Penalties | None = None,
+        penalties: Sequence[Penalties | Dry] = (),
         constraint: "Constraint | None" = None,
     ) -> None:
         self.repeatable = recipe.greedy or recipe.seed != -1
@@ -44,26 +45,33 @@ class LlamaSampler:
     def sample(self, logits: Floats) -> int:
         if len(self._biased):
             logits[self._biased] += self._biases
-        if self._penalties:
-            self._penalties.apply(logits)
-        if self._constraint:
+        for penalty in self._penalties:
+            penalty.apply(logits)
+        token = self._draw(logits)
+        # The model chooses freely first, so a grammar changes nothing that it would have allowed.
+        if self._constraint and not self._constraint.accept(token):
             self._constraint.mask(logits)
+            token = self._draw(logits)
+            self._constraint.require(token)
+        for penalty in self._penalties:
+            penalty.record((token,))
+        return token
+
+    def _draw(self, logits: Floats) -> int:
         token = self._chain.draw(logits) if self._chain else int(logits.argmax())
         if token is None or not math.isfinite(logits[token]):
             raise MoorageError(
                 "The model gave no usable number for any token that may come next.",
                 'Its file or the backend may be at fault: try placement = "cpu" and kv_cache = "f16".',
             )
-        if self._constraint:
-            self._constraint.accept(token)
-        if self._penalties:
-            self._penalties.record((token,))
         return token
 
     def fast_forward(self, limit: int) -> Sequence[int]:
         tokens = self._constraint.fast_forward(limit) if self._constraint else []
-        if self._penalties:
-            self._penalties.record(tokens)
+        for penalty in self._penalties:
+            penalty.record(tokens)
+        if self._chain:
+            self._chain.skip(len(tokens))
         return tokens
 
 
@@ -73,6 +81,7 @@ class Samplers:
     def __init__(self, session: Session) -> None:
         self._recipe = recommended(session.metadata)
         self._vocabulary = session.n_vocab
+        self._vocab = session.vocab
         self._context = session.n_ctx
         self._suppressed = dict.fromkeys(_suppressed_tokens(session), -math.inf)
         self._grammars: Grammars | None = None
@@ -80,11 +89,13 @@ class Samplers:
 
     def create(self, job: Job) -> LlamaSampler:
         recipe = self._recipe.under(job.options)
-        penalties = None
+        penalties: list[Penalties | Dry] = []
+        prompt = [item for item in job.prompt if isinstance(item, int)]
+        context = max(self._context, job.max_context)
         if Penalties.wanted(recipe):
-            penalties = Penalties(
-                recipe, [item for item in job.prompt if isinstance(item, int)], self._context
-            )
+            penalties.append(Penalties(recipe, prompt, context))
+        if recipe.dry_multiplier and recipe.dry_penalty_last_n:
+            penalties.append(Dry(recipe, prompt, context, self._vocab))
         return LlamaSampler(recipe, self._vocabulary, self._biases(job), penalties, self._constraint(job))
 
     def _biases(self, job: Job) -> dict[int, float]:

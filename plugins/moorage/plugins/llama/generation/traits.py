@@ -1,43 +1,17 @@
 """What the batcher must know of a session."""
 
-from typing import NamedTuple
-
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
 from moorage.sdk.batcher import Traits
 
-
-class _Costs(NamedTuple):
-    """As in `Traits`. They are fixed, not timed: a seeded reply is then batched, and so rounded, the same."""
-
-    token: float
-    batch: float = 0.0
-    tile: int = 1
-
-
-_ON_CPU = _Costs(0.3, batch=1.7, tile=4)
-"""As measured on two x86 cores, rebuilding the graph included. More cores wait for memory, and do better."""
-
-_EXPERTS_ON_GPU = _Costs(0.4)
-"""Each further token wakes further experts, whose weights must be read too."""
-
-_ON_GPU = _Costs(0.1)
-"""A GPU reads the weights once for a few tokens at almost no further cost. This leaves a wide margin."""
-
 _ATTENDS_BY_SEQUENCE = "Flash Attention over K/V rows enabled"
 
-_LEAST_STEP_COST = 0.1
-"""However small a draft model is, a step of it pays for launching its layers."""
+_CUDA_KERNELS = ("CUDA", "ROCm")
+"""How the engine's names for the devices that run them begin."""
 
 
-def describe(session: Session, target: Session | None = None) -> Traits:
-    """`target` is the session that this one drafts for, if it does."""
-    step_cost = 1.0
-    if target is not None:
-        step_cost = max(
-            _LEAST_STEP_COST, llama.llama_model_size(session.model) / llama.llama_model_size(target.model)
-        )
-    costs = _costs(session)
+def describe(session: Session) -> Traits:
+    """All but the costs, which are measured."""
     spare = _usable_spare_sequences(session)
     return Traits(
         sequences=session.parallel + spare,
@@ -48,10 +22,9 @@ def describe(session: Session, target: Session | None = None) -> Traits:
         outputs=session.n_outputs_max,
         vocabulary=session.n_vocab,
         memory=session.weights.memory,
-        step_cost=step_cost,
-        token_cost=costs.token,
-        batch_cost=costs.batch,
-        tile=costs.tile,
+        rollback=llama.llama_n_rs_seq(session.context) if session.weights.memory == "recurrent" else 0,
+        streams_weights=session.computes_on_cpu and any(map(_offloads, session.weights.layer_devices)),
+        pays_for_idle=_converts_its_cache(session),
     )
 
 
@@ -62,7 +35,11 @@ def _usable_spare_sequences(session: Session) -> int:
     return 0
 
 
-def _costs(session: Session) -> _Costs:
-    if session.computes_on_cpu:
-        return _ON_CPU
-    return _EXPERTS_ON_GPU if session.weights.has_experts else _ON_GPU
+def _offloads(device: str) -> bool:
+    return device.startswith((*_CUDA_KERNELS, "Vulkan"))
+
+
+def _converts_its_cache(session: Session) -> bool:
+    """CUDA's attention turns all of a quantised cache into f16 first, whichever sequences it then reads."""
+    on_cuda = any(device.startswith(_CUDA_KERNELS) for device in session.weights.layer_devices)
+    return on_cuda and session.layout.kv_cache.startswith("q")

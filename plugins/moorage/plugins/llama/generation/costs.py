@@ -1,0 +1,100 @@
+"""The cost model: what a step takes by its size, timed on the loaded model.
+
+It is timed before the first request and then stays as it is, so a seeded reply is always batched, and so
+rounded, the same way.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+
+from moorage.plugins.llama.generation.decoder import LlamaDecoder
+from moorage.sdk.batcher import Span
+
+_SIZES = (1, 4, 2, 8, 3, 5, 16)
+"""The most telling first. The first two are always timed, and the rest while the budget lasts."""
+_BUDGET_SECONDS = 3.0
+_TILE = 4
+"""Kernels take tokens four at a time, so a step's cost repeats its pattern from one four to the next."""
+_LONGEST = 48
+_PLAIN_LEAD = 0.92
+"""The plain kernel also gives up attention's quick paths, so it must be clearly the quicker."""
+_WARM = 0.25
+"""Seconds: a step this long loses little to a cold graph, and is timed only once."""
+
+
+class StepCosts(Struct, frozen=True, kw_only=True):
+    seconds: dict[int, float]
+    """Of a step with logits for each token, by its size, on the quicker kernel."""
+    plain: frozenset[int] = frozenset()
+    """The sizes for which that is the CPU's plain one."""
+    reshape: float = 0.0
+    """The seconds that a step takes more when its size has just changed."""
+    draft: float = 0.0
+    """The seconds that the draft model, or the MTP head, takes for a token."""
+
+    def curve(self) -> tuple[float, ...]:
+        """For `Traits.measured_costs`."""
+        times = [0.0]
+        for size in range(1, _LONGEST + 1):
+            times.append(self.seconds.get(size) or self._between(size, times))
+        return tuple(seconds / times[1] for seconds in times[1:])
+
+    def uses_plain(self, size: int) -> bool:
+        return size in self.plain or (5 < size < 8 and {5, 8} <= self.plain)
+
+    def _between(self, size: int, times: list[float]) -> float:
+        known = self.seconds
+        whole = [1, *sorted(n for n in known if n % _TILE == 0)]
+        high = next((n for n in whole if n > size), whole[-1])
+        low = whole[max(whole.index(high) - 1, 0)]
+        slope = max(known[high] - known[low], 0) / max(high - low, 1)
+        return times[size - 1] + slope if size <= _TILE + 1 else times[size - _TILE] + _TILE * slope
+
+
+def measure_costs(
+    decoder: LlamaDecoder, draft_step: Callable[[], None] | None, *, kernels: bool
+) -> StepCosts:
+    """Use the decoder's first sequence, which must be empty. `kernels` has both of the CPU's timed."""
+    traits, seconds, plain, reshapes = decoder.traits, dict[int, float](), set(), []
+    step(decoder, 1)  # It pages the weights in.
+    deadline = time.perf_counter() + _BUDGET_SECONDS
+    for size in _SIZES:
+        if size > min(traits.outputs, traits.batch) or (len(seconds) > 1 and time.perf_counter() > deadline):
+            continue
+        times = _times(partial(step, decoder, size))
+        seconds[size] = min(times)
+        if size > 1 and len(times) > 1:
+            reshapes.append(times[0] - min(times))
+        if kernels and 1 < size <= 2 * _TILE and decoder.has_plain_kernel:
+            decoder.uses_plain = lambda _: True
+            if (other := min(_times(partial(step, decoder, size), 2))) < _PLAIN_LEAD * seconds[size]:
+                seconds[size] = other
+                plain.add(size)
+            decoder.uses_plain = None
+    return StepCosts(
+        seconds=seconds,
+        plain=frozenset(plain),
+        reshape=statistics.median(reshapes or [0.0]),
+        draft=min(_times(draft_step, 4)) if draft_step else 0.0,
+    )
+
+
+def step(decoder: LlamaDecoder, size: int) -> None:
+    """The tokens differ, so that they wake different experts."""
+    vocabulary = decoder.traits.vocabulary
+    decoder.decode([Span(0, [(index + 1) * 7919 % vocabulary for index in range(size)], size)])
+    decoder.clear(0)
+
+
+def _times(action: Callable[[], None], most: int = 3) -> list[float]:
+    """The first builds the graph, and on CUDA the second records it."""
+    times: list[float] = []
+    while len(times) < most and sum(times) < _WARM:
+        started = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - started)
+    return times
