@@ -1,4 +1,4 @@
-"""Moorage's own API under `/moorage/`, and the commands that use it: `run`, `ps` and `stop`."""
+"""Moorage's own API under `/moorage/`, and the commands that use it: `run`, `bench`, `ps` and `stop`."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,6 @@ def moorage_register_routes(host: Host) -> Sequence[Route]:
 
 @hookimpl
 def moorage_register_commands() -> Sequence[Command]:
-    from moorage.plugins.control import ps, run
+    from moorage.plugins.control import bench, ps, run
 
-    return [run.COMMAND, *ps.COMMANDS]
+    return [run.COMMAND, *ps.COMMANDS, bench.COMMAND]

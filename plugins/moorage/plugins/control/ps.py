@@ -3,29 +3,38 @@
 import asyncio
 import sys
 from argparse import ArgumentParser
-from datetime import UTC, datetime
-from typing import Any
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from moorage.plugins.control.session import checked
+from moorage.plugins.control.responses import checked
 from moorage.plugins.control.wording import where
-from moorage.sdk import Command, Invocation, LoadedStatus, MoorageError, Status, format_bytes
+from moorage.sdk import CPU, Command, Invocation, LoadedStatus, MoorageError, Status, format_bytes, has_fault
 from moorage.sdk.terminal import print_json, print_table
+
+if TYPE_CHECKING:
+    import httpx
 
 _WARNINGS_SHOWN = 5
 _WAITING = "Waiting for its running requests to end. It is unloaded then, even after Ctrl-C."
 
 
 async def _ps(invocation: Invocation) -> int:
-    status = msgspec.convert(await _call(invocation, "GET", "/moorage/status"), Status)
+    from email.utils import parsedate_to_datetime
+
+    response = await _call(invocation, "GET", "/moorage/status")
+    status = msgspec.json.decode(response.content, type=Status)
     if invocation.args.json:
         print_json(status)
         return 0
-    print_table(("NAME", "SIZE", "RUNS ON", "CONTEXT", "REQUESTS", "UNTIL"), [_row(m) for m in status.models])
-    for model in status.models:
-        if model.placement.gpu_layers < model.placement.layers and model.placement.reasons:
-            print(f"\n{model.name}:", *(f"  {reason}" for reason in model.placement.reasons), sep="\n")
+    now = parsedate_to_datetime(response.headers["date"])  # this machine's clock may be another
+    rows = [_row(model, now) for model in status.models]
+    print_table(("NAME", "SIZE", "RUNS ON", "CONTEXT", "REQUESTS", "UNTIL"), rows)
+    for model in status.loading:
+        print(f"{model.name}: {model.stage} for {model.seconds:.0f} s, {model.waiting} waiting")
+    for reasons, names in _why_on_the_cpu(status).items():
+        print(f"\n{', '.join(names)}:", *(f"  {reason}" for reason in reasons), sep="\n")
     if status.warnings:
         print("\nRecent warnings:")
     for warning in status.warnings[:_WARNINGS_SHOWN]:
@@ -34,38 +43,49 @@ async def _ps(invocation: Invocation) -> int:
     return 0
 
 
+def _why_on_the_cpu(status: Status) -> dict[tuple[str, ...], list[str]]:
+    """The models that share each set of reasons. On a sound machine with no GPU, the CPU needs none."""
+    names: dict[tuple[str, ...], list[str]] = {}
+    if has_fault(status.problems) or any(device.id != CPU for device in status.devices):
+        for model in status.models:
+            if model.placement.gpu_layers < model.placement.layers and model.placement.reasons:
+                names.setdefault(model.placement.reasons, []).append(model.name)
+    return names
+
+
 async def _stop(invocation: Invocation) -> int:
     slow = asyncio.get_running_loop().call_later(2, lambda: print(_WAITING, file=sys.stderr))
-    answer = await _call(invocation, "POST", "/moorage/unload", {"model": invocation.args.model})
+    answer = (await _call(invocation, "POST", "/moorage/unload", {"model": invocation.args.model})).json()
     slow.cancel()
     if answer["warnings"]:
         raise MoorageError(" ".join(answer["warnings"]), "Change that and send the server SIGHUP.")
     return 0
 
 
-async def _call(invocation: Invocation, method: str, path: str, body: object = None) -> Any:
+async def _call(invocation: Invocation, method: str, path: str, body: object = None) -> "httpx.Response":
     async with invocation.server() as client:
         if client is None:
             raise MoorageError(
                 f"No Moorage server is running at {invocation.config.server.listen}.",
                 "Start one with `moorage serve`, or set MOORAGE_HOST.",
             )
-        return (await checked(await client.request(method, path, json=body))).json()
+        return await checked(await client.request(method, path, json=body))
 
 
-def _row(model: LoadedStatus) -> tuple[str, ...]:
+def _row(model: LoadedStatus, now: datetime) -> tuple[str, ...]:
     placement = model.placement
     requests = (
         f"{model.running} running, {model.waiting} waiting" if model.running or model.waiting else "idle"
     )
-    size = format_bytes(placement.total_bytes)
-    return model.name, size, where(placement), f"{placement.context:,}", requests, _until(model.expires_at)
+    size = format_bytes(placement.total_bytes) if placement.devices else "-"
+    context = f"{placement.context:,}" if placement.context else "-"
+    return model.name, size, where(placement), context, requests, _until(model.expires_at, now)
 
 
-def _until(moment: datetime | None) -> str:
+def _until(moment: datetime | None, now: datetime) -> str:
     if moment is None:
         return "forever"
-    seconds = max((moment - datetime.now(UTC)).total_seconds(), 0)
+    seconds = max((moment - now).total_seconds(), 0)
     size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
     return f"{seconds / size:.0f} {unit} from now"
 

@@ -2,27 +2,18 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import closing
-from typing import Annotated, Literal
 
-from msgspec import Meta, structs
+from msgspec import structs
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moorage.sdk import (
-    CacheType,
-    Chat,
-    GenerateRequest,
-    Host,
-    Message,
-    MoorageError,
-    NotFoundError,
-    Route,
-)
+from moorage.plugins.control import wire
+from moorage.plugins.control.wording import names_a_host
+from moorage.sdk import Caller, Host, MoorageError, NotFoundError, Route
 from moorage.sdk.web import (
     NDJSON,
     Exchange,
     Stream,
-    Wire,
     caller_of,
     json_line,
     json_response,
@@ -30,33 +21,6 @@ from moorage.sdk.web import (
     quoted,
     reply_headers,
 )
-
-
-class _Named(Wire, kw_only=True):
-    model: str
-
-
-class _PlanBody(_Named, kw_only=True):
-    context: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    parallel: Annotated[int, Meta(ge=1, le=64)] | None = None
-    kv_cache: CacheType | None = None
-
-
-class _TokenizeBody(_Named, kw_only=True):
-    text: str
-
-
-class _DetokenizeBody(_Named, kw_only=True):
-    tokens: list[Annotated[int, Meta(ge=0, le=2**31 - 1)]]
-
-
-class _Turn(Wire, kw_only=True):
-    role: Literal["system", "user", "assistant"]
-    content: str = ""
-
-
-class _ChatBody(_Named, kw_only=True):
-    messages: list[_Turn]
 
 
 class ControlApi:
@@ -70,12 +34,17 @@ class ControlApi:
             Route(path="/moorage/status", handler=self._status),
             Route(path="/moorage/requests", handler=self._requests),
             Route(path="/moorage/requests/{id}", handler=self._cancel, methods=("DELETE",)),
-            json_route(host, "/moorage/plan", self._plan),
-            json_route(host, "/moorage/tokenize", self._tokenize),
-            json_route(host, "/moorage/detokenize", self._detokenize),
-            json_route(host, "/moorage/chat", self._chat),
-            json_route(host, "/moorage/pull", self._pull, access="admin"),
-            json_route(host, "/moorage/unload", self._unload, access="admin"),
+            Route(path="/moorage/catalog", handler=self._catalog),
+            json_route(host, "/moorage/show", self._show, body=wire.Named),
+            json_route(host, "/moorage/load", self._load, body=wire.LoadBody),
+            json_route(host, "/moorage/embed", self._embed, body=wire.EmbedBody),
+            json_route(host, "/moorage/plan", self._plan, body=wire.PlanBody),
+            json_route(host, "/moorage/tokenize", self._tokenize, body=wire.TokenizeBody),
+            json_route(host, "/moorage/detokenize", self._detokenize, body=wire.DetokenizeBody),
+            json_route(host, "/moorage/chat", self._chat, body=wire.ChatBody),
+            json_route(host, "/moorage/prepare", self._prepare, body=wire.Named),
+            json_route(host, "/moorage/pull", self._pull, access="admin", body=wire.Named),
+            json_route(host, "/moorage/unload", self._unload, access="admin", body=wire.Named),
         ]
 
     async def _devices(self, _: Request) -> Response:
@@ -97,38 +66,61 @@ class ControlApi:
             )
         return json_response({"cancelled": identifier})
 
-    async def _plan(self, exchange: Exchange) -> Response:
-        body = exchange.read(_PlanBody)
+    async def _catalog(self, request: Request) -> Response:
+        return json_response(await wire.catalog(self._host, caller_of(request)))
+
+    async def _show(self, exchange: Exchange) -> Response:
+        reference = exchange.read(wire.Named).model
         headers = reply_headers(None, exchange.warnings())
-        plan = await self._host.plan(
-            body.model, exchange.caller, context=body.context, parallel=body.parallel, kv_cache=body.kv_cache
-        )
+        return json_response(await wire.describe(self._host, reference, exchange.caller), headers)
+
+    async def _load(self, exchange: Exchange) -> Response:
+        request = structs.replace(exchange.read(wire.LoadBody).request(), warnings=exchange.warnings())
+        result = await self._host.load(request, exchange.caller)
+        return json_response(result, reply_headers(result.placement, result.warnings))
+
+    async def _embed(self, exchange: Exchange) -> Response:
+        request = structs.replace(exchange.read(wire.EmbedBody).request(), warnings=exchange.warnings())
+        result = await self._host.embed(request, exchange.caller)
+        return json_response(result, reply_headers(result.placement, result.warnings))
+
+    async def _plan(self, exchange: Exchange) -> Response:
+        body = exchange.read(wire.PlanBody)
+        headers = reply_headers(None, exchange.warnings())
+        overrides = {name: getattr(body, name) for name in ("context", "parallel", "kv_cache")}
+        try:
+            plan = await self._host.plan(body.model, exchange.caller, **overrides)
+        except MoorageError as error:
+            raise await self._as_typo(body.model, exchange.caller, error) from None
         return json_response(
             structs.asdict(plan.placement) | {"fits": plan.fits, "backend": plan.backend}, headers
         )
 
+    async def _as_typo(self, reference: str, caller: Caller, error: MoorageError) -> MoorageError:
+        """A bare name that is not here, and that no registry gave, is most likely mistyped."""
+        if not names_a_host(reference):
+            try:
+                await self._host.resolve(reference, caller)
+            except NotFoundError as absent:
+                return NotFoundError(f"{absent.cause} {error.cause}", absent.remedy)
+        return error
+
     async def _tokenize(self, exchange: Exchange) -> Response:
-        body = exchange.read(_TokenizeBody)
+        body = exchange.read(wire.TokenizeBody)
         headers = reply_headers(None, exchange.warnings())
         return json_response(
             {"tokens": await self._host.tokenize(body.model, body.text, exchange.caller)}, headers
         )
 
     async def _detokenize(self, exchange: Exchange) -> Response:
-        body = exchange.read(_DetokenizeBody)
+        body = exchange.read(wire.DetokenizeBody)
         headers = reply_headers(None, exchange.warnings())
         return json_response(
             {"text": await self._host.detokenize(body.model, body.tokens, exchange.caller)}, headers
         )
 
     async def _chat(self, exchange: Exchange) -> Response:
-        body = exchange.read(_ChatBody)
-        chat = Chat(
-            messages=tuple(Message(role=turn.role, content=(turn.content,)) for turn in body.messages)
-        )
-        request = GenerateRequest(
-            model=body.model, input=chat, overflow="truncate", warnings=exchange.warnings()
-        )
+        request = structs.replace(exchange.read(wire.ChatBody).request(), warnings=exchange.warnings())
 
         async def events() -> AsyncGenerator[bytes, None]:
             with closing(self._host.generate(request, exchange.caller)) as reply:
@@ -138,12 +130,16 @@ class ControlApi:
         return Stream(events(), NDJSON, _failure)
 
     async def _pull(self, exchange: Exchange) -> Response:
-        steps = self._host.fetch(exchange.read(_Named).model, exchange.caller)
+        steps = self._host.fetch(exchange.read(wire.Named).model, exchange.caller)
+        return Stream((json_line(step) async for step in steps), NDJSON, _failure)
+
+    async def _prepare(self, exchange: Exchange) -> Response:
+        steps = self._host.prepare(exchange.read(wire.Named).model, exchange.caller)
         return Stream((json_line(step) async for step in steps), NDJSON, _failure)
 
     async def _unload(self, exchange: Exchange) -> Response:
         return json_response(
-            {"warnings": await self._host.unload(exchange.read(_Named).model, exchange.caller)}
+            {"warnings": await self._host.unload(exchange.read(wire.Named).model, exchange.caller)}
         )
 
 

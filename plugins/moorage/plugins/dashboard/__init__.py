@@ -1,4 +1,4 @@
-"""A page at `/` for browsers. It holds no data: its script asks the routes under `/moorage/`."""
+"""Pages at `/` for browsers. They hold no data: their scripts ask the routes under `/moorage/`."""
 
 from collections.abc import Sequence
 

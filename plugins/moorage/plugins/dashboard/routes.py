@@ -11,8 +11,11 @@ from moorage.sdk import Route
 _STATIC = files("moorage.plugins.dashboard") / "static"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    # Model names and warnings are other people's text: nothing inline or foreign may run, whatever they hold.
-    "Content-Security-Policy": "default-src 'self'; form-action 'none'; frame-ancestors 'none'",
+    # Replies, names and warnings are others' text: nothing inline or foreign may run, whatever they hold.
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
     "Vary": "Accept",

@@ -6,18 +6,39 @@ export function element(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
   node.classList.add(...classes);
-  node.append(...children.flat().filter((child) => child !== null));
+  for (const child of children.flat(Infinity)) if (child !== null) node.append(child);
   return node;
 }
+
+export const button = (selector, label, onclick) => Object.assign(element(selector, label), { type: "button", onclick });
 
 /** A message, with what stands between backquotes set as code. */
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", part) : part));
 
-/** Leaves the page alone when nothing has changed, so that a selection survives the next poll. */
-export function show(id, children) {
-  const holder = byId(id);
-  const same = holder.children.length === children.length && children.every((c, i) => c.isEqualNode(holder.children[i]));
-  if (!same) holder.replaceChildren(...children);
+/** Replaces only the children that have changed, so that a selection or the focus survives the next poll. */
+export function fill(holder, children) {
+  children.forEach((child, index) => {
+    const old = holder.children[index];
+    if (!old) holder.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (holder.children.length > children.length) holder.lastChild.remove();
+}
+
+export const show = (id, children) => fill(byId(id), children);
+
+/** `columns` maps each heading to a function of a row. A narrow screen shows the headings inside the cells. */
+export function table(columns, rows) {
+  const cell = (row, [label, content]) => {
+    const node = element("td", content(row));
+    node.dataset.label = label;
+    return node;
+  };
+  return element(
+    "table.facts",
+    element("thead", element("tr", Object.keys(columns).map((label) => element("th", label)))),
+    element("tbody", rows.map((row) => element("tr", Object.entries(columns).map((column) => cell(row, column))))),
+  );
 }
 
 export function bytes(count) {
@@ -26,3 +47,4 @@ export function bytes(count) {
 }
 
 export const number = (count) => count.toLocaleString("en");
+export const speed = (rate) => `${rate < 100 ? rate.toFixed(1) : number(Math.round(rate))} tokens/s`;

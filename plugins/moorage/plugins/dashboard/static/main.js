@@ -1,57 +1,90 @@
-// Keeps the page in step with the server.
+// Keeps the pages in step with the server. Each part is asked for by itself, so that none waits for another.
 
-import { Refusal, ask, hasKey, useKey } from "./api.js";
-import { byId, prose, show } from "./dom.js";
-import { offerModels, startForm } from "./fit.js";
-import * as views from "./views.js";
+import { Refusal, ask, explain, forgetKey, hasKey, send, useKey } from "./api.js";
+import { showCatalog } from "./catalog.js";
+import { offerForChat } from "./chat.js";
+import { byId, element, prose, show } from "./dom.js";
+import { checkVerdict, offerForPlans } from "./fit.js";
+import { showMachine } from "./views.js";
 
 const POLL_MS = 1000;
-const SURVEY_MS = 60_000; // reading free memory starts a process on the server, so it is done seldom
+const PATIENCE_MS = 4000;
+const main = document.querySelector("main");
 
-let devices = [];
-let surveyed = { at: -Infinity, memory: "" };
+/** An answer that is asked for again once it is old, or once `subject` has changed. */
+class Watched {
+  value = null;
+  error = null;
+  #asked = null;
+  #answered = null;
+
+  constructor(route, lifeMs) {
+    Object.assign(this, { route, lifeMs });
+  }
+
+  isCurrent = (subject) => this.#answered?.subject === subject;
+
+  forget() {
+    this.#asked = this.#answered = null;
+  }
+
+  async refresh(subject) {
+    const last = this.#asked;
+    if (last && (last.pending || (last.subject === subject && performance.now() - last.at < this.lifeMs))) return;
+    const asked = (this.#asked = { subject, at: performance.now(), pending: true });
+    try {
+      [this.value, this.error] = [await ask(this.route), null];
+      if (asked === this.#asked) this.#answered = asked;
+    } catch (error) {
+      [this.value, this.error] = [null, error];
+    }
+    asked.pending = false;
+    draw();
+  }
+}
+
+const survey = new Watched("devices", 60_000); // it starts a process on the server, so it is done seldom
+const catalog = new Watched("catalog", 10_000);
+let latest = null;
 
 async function poll() {
-  if (!document.hidden) {
-    try {
-      await update();
-    } catch (error) {
-      showTrouble(error);
-    }
-  }
+  if (document.hidden) main.classList.add("stale");
+  else await update().catch(showTrouble);
   if (byId("key-form").hidden) setTimeout(poll, POLL_MS);
 }
 
 async function update() {
-  let status = await ask("status");
+  const response = await send("status", null, AbortSignal.timeout(PATIENCE_MS));
+  const status = await response.json();
   const memory = JSON.stringify(status.models.map(({ placement }) => placement.devices));
-  if (memory !== surveyed.memory || performance.now() - surveyed.at > SURVEY_MS) {
-    const [inventory, listing] = await Promise.all([ask("devices"), ask("models")]);
-    surveyed = { at: performance.now(), memory };
-    devices = inventory.devices;
-    offerModels(listing.models);
-    status = await ask("status");
-  }
-  showStatus(status);
+  latest = { status, now: new Date(response.headers.get("date")), measured: survey.isCurrent(memory) };
+  survey.refresh(memory);
+  catalog.refresh("");
+  draw();
 }
 
-function showStatus({ models, problems, requests, warnings, tokens_per_second: rate }) {
-  const faults = problems.filter(({ severity }) => severity === "fault");
-  const notices = problems.filter(({ severity }) => severity !== "fault");
-  const degraded = faults.length > 0;
-  const running = requests.filter((request) => request.running).length;
-  showHealth(degraded ? "degraded" : "healthy", degraded ? "bad" : "good");
-  byId("rate").textContent = rate.toFixed(1);
-  byId("running").textContent = running;
-  byId("queued").textContent = requests.length - running;
+function draw() {
+  if (!latest) return;
+  const { status, now, measured } = latest;
+  const running = status.requests.filter((request) => request.running).length;
+  if (status.problems.some(({ severity }) => severity === "fault")) showHealth("degraded", "bad");
+  else showHealth(...(status.devices.length ? ["healthy", "good"] : ["starting", "quiet"]));
+  showFigures(status.tokens_per_second.toFixed(1), running, status.requests.length - running);
+  showMachine(status, now, measured);
+  checkVerdict(status.devices);
+  if (catalog.value) {
+    showCatalog(catalog.value, status);
+    offerForPlans(catalog.value);
+    offerForChat(catalog.value, status.models);
+  } else {
+    show("catalog", [catalog.error ? element("p.bad", prose(explain(catalog.error))) : element("p.quiet", "Listing…")]);
+  }
   byId("trouble").hidden = true;
-  byId("problems-section").hidden = !problems.length;
-  byId("warnings-section").hidden = !warnings.length;
-  show("problems", [...faults, ...notices].map(views.problem));
-  show("devices", devices.map((device) => views.device(device, models)));
-  show("models", [views.modelTable(models)]);
-  show("warnings", warnings.slice(0, 5).map(views.warning));
-  Object.assign(document.querySelector("main"), { hidden: false, className: "" });
+  Object.assign(main, { hidden: false, className: "" });
+}
+
+function showFigures(...figures) {
+  ["rate", "running", "queued"].forEach((id, at) => (byId(id).textContent = figures[at] ?? "–"));
 }
 
 function showHealth(word, tone) {
@@ -61,21 +94,43 @@ function showHealth(word, tone) {
 }
 
 function showTrouble(error) {
-  const locked = error.status === 401;
-  const message = error instanceof Refusal ? error.message : "The server does not answer. Trying again.";
+  // A key that is kept to another scope is as wrong here as an unknown one.
+  const locked = error.status === 401 || (error.status === 403 && hasKey());
+  const lost = error instanceof Refusal ? error.message : "The server does not answer. What is below is from before. Trying again.";
+  const message = locked ? `Wrong key. ${error.status === 403 ? error.message : "The server did not accept it."}` : lost;
+  latest = null;
+  survey.forget();
+  catalog.forget();
+  checkVerdict([]);
   showHealth(locked ? "locked" : "unreachable", "warn");
-  byId("trouble").replaceChildren(...prose(locked ? "The server did not accept that key." : message));
+  showFigures();
+  show("trouble", [element("span", prose(message))]);
   byId("trouble").hidden = locked && !hasKey();
   byId("key-form").hidden = !locked;
-  document.querySelector("main").className = "stale";
-  if (locked) byId("key").focus();
+  main.className = "stale";
+  if (locked) {
+    forgetKey();
+    byId("key").focus();
+  }
+}
+
+function turnPage() {
+  const links = [...document.querySelectorAll("nav a")];
+  const current = links.find(({ hash }) => hash === location.hash) ?? links[0];
+  for (const link of links) {
+    link.ariaCurrent = link === current ? "page" : null;
+    document.querySelector(`[data-page=${link.hash.slice(1)}]`).hidden = link !== current;
+  }
 }
 
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   useKey(byId("key").value.trim());
+  event.target.reset();
   event.target.hidden = true;
   poll();
 });
-startForm(() => devices);
+document.addEventListener("pulled", () => catalog.forget());
+addEventListener("hashchange", turnPage);
+turnPage();
 poll();

@@ -1,113 +1,65 @@
-// Turns what the server reports into elements.
+// The first page: problems, devices, loaded models and recent warnings.
 
-import { bytes, element, number, prose } from "./dom.js";
+import { byId, bytes, element, number, prose, show, table } from "./dom.js";
+import { bar, breakdown, heldByOthers, holdersOf, sizeOf, sum, where } from "./placement.js";
 
-const PARTS = { weights: "weights", kv: "KV", compute: "compute" };
+const WARNINGS_SHOWN = 5;
 
-const sizeOf = (use) => use.weights_bytes + use.kv_bytes + use.compute_bytes;
-const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
-const breakdown = (use) => Object.entries(PARTS).map(([part, name]) => `${name} ${bytes(use[`${part}_bytes`])}`).join(", ");
-
-function segment(selector, share, ...children) {
-  const node = element(selector, ...children);
-  node.style.width = `${100 * share}%`;
-  return node;
+/** `now` is the server's time. Until `measured`, the devices' free memory is from before the latest load. */
+export function showMachine({ devices, models, loading, problems, warnings }, now, measured) {
+  const gravestFirst = ["fault", "notice"].flatMap((kind) => problems.filter(({ severity }) => severity === kind));
+  byId("problems-section").hidden = !problems.length;
+  byId("warnings-section").hidden = !warnings.length;
+  show("problems", gravestFirst.map(problem));
+  show("devices", devices.length ? devices.map((each) => device(each, models, measured)) : [element("li.card.quiet", "Looking for devices…")]);
+  show("loaded", loaded(models, loading, now));
+  show("warnings", warnings.slice(0, WARNINGS_SHOWN).map(warning));
 }
 
-/** `tenants` are `{name, use}`; `other` is what is neither theirs nor free. */
-function bar(total, tenants, other) {
-  const groups = tenants.map(({ name, use }) => {
-    const parts = Object.keys(PARTS).map((part) => segment(`span.${part}`, use[`${part}_bytes`] / sizeOf(use)));
-    return Object.assign(segment("span", sizeOf(use) / total, parts), { title: `${name}: ${breakdown(use)}` });
-  });
-  const node = element("div.bar", groups, other > total / 1000 ? segment("span.other", other / total) : null);
-  node.setAttribute("aria-hidden", "true"); // the lines below it say the same
-  return node;
-}
-
-export function device(found, models) {
-  const tenants = models.flatMap(({ name, placement }) =>
-    placement.devices.filter((use) => use.id === found.id && sizeOf(use)).map((use) => ({ name, use })),
-  );
-  const other = found.total_bytes - found.free_bytes - sum(tenants.map(({ use }) => sizeOf(use)));
+function device(found, models, measured) {
+  const holders = holdersOf(found, models);
   const causes = found.problems.map(({ code }) => code).filter((code) => code !== "worked_before");
   const verdict = found.usable
     ? element("span.good", `proved with ${found.backends.join(", ")}`)
     : element(found.wanted ? "span.bad" : "span.quiet", `unused: ${[...new Set(causes)].join(", ")}`);
-  const free = element("span.quiet", `${bytes(found.free_bytes)} free of ${bytes(found.total_bytes)}`);
+  const free = element("span.quiet", measured ? `${bytes(found.free_bytes)} free of ${bytes(found.total_bytes)}` : "reading free memory…");
   return element(
     "li.card",
     element("div.title", element("strong", found.id), element("span", found.name), verdict, free),
-    bar(found.total_bytes, tenants, other),
-    tenants.map(({ name, use }) => element("p", name, " ", element("span.quiet", breakdown(use)))),
+    bar(found.total_bytes, holders, measured ? heldByOthers(found, models) : 0),
+    holders.map(({ name, use }) => element("p", name, " ", element("span.quiet", breakdown(use)))),
   );
 }
 
-export const problem = ({ code, message, remedy, severity }) =>
+const problem = ({ code, message, remedy, severity }) =>
   element(
     `li.card.${severity}`,
-    element("strong", code),
+    element("strong", severity === "fault" ? "Fault: " : "Notice: ", code),
     element("p", prose(message)),
     element("p", element("strong", "Fix: "), prose(remedy)),
   );
 
-export const warning = ({ model, client, count, message }) =>
+const warning = ({ model, client, count, message }) =>
   element("li", element("p", prose(message)), element("p.quiet", `${model} · ${client || "unnamed client"} · ${count}×`));
 
-function where({ devices, gpu_layers: onGpus, layers, cpu_experts: experts }) {
-  const names = devices.filter((use) => use.layers).map((use) => (use.id === "cpu" ? "CPU" : use.id));
-  const note = experts ? `, experts of ${experts} on the CPU` : "";
-  return `${names.join(" + ")} (${onGpus}/${layers} layers on GPUs${note})`;
-}
-
-function until(moment) {
+function until(moment, now) {
   if (moment === null) return "forever";
-  const minutes = (new Date(moment) - Date.now()) / 60_000;
+  const minutes = (new Date(moment) - now) / 60_000;
   return minutes < 1 ? "under a minute" : minutes < 120 ? `${Math.round(minutes)} min` : `${Math.round(minutes / 60)} h`;
 }
 
-const COLUMNS = {
-  Model: (model) => element("strong", model.name),
-  "Runs on": (model) => where(model.placement),
-  Memory: (model) => bytes(sum(model.placement.devices.map(sizeOf))),
-  Context: (model) => number(model.placement.context),
-  Requests: (model) => (model.running + model.waiting ? `${model.running} running, ${model.waiting} queued` : "idle"),
-  Stays: (model) => until(model.expires_at),
-};
-
-export function modelTable(models) {
-  if (!models.length) return element("p.quiet", "None. A model loads at its first request.");
-  const cell = (model, [label, content]) => {
-    const node = element("td", content(model));
-    node.dataset.label = label;
-    return node;
+function loaded(models, loading, now) {
+  if (!models.length && !loading.length) return [element("p.quiet", "None. A model loads at its first request.")];
+  const columns = {
+    Model: (model) => element("strong", model.name),
+    "Runs on": (model) => where(model.placement),
+    Memory: ({ placement }) => (placement.devices.length ? bytes(sum(placement.devices.map(sizeOf))) : "unmeasured"),
+    Context: (model) => (model.placement.context ? number(model.placement.context) : "unknown"),
+    Requests: (model) => (model.running + model.waiting ? `${model.running} running, ${model.waiting} queued` : "idle"),
+    Stays: (model) => until(model.expires_at, now),
   };
-  return element(
-    "table",
-    element("thead", element("tr", Object.keys(COLUMNS).map((label) => element("th", label)))),
-    element("tbody", models.map((model) => element("tr", Object.entries(COLUMNS).map((column) => cell(model, column))))),
+  const underWay = loading.map(({ name, stage, seconds, waiting }) =>
+    element("p", element("strong", name), " ", element("span.quiet", `${stage} for ${Math.round(seconds)} s, ${waiting} queued`)),
   );
-}
-
-function verdict(planned) {
-  if (!planned.fits) return element("strong.bad", "It does not fit.");
-  const whole = planned.gpu_layers === planned.layers && !planned.cpu_experts;
-  return element(whole ? "strong.good" : "strong.warn", `It fits: ${where(planned)}.`);
-}
-
-export function plan(planned, devices) {
-  const bars = planned.devices.filter(sizeOf).flatMap((use) => {
-    const total = devices.find(({ id }) => id === use.id)?.total_bytes ?? sizeOf(use);
-    const need = element("span.quiet", `${bytes(sizeOf(use))} of ${bytes(total)}`);
-    return [
-      element("div.title", element("strong", use.id), element("span.quiet", breakdown(use)), need),
-      bar(Math.max(total, sizeOf(use)), [{ name: use.id, use }], 0),
-    ];
-  });
-  const changes = planned.alternatives.map(({ change, gpu_layers: onGpus }) => {
-    const keys = Object.entries(change).map(([key, value]) => `${key} = ${JSON.stringify(value)}`);
-    return element("li", "With ", element("code", keys.join(", ")), `: ${onGpus}/${planned.layers} layers on GPUs.`);
-  });
-  const notes = [...planned.reasons.map((reason) => element("li", prose(reason))), ...changes];
-  return [element("p", verdict(planned)), ...bars, element("ul", notes)];
+  return [...(models.length ? [table(columns, models)] : []), ...underWay];
 }

@@ -1,0 +1,307 @@
+"""The pages in headless Chromium, over simulated GPUs and weightless models."""
+
+import json
+import re
+import signal
+import threading
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from moorage.sdk import GIB
+from moorage.sdk.testing import LiveServer, install_plugin
+from moorage.sdk.testing.hollow import Blueprint, write_hollow
+from moorage.sdk.testing.random_model import write_random
+from moorage.sdk.testing.rig import Card, Rig
+from tests.core import talk
+from tests.library.sources import Cdn, Registry
+from tests.proxy import proxy
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+KEY, GUEST_KEY = "dashboard-key", "guest-key"
+TINY = Blueprint(
+    architecture="llama",
+    blocks=1,
+    width=256,
+    feed_forward=256,
+    heads=2,
+    kv_heads=2,
+    vocabulary=512,
+    context=8192,
+)
+ENDLESS_PROBE = """
+const real = fetch;
+window.fetch = (url, ...rest) => (url.endsWith("devices") ? new Promise(() => {}) : real(url, ...rest));
+"""
+MARKDOWN = f"""\
+# Knots
+A **bowline** is *sound*, but snake_case_name and 2 * 3 * 4 stay as they are. <script>alert(2)</script>
+
+1. Make a loop
+   - with `<b>rope</b>`
+2. Pull
+
+```html
+{HOSTILE}
+```
+
+| Knot | Use |
+|---|---|
+| Cleat | [dock](https://knots.example/a) |
+
+> ![seen](https://knots.example/beacon.png) [run](javascript:alert(3))
+"""
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("rig"))
+    rig.plug(Card(total=24 * GIB), Card(total=24 * GIB, free=20 * GIB), weightless=True)
+    rig.add_backend()
+    return rig
+
+
+@pytest.fixture(scope="module")
+def registry():
+    with closing(Cdn()) as cdn, closing(Registry(cdn)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def witness(tmp_path_factory):
+    source = Path(__file__).parents[1].joinpath("witness.py").read_text()
+    return install_plugin(tmp_path_factory.mktemp("witness"), "witness", source)
+
+
+@pytest.fixture(scope="module")
+def server(machine, registry, witness, chat_model, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    config = f"""
+[server]
+spare_child = false
+api_keys = ["{KEY}", {{ key = "{GUEST_KEY}", name = "guest" }}]
+pull_hosts = ["{registry.host}"]
+{machine.config}
+[defaults]
+threads = 1
+[models.{json.dumps(HOSTILE)}]
+source = "{chat_model}"
+context = 2048
+preload = true
+[models.large]
+source = "{write_hollow(home / "large.gguf", "qwen2-32b")}"
+"""
+    with LiveServer(config, home, machine.environment | witness | {"USE_GPU": "1"}) as live:
+        live.wait_for("model_loaded")
+        yield live
+
+
+@pytest.fixture(scope="module")
+def browser(tools):
+    expect.set_options(timeout=45_000)
+    flags = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    flags.append("--host-resolver-rules=MAP proxy.test 127.0.0.1")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=tools("chromium"), args=flags)
+
+
+@contextmanager
+def opened(browser, url):
+    page, troubles = browser.new_page(), []
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on("dialog", lambda dialog: troubles.append(dialog.message))
+    page.on("request", lambda request: request.url.startswith((url, "data:")) or troubles.append(request.url))
+    page.goto(url)
+    yield page
+    page.close()
+    assert troubles == []
+
+
+def unlock(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+@pytest.fixture
+def page(browser, server):
+    with opened(browser, server.url) as page:
+        unlock(page, KEY)
+        yield page
+
+
+def turn_to(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+
+
+def check(page, model):
+    page.get_by_label("Model", exact=True).fill(model)
+    page.keyboard.press("Enter")
+    return page.locator("#plan")
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+    return page.locator(".reply").last
+
+
+def test_other_clients_get_the_plain_root(server):
+    assert "<html" not in server.http.get("/").text
+    assert "<html" in server.http.get("/", headers={"Accept": "text/html,*/*"}).text
+
+
+def test_the_machine_is_shown_by_the_servers_clock_in_both_schemes(page):
+    page.clock.set_system_time("2001-01-01")
+    expect(page.locator("#health")).to_have_text("healthy")
+    expect(page.locator("#loaded")).to_contain_text(HOSTILE)
+    expect(page.locator("#loaded")).to_contain_text("31/31 layers on GPUs")
+    card = page.locator("#devices li", has_text=HOSTILE).filter(has_text="cuda:")
+    expect(card).to_contain_text("free of")
+    expect(page.locator("#loaded [data-label=Stays]")).to_have_text(re.compile(r"^\d min$"))
+    for part in ("weights", "kv", "compute"):
+        expect(card.locator(f".bar .{part}")).to_have_count(1)
+    assert page.locator("main img").count() == 0
+    backgrounds = set()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+
+
+def test_a_reply_is_markdown_whose_html_stays_text(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    turn_to(page, "Chat")
+    page.get_by_label("Chat with").select_option("witness")
+    reply = say(page, f"say {MARKDOWN}")
+    expect(reply.locator(".facts")).to_contain_text(
+        "5 tokens at 20.0 tokens/s · 30 of 40 prompt tokens cached"
+    )
+    for selector, texts in {
+        "h3": ["Knots"],
+        "strong": ["bowline"],
+        "em": ["sound"],
+        "ol > li > ul code": ["<b>rope</b>"],
+        "pre": [HOSTILE],
+        "td": ["Cleat", "dock"],
+        "a": ["dock", "seen"],
+        "img, script, b": [],
+    }.items():
+        assert reply.locator(selector).all_text_contents() == texts
+    expect(reply).to_contain_text("snake_case_name and 2 * 3 * 4 stay as they are. <script>alert(2)</script>")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_chat_thinks_sees_warns_and_stops(page, server, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "pic.png")
+    turn_to(page, "Chat")
+    page.get_by_label("Chat with").select_option("witness")
+    expect(say(page, "think").locator(".thinking")).to_contain_text("Let me see.")
+    expect(page.locator("#send")).to_be_visible()
+    expect(say(page, "endless")).to_contain_text("on on")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".reply .facts").last).to_contain_text("stopped")
+    expect(say(page, "muse").locator(".thinking")).to_contain_text("hm hm")
+    page.locator("h1").click()
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Message")).to_have_value("muse")
+    page.locator("#images").set_input_files(tmp_path / "pic.png")
+    expect(page.locator("#attachments img")).to_be_visible()
+    page.locator("#chat-think").select_option("off")
+    reply = say(page, "warn")
+    expect(reply).to_contain_text("user='think' user='endless' user+image='warn' nothink")
+    expect(reply.locator(".warn")).to_have_text("Warning: <b>Mind</b> the gap.")
+    expect(page.locator("#running")).to_have_text("0")
+
+
+def test_a_verdict_names_its_question_and_goes_with_it(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    turn_to(page, "Models")
+    plan = check(page, "large")
+    expect(plan).to_contain_text("large fits at a context of 8,192")
+    page.get_by_role("slider", name="Context").press("End")
+    expect(plan).to_contain_text("at a context of 131,072")
+    expect(plan).to_contain_text("kv_cache =")
+    expect(plan).to_contain_text("other programs hold 4.0 GiB")
+    expect(plan).to_contain_text("loaded models hold")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.get_by_label("Model", exact=True).fill("larg")
+    expect(plan).to_be_empty()
+    expect(check(page, "larg")).to_contain_text('Did you mean "large"?')
+    expect(plan).not_to_contain_text("pull_hosts")
+
+
+def test_a_model_is_planned_pulled_loaded_and_unloaded(page, registry, tmp_path):
+    write_random(tmp_path / "tiny.gguf", TINY)
+    name = registry.publish("tiny:latest", ("model", (tmp_path / "tiny.gguf").read_bytes()))
+    release = threading.Event()
+    turn_to(page, "Models")
+    expect(check(page, name)).to_contain_text(" fits at ")
+    registry.cdn.fault = lambda _, reply: release.wait(60) and reply
+    page.get_by_role("button", name="Pull").click()
+    expect(page.locator("#pulls progress")).to_be_visible()
+    release.set()
+    expect(page.locator("#pulls")).to_contain_text("Pulled.")
+    state = page.locator("#catalog tr", has_text=name).locator("[data-label=State]")
+    page.get_by_role("button", name=f"Load {name}", exact=True).click()
+    expect(state).to_contain_text("on cuda:")
+    page.get_by_role("button", name=f"Unload {name}").click()
+    expect(state).to_have_text("not loaded")
+
+
+def test_a_wrong_key_is_called_so_and_a_guest_gets_no_buttons(browser, server):
+    with opened(browser, server.url) as page:
+        for wrong in ("“ключ”", "guess"):
+            unlock(page, wrong)
+            expect(page.locator("#key-form")).to_be_visible()
+            expect(page.locator("#trouble")).to_contain_text("Wrong key")
+            expect(page.get_by_label("API key")).to_have_value("")
+        unlock(page, GUEST_KEY)
+        turn_to(page, "Models")
+        expect(page.locator("#catalog")).to_contain_text("need an admin key")
+        assert page.locator("#catalog button").count() == 0
+
+
+def test_behind_a_proxy_it_works_or_says_what_to_set(browser, server):
+    with proxy(server.url, "/llm") as port:
+        with opened(browser, f"http://proxy.test:{port}/llm/") as page:
+            expect(page.locator("#trouble")).to_contain_text(f'origins = ["http://proxy.test:{port}"]')
+        with opened(browser, f"http://127.0.0.1:{port}/llm/") as page:
+            unlock(page, KEY)
+            expect(page.locator("#health")).to_have_text("healthy")
+
+
+def test_each_part_shows_when_it_can(browser, serve, witness):
+    server = serve(talk.LEAN + talk.TOY_ONLY.replace('"llama"', '"llama", "library"'), witness)
+    with opened(browser, server.url) as page:
+        page.add_init_script(ENDLESS_PROBE)
+        page.reload()
+        expect(page.locator("#devices")).to_contain_text("reading free memory")
+        turn_to(page, "Models")
+        expect(page.locator("#catalog")).to_contain_text("witness")
+
+
+def test_a_hung_server_or_a_broken_backend_leaves_nothing_looking_current(page, server, machine):
+    turn_to(page, "Models")
+    expect(check(page, "large")).to_contain_text("large fits")
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#health")).to_have_text("unreachable")
+        expect(page.locator("main")).to_have_class("stale")
+        expect(page.locator("#plan")).to_have_text("The machine has changed. Check again.")
+        machine.add_backend(damage="empty")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    turn_to(page, "Machine")
+    expect(page.locator("#health")).to_have_text("degraded")
+    assert page.locator("#devices .bad").first.text_content() == "unused: backend_incomplete"
+    expect(page.locator("#problems li").first).to_contain_text("Fault: backend_incomplete")
+    expect(page.locator("#problems li").first).to_contain_text("moorage backend install cuda")
+    expect(page.locator("#problems li").last).to_contain_text("Notice: ")
