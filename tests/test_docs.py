@@ -10,7 +10,7 @@ import pytest
 
 from moorage import sdk
 from moorage.core import hookspecs
-from moorage.core.registry import HOOKS
+from moorage.core.plugins import HOOKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,6 +45,17 @@ def test_each_built_in_plugin_and_example_is_listed():
     plugins = [entry.name for entry in entry_points(group="moorage") if entry.dist.name == "moorage"]
     examples = [path.parent.name for path in ROOT.glob("examples/plugins/*/pyproject.toml")]
     assert [name for name in (*plugins, *examples) if f"`{name}`" not in page("plugins.md")] == []
+
+
+def test_the_architecture_walks_through_functions_that_exist():
+    core = "".join(path.read_text() for part in ("sdk", "core") for path in ROOT.glob(f"{part}/**/*.py"))
+    walks = page("architecture.md").split("## A request")[1].split("## The runner")[0]
+    names = set(re.findall(r"`(?:([A-Z]\w+)\.|[a-z]+\.)?(\w+)`", walks))
+    classes = dict(re.findall(r"^class (\w+)(.*?)(?=^\S)", core + "\n.", re.MULTILINE | re.DOTALL))
+    missing = [
+        n for owner, n in names if not re.search(rf"(def|class) {n}\b", classes[owner] if owner else core)
+    ]
+    assert len(names) > 30 and missing == []
 
 
 def test_each_limit_is_stated():
