@@ -7,9 +7,11 @@ import shutil
 import tarfile
 
 import pytest
+import uv
 
 from moorage.sdk import MoorageError, engine_source
 from moorage.sdk.backends import engine_version
+from tests.backends.index import Index
 
 TOP = f"llama_cpp_python-{engine_version()}"
 METADATA = f"Metadata-Version: 2.2\nName: llama-cpp-python\nVersion: {engine_version()}\n"
@@ -66,10 +68,28 @@ def test_the_source_comes_from_the_users_own_index_once(archive, tmp_path, monke
 
 
 def test_an_archive_with_another_hash_is_never_unpacked(archive, tmp_path):
-    with pytest.raises(MoorageError, match="--source") as caught:
+    with pytest.raises(MoorageError, match="SHA-256") as caught:
         engine_source.engine_source(tmp_path / "cache")
     assert hashlib.sha256(archive.read_bytes()).hexdigest() in caught.value.cause
     assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == []
+
+
+def test_a_source_that_cannot_be_fetched_can_be_put_where_the_error_says(archive, tmp_path, monkeypatch):
+    """As behind a password that only uv has. This uv is known only as `uv run` makes it known."""
+    monkeypatch.setattr(engine_source, "pip_command", list)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("UV", uv.find_uv_bin())
+    with Index() as index:
+        index.publish("simple/llama-cpp-python", archive.name, archive.read_bytes())
+        index.login = "ann:secret"
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"{index.url}/simple".replace("//", "//ann:secret@"))
+        with pytest.raises(MoorageError, match="uv: HTTP Error 401") as caught:
+            engine_source.engine_source(tmp_path / "cache")
+        index.shutdown()
+    assert "secret" not in str(caught.value)
+    shutil.unpack_archive(archive, tmp_path)
+    (tmp_path / TOP).rename(caught.value.remedy.rpartition(" to ")[2].rstrip("."))
+    assert (engine_source.engine_source(tmp_path / "cache") / "CMakeLists.txt").is_file()
 
 
 def test_the_installed_engine_has_a_recorded_hash():

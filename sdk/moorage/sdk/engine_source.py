@@ -6,6 +6,7 @@ trusted only if it has the hash that is recorded here.
 
 import hashlib
 import importlib.util
+import os
 import re
 import shutil
 import ssl
@@ -32,7 +33,6 @@ SHA256 = {"0.3.38": "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc132
 Report = Callable[[Progress], None]
 
 _VENDORED = Path("vendor", "llama.cpp")
-_BY_HAND = "Or unpack that source archive yourself, and pass its folder with --source."
 _INSTALLER_SECONDS = 900
 
 
@@ -49,7 +49,7 @@ def engine_source(cache: Path | None = None, report: Report = lambda _: None) ->
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(prefix=".fetch-", dir=folder.parent) as scratch:
-                archive = _fetch(version, Path(scratch), report)
+                archive = _fetch(version, folder, Path(scratch), report)
                 report(Progress(status="unpacking the engine's source"))
                 _unpack(archive, Path(scratch, "unpacked")).rename(folder)
     return folder / _VENDORED
@@ -82,19 +82,28 @@ def pip_command() -> list[str]:
     return [pip] if (pip := shutil.which("pip")) else []
 
 
-def _fetch(version: str, scratch: Path, report: Report) -> Path:
+def find_uv() -> str | None:
+    """`uv run` names itself in `UV`, and need not be on the path."""
+    return os.environ.get("UV") or shutil.which("uv")
+
+
+def engine_installer() -> str:
+    """The one that brought the engine, such as "uv" or "pip". Its settings name the user's index."""
+    return (metadata.distribution(ENGINE_PACKAGE).read_text("INSTALLER") or "").strip()
+
+
+def _fetch(version: str, folder: Path, scratch: Path, report: Report) -> Path:
     wanted = f"{ENGINE_PACKAGE} {version}"
+    by_hand = f"Or unpack that source archive yourself, and move its top folder to {folder}."
     if version not in SHA256:
         raise MoorageError(
             f"The hash of the source of {wanted} is not known.",
-            f"Install version {' or '.join(SHA256)}. {_BY_HAND}",
+            f"Install version {' or '.join(SHA256)}. {by_hand}",
         )
     report(Progress(status=f"finding the source of {wanted}"))
-    # The installer that brought the engine is the one whose settings name the right index.
     ways = {"pip": _fetch_with_pip, "uv": _fetch_with_uv}
-    installer = (metadata.distribution(ENGINE_PACKAGE).read_text("INSTALLER") or "").strip()
     failures = []
-    for name in sorted(ways, key=lambda name: name != installer):
+    for name in sorted(ways, key=lambda name: name != engine_installer()):
         try:
             archive = ways[name](version, scratch, report)
             _check_hash(archive, SHA256[version])
@@ -104,13 +113,13 @@ def _fetch(version: str, scratch: Path, report: Report) -> Path:
             return archive
     raise MoorageError(
         f"The source of {wanted} could not be fetched ({'; '.join(failures)}).",
-        f"Check the network, and the package index that pip or uv is set to use. {_BY_HAND}",
+        f"Check the network, and the package index that pip or uv is set to use. {by_hand}",
     )
 
 
 def _fetch_with_uv(version: str, scratch: Path, report: Report) -> Path:
-    """uv has no download command, but its lock file says where the archive is."""
-    uv = shutil.which("uv")
+    """uv has no download command. Its lock file says where the archive is, but not the index's password."""
+    uv = find_uv()
     if uv is None:
         raise MoorageError("it is not installed")
     command = [uv, "pip", "compile", "-", "--quiet", "--no-deps", "--format", "pylock.toml"]

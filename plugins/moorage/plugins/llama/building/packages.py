@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import shutil
 import sys
@@ -10,7 +9,6 @@ import tempfile
 import tomllib
 import zipfile
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -21,11 +19,10 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from moorage.sdk import MoorageError, Progress
-from moorage.sdk.backends import ENGINE_PACKAGE
 from moorage.sdk.download import Client, SourceError
 from moorage.sdk.download.partial import Partial
 from moorage.sdk.download.transfer import transfer
-from moorage.sdk.engine_source import engine_cache, pip_command
+from moorage.sdk.engine_source import engine_cache, engine_installer, find_uv, pip_command
 from moorage.sdk.progress import Report
 from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.settings import StoreSettings
@@ -181,9 +178,8 @@ def _pack(folder: Path, path: Path) -> None:
 
 def _installer() -> tuple[str, list[str]]:
     """The one that brought the engine, whose settings name the user's index. The other may use another."""
-    uv, pip = os.environ.get("UV") or shutil.which("uv"), pip_command()
-    came_by_pip = (metadata.distribution(ENGINE_PACKAGE).read_text("INSTALLER") or "").strip() == "pip"
-    if pip and (came_by_pip or not uv):
+    uv, pip = find_uv(), pip_command()
+    if pip and (engine_installer() == "pip" or not uv):
         return "pip", [*pip, "--no-input"]
     if uv:
         return "uv", [uv, "pip"]

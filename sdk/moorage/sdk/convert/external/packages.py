@@ -14,7 +14,7 @@ import httpx
 from moorage.sdk import GIB, MoorageError, Progress, format_bytes
 from moorage.sdk.convert.external.process import run
 from moorage.sdk.download.blobs import holding
-from moorage.sdk.engine_source import engine_cache, pip_command
+from moorage.sdk.engine_source import engine_cache, find_uv, pip_command
 from moorage.sdk.progress import Report
 from moorage.sdk.store.settings import StoreSettings
 from moorage.sdk.store.store import DiskError
@@ -75,7 +75,7 @@ def _installers(torch_index: str) -> Iterator[tuple[str, list[str]]]:
     extra = ["--extra-index-url", torch_index] if torch_index else []
     if pip := pip_command():
         yield "pip", [*pip, "--python", sys.executable, "install", "--no-input", "--no-compile", *extra]
-    if uv := shutil.which("uv"):
+    if uv := find_uv():
         best = ["--index-strategy", "unsafe-best-match"] if extra else []  # as pip does
         yield "uv", [uv, "pip", "install", "--python", sys.executable, *extra, *best]
 
