@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,28 @@ def test_a_real_vulkan_wheel_installs_with_no_compiler_and_serves(tmp_path, chat
         command = ["install", "vulkan", "--index", index.url]
         check_on_lavapipe(command, tmp_path, chat_model, {"PATH": str(tmp_path / "nothing")})
         index.shutdown()
+
+
+_NEW_THREADS = """
+import os, sys
+from tests.engine.loading import decode, load
+before = os.listdir("/proc/self/task")
+loaded = load(sys.argv[1], threads=3)
+decode(loaded.session, [1, 2])
+print(len(os.listdir("/proc/self/task")) - len(before))
+"""
+
+
+def test_an_engine_without_openmp_keeps_its_threads_between_steps(tmp_path, chat_model):
+    """That wheel's engine is one. With no Vulkan driver, the only new threads are the pool's."""
+    with zipfile.ZipFile(given("VULKAN_WHEEL")) as wheel:
+        wheel.extractall(tmp_path)
+    libraries = tmp_path / "llama_cpp/lib"
+    assert b"libgomp" not in (libraries / "libggml-cpu.so").read_bytes()
+    no_driver = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), os.devnull)
+    environment = os.environ | lavapipe_environment() | no_driver | {"LLAMA_CPP_LIB_PATH": str(libraries)}
+    command = [sys.executable, "-c", _NEW_THREADS, chat_model]
+    assert int(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])) == 2
 
 
 def test_nvidias_real_runtime_wheels_are_installed_beside_a_simulated_module(rig, tmp_path):
