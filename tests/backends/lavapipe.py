@@ -13,4 +13,5 @@ def lavapipe_environment():
     if driver is None:
         pytest.skip("needs Mesa's lavapipe, on the system or under VULKAN_SDK")
     environment = {"VK_DRIVER_FILES": str(driver), "VK_ICD_FILENAMES": str(driver)}
+    environment["GGML_VK_DISABLE_COOPMAT"] = "1"  # Mesa 26.2 fails validation with them
     return environment | ({"LD_LIBRARY_PATH": str(root / "lib")} if "VULKAN_SDK" in os.environ else {})

@@ -41,7 +41,11 @@ class ScriptedEngine(Engine):
 
     def multiply(self, device, weights, inputs, weight_type):
         fault = act(f"{self.name} on {device.name}") if len(inputs) == 1 else None
-        return inputs @ weights.T * (-1 if fault == "wrong" else 1)
+        product = inputs @ weights.T * (-1 if fault == "wrong" else 1)
+        least, tile = script().get("partial_tile_lost", (0, 1))
+        if len(inputs) >= least:
+            product[len(inputs) // tile * tile :] = 0
+        return product
 
     supports = inspect = measure = load = None
 

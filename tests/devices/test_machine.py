@@ -272,6 +272,17 @@ async def test_a_backend_is_not_called_idle_while_its_driver_is_broken(stage):
     assert [p.code for p in (await stage.machine().refresh()).all_problems()] == ["driver_unusable"]
 
 
+@pytest.mark.parametrize(("least", "tile", "batch"), [(2, 4, 5), (33, 32, 50), (65, 64, 150)])
+async def test_a_kernel_that_is_wrong_only_in_a_partial_tile_is_caught(stage, least, tile, batch):
+    """Lavapipe 26.2 is like the last: right for up to 64 tokens, and for 128, 256 and 512."""
+    stage.two_cards()
+    advised = backend("one", 0, remedies={"wrong_result": "Turn the tiles off."})
+    stage.set(backends=[advised], partial_tile_lost=(least, tile))
+    [problem] = (await stage.machine().refresh()).devices[0].problems
+    assert (problem.code, problem.remedy) == ("wrong_result", "Turn the tiles off.")
+    assert f"a batch of {batch} is off by" in problem.message
+
+
 async def test_an_engine_that_offers_no_weight_type_is_still_tested(stage):
     stage.two_cards()
     stage.set(backends=[backend("one", 0)], weight_types=[], faults={"one on A": "wrong"})

@@ -62,7 +62,7 @@ def one_entry(change):
     return function
 
 
-@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("batch", [1, 150])
 @pytest.mark.parametrize(
     ("weight_type", "function"),
     [

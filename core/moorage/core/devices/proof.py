@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 OPENING = "opening it"
 
 _ROWS, _LENGTH = 128, 256
-_BATCHES = (1, 64)  # generating and reading a prompt use different kernels
+_BATCHES = (1, 5, 50, 150)
+"""A GPU picks its kernel by the batch: for one token, for a few, and with small or large tiles. These sizes
+leave the last tile partly filled, which takes code of its own."""
 
 # The most that the typical and the worst error may be, as fractions of a typical entry. Cards may add up in
 # half precision, which costs under 1%, as eight-bit weights do; four-bit weights cost about 9%.
@@ -66,7 +68,8 @@ def check_product(engine: Engine, device: EngineDevice, weight_type: str, batch:
     product = np.asarray(engine.multiply(device, weights, inputs, weight_type))
     tolerance = _FINE_TOLERANCE if weight_type in engine.precise_weight_types else _COARSE_TOLERANCE
     if fault := _compare(product, expected, *tolerance):
-        raise BackendError(f"Its product of {weight_type} matrices {fault}.", problem="wrong_result")
+        cause = f"Its product of {weight_type} weights and a batch of {batch} {fault}."
+        raise BackendError(cause, problem="wrong_result")
 
 
 def _compare(product: "Floats", expected: "Floats", typical_limit: float, worst_limit: float) -> str | None:

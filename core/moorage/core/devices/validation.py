@@ -174,7 +174,7 @@ def explain(
     code = str(error.details.get("problem", "backend_failed"))
     if step == OPENING:  # no device is to blame, so all of them share one problem
         subject = f'Backend "{backend.name}" cannot be opened'
-    remedy = error.remedy or f"{_REMEDIES.get(code, '')} {rebuild}".strip()
+    remedy = error.remedy or backend.remedies.get(code) or f"{_REMEDIES.get(code, '')} {rebuild}".strip()
     cause = with_log_tail(error) if code == "device_not_shown" else error.cause
     if device and device.kind == "remote" and code in ("device_not_shown", "driver_unusable"):
         cause, remedy = error.cause, "Check that its machine is reachable, and read the log there."

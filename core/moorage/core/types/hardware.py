@@ -110,6 +110,8 @@ class Backend(Struct, frozen=True, kw_only=True):
     """By id, the claimed devices that it is known not to suit. They are not tried."""
     compiles_for: tuple[str, ...] = ()
     """The ids of those for which the driver must first compile its kernels. They are given longer."""
+    remedies: dict[str, str] = {}
+    """By problem code, what to advise when it fails validation, in place of the general advice."""
 
 
 class Inventory(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,12 @@ from moorage.sdk.wheels import has_machine_code
 
 _RETIRED = ".retired-"
 _JOIN = "+"
+_REMEDIES = {
+    "vulkan": {
+        "wrong_result": "Update the Vulkan driver, or set GGML_VK_DISABLE_COOPMAT=1 wherever Moorage runs: "
+        "some drivers compute cooperative matrices wrongly. Undo any overclocking."
+    }
+}
 
 
 def find_backends(config: Config, kind: str, devices: Sequence[Device]) -> list[Backend]:
@@ -32,7 +38,7 @@ def all_backends(config: Config) -> list[Backend]:
             # The CPU's backend is not found here, but it has a name too.
             taken = {"cpu", *(other.name for other in found)}
             found.append(replace(backend, name=_free_name(backend.name, taken)))
-    return found
+    return [replace(backend, remedies=_REMEDIES.get(backend.kind, {})) for backend in found]
 
 
 def claim(backend: Backend, devices: Sequence[Device]) -> Backend:
