@@ -169,7 +169,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("steps", nargs="*", metavar="STEP", help=f"run these, even if they have passed: {', '.join(STEPS)}")
-    add("--jobs", type=int, help="compilers at once, for the engine and the backend")
+    add("--jobs", type=int, help="how many compilers run at once")
     add("--model", type=lambda text: Path(text).resolve(), help="a GGUF, in place of a generated 8B model")
     add("--benchmark", default="", metavar="OPTIONS", help="further options for benchmarks.peers")
     options = parser.parse_args()

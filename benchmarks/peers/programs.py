@@ -10,11 +10,13 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from benchmarks.peers.client import BenchmarkError
+from moorage.plugins.llama.building.compiling import default_jobs
 from moorage.sdk.engine_source import engine_source
 from moorage.sdk.testing import run_cli
 
 CACHE = user_cache_path("moorage-benchmarks")
 _PULL_SECONDS = 4 * 3600
+_BUILD_REMEDY = "Install CMake and a C++ compiler, or give --llama-server."
 
 
 def find_model(reference: str) -> Path:
@@ -34,12 +36,17 @@ def build_llama_server() -> Path:
     """From the source of the installed engine. `CMAKE_ARGS` adds a GPU, as it does for the engine itself."""
     source = engine_source()
     folder = CACHE / f"llama-server-{source.parent.parent.name}"
-    off = ("BUILD_TESTS", "BUILD_EXAMPLES", "OPENSSL", "BUILD_UI", "USE_PREBUILT_UI")
-    options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in off)]
-    remedy = "Install CMake and a C++ compiler, or give --llama-server."
-    _run(["cmake", "-S", source, "-B", folder, *options, *os.environ.get("CMAKE_ARGS", "").split()], remedy)
-    _run(["cmake", "--build", folder, "--target", "llama-server", "-j", str(os.cpu_count() or 1)], remedy)
+    configure_llama_server(source, folder)
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or default_jobs()
+    _run(["cmake", "--build", folder, "--target", "llama-server", "-j", jobs], _BUILD_REMEDY)
     return folder / "bin" / "llama-server"
+
+
+def configure_llama_server(source: Path, folder: Path) -> None:
+    off = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "OPENSSL", "BUILD_UI", "USE_PREBUILT_UI")
+    options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in off)]
+    options += os.environ.get("CMAKE_ARGS", "").split()
+    _run(["cmake", "-S", source, "-B", folder, *options], _BUILD_REMEDY)
 
 
 def find_ollama() -> Path:
