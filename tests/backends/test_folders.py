@@ -161,7 +161,7 @@ def test_vulkan_claims_nothing_and_leaves_its_devices_to_the_engine(root, config
     make(root / "vk", "libggml-vulkan.so")
     make(root / "cuda")
     assert [(b.name, b.kind, b.devices) for b in find_unowned(config, [CARD])] == [("vk", "vulkan", ())]
-    assert "COOPMAT" in find_unowned(config, [CARD])[0].remedies["wrong_result"]
+    assert "COOPMAT" in backends.read_folder(root / "vk", "vk").remedies["wrong_result"]
 
 
 def test_a_path_that_is_missing_matters_only_where_there_is_a_gpu(root, config):

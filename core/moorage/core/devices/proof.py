@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 OPENING = "opening it"
 
-_ROWS, _LENGTH = 128, 256
+# A GPU picks its kernel by the batch: for one token, for a few, and with small or large tiles. These rows
+# and batches leave the last tile partly filled, which takes code of its own.
+_ROWS, _LENGTH = 160, 256
 _BATCHES = (1, 5, 50, 150)
-"""A GPU picks its kernel by the batch: for one token, for a few, and with small or large tiles. These sizes
-leave the last tile partly filled, which takes code of its own."""
 
 # The most that the typical and the worst error may be, as fractions of a typical entry. Cards may add up in
 # half precision, which costs under 1%, as eight-bit weights do; four-bit weights cost about 9%.

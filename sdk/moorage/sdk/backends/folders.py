@@ -26,6 +26,14 @@ RECORD_VERSION = 1
 UNKNOWN_KIND = "unknown"
 """The kind of a folder that is too damaged to tell."""
 
+REMEDIES = {
+    "vulkan": {
+        "wrong_result": "Update the Vulkan driver, or set GGML_VK_DISABLE_COOPMAT=1 wherever Moorage runs: "
+        "some drivers compute cooperative matrices wrongly. Undo any overclocking."
+    }
+}
+"""Each kind's `Backend.remedies`."""
+
 _BUILDABLE = ("cuda", "rocm", "vulkan", "rpc")
 
 
@@ -113,6 +121,7 @@ def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[P
         fingerprint=fingerprint(files),
         details={key: value for key, value in details.items() if value},
         problems=(fault,) if fault else (),
+        remedies=REMEDIES.get(backend.kind, {}),
     )
 
 

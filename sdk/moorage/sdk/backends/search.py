@@ -8,17 +8,11 @@ from msgspec.structs import replace
 
 from moorage.sdk import Backend, Config, Device
 from moorage.sdk.backends.engine import ENGINE, linked_kinds
-from moorage.sdk.backends.folders import UNKNOWN_KIND, fingerprint, read_folder, unreadable
+from moorage.sdk.backends.folders import REMEDIES, UNKNOWN_KIND, fingerprint, read_folder, unreadable
 from moorage.sdk.wheels import has_machine_code
 
 _RETIRED = ".retired-"
 _JOIN = "+"
-_REMEDIES = {
-    "vulkan": {
-        "wrong_result": "Update the Vulkan driver, or set GGML_VK_DISABLE_COOPMAT=1 wherever Moorage runs: "
-        "some drivers compute cooperative matrices wrongly. Undo any overclocking."
-    }
-}
 
 
 def find_backends(config: Config, kind: str, devices: Sequence[Device]) -> list[Backend]:
@@ -29,7 +23,13 @@ def find_backends(config: Config, kind: str, devices: Sequence[Device]) -> list[
 def all_backends(config: Config) -> list[Backend]:
     """Those linked into the engine, those installed, then those in `[backends] paths`. Names are unique."""
     found = [
-        Backend(name=f"{kind}-builtin", engine=ENGINE, kind=kind, fingerprint=fingerprint([library]))
+        Backend(
+            name=f"{kind}-builtin",
+            engine=ENGINE,
+            kind=kind,
+            fingerprint=fingerprint([library]),
+            remedies=REMEDIES.get(kind, {}),
+        )
         for kind, library in linked_kinds().items()
     ]
     roots = [install_folder(config), *map(Path, config.backends.paths)]
@@ -38,7 +38,7 @@ def all_backends(config: Config) -> list[Backend]:
             # The CPU's backend is not found here, but it has a name too.
             taken = {"cpu", *(other.name for other in found)}
             found.append(replace(backend, name=_free_name(backend.name, taken)))
-    return [replace(backend, remedies=_REMEDIES.get(backend.kind, {})) for backend in found]
+    return found
 
 
 def claim(backend: Backend, devices: Sequence[Device]) -> Backend:

@@ -94,7 +94,7 @@ def rocm_libraries() -> Path:
 
 async def fetch(wheels: Sequence[Wheel], index: str, settings: StoreSettings, report: Report) -> Prebuilt:
     """Download the first of `wheels` that the index has for the installed engine, and its runtime."""
-    shown = re.sub(r"//[^/]*@", "//", index)  # without a password
+    shown = re.sub(r"//[^/]*@", "//", index).rstrip("/")  # without a password
     for wheel in wheels:
         report(Progress(status=f"looking for the {wheel.flavour} wheel at {shown}"))
         page = f"{index.rstrip('/')}/{wheel.flavour}/{ENGINE_PACKAGE}/"
@@ -103,9 +103,9 @@ async def fetch(wheels: Sequence[Wheel], index: str, settings: StoreSettings, re
             archive = await download(link, settings, report)
             report(Progress(status="unpacking and validating"))
             return Prebuilt(wheel, archive, runtime)
-    flavours = ", ".join(wheel.flavour for wheel in wheels)
+    pages = ", ".join(f"{wheel.flavour}/{ENGINE_PACKAGE}/" for wheel in wheels)
     raise MoorageError(
-        f"{shown} has no wheel of {ENGINE_PACKAGE} {engine_version()} for this platform ({flavours}).",
+        f"{shown} has no wheel of {ENGINE_PACKAGE} {engine_version()} for this platform, under {pages}.",
         f"Run `moorage backend build {wheels[0].kind}` instead. Nothing was changed.",
     )
 
