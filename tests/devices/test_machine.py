@@ -13,7 +13,7 @@ from moorage.core.config.loading import Startup
 from moorage.core.devices.manager import DeviceManager
 from moorage.core.plugins import PluginManager
 from moorage.core.serving.host import CoreHost
-from moorage.sdk import GIB, Backend, BackendSettings, Config, has_fault
+from moorage.sdk import GIB, Backend, BackendSettings, Config, ModelSettings, has_fault
 from moorage.sdk.testing import install_plugin
 from tests.devices.trees import host, write
 
@@ -297,13 +297,16 @@ async def test_a_bug_in_a_plugin_is_reported_with_its_place(stage, step):
     assert re.search(r"RuntimeError: a slip \(.*scripted.*\.py, line \d+\)", messages)
 
 
-async def test_a_fault_of_an_integrated_gpu_beside_a_working_card_is_only_a_notice(stage):
+@pytest.mark.parametrize(("named", "severity"), [((), "notice"), (("acme:1",), "fault")])
+async def test_an_integrated_gpu_beside_a_working_card_has_a_fault_only_if_it_is_named(
+    stage, named, severity
+):
     closed = {"code": "driver_unusable", "message": "It may not be opened.", "remedy": "Join its group."}
     stage.two_cards()
     stage.set(discovery={"devices": [card("A", 0), card("B", 1, kind="integrated", problems=[closed])]})
-    inventory = await stage.machine().refresh()
+    inventory = await stage.machine(models={"small": ModelSettings(devices=named)}).refresh()
     assert usable(inventory) == {"acme:0": ("one",)}
-    assert [(p.code, p.severity) for p in inventory.all_problems()] == [("driver_unusable", "notice")]
+    assert [(p.code, p.severity) for p in inventory.all_problems()] == [("driver_unusable", severity)]
 
 
 async def test_an_integrated_gpu_is_promised_no_more_than_the_host_has(stage):

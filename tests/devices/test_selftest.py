@@ -62,5 +62,12 @@ def test_each_fault_fails_its_own_checks(rig, tmp_path, stage, how, failing):
 
 
 @pytest.mark.slow
+def test_a_wrong_answer_is_a_fault_even_on_a_gpu_that_would_not_be_used(rig, tmp_path):
+    rig.fail("kernel", "wrong", card=1)
+    passed, faults = selftest(rig, tmp_path, CARD, Card(total=8 * GIB, integrated=True))
+    assert ("logits" in passed, faults) == (True, {"validation"})
+
+
+@pytest.mark.slow
 def test_memory_that_the_reserve_would_not_cover_is_a_fault(rig, tmp_path):
     assert "memory" in selftest(rig, tmp_path, Card(total=8 * GIB, scratch=2 * GIB))[1]

@@ -5,21 +5,26 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import structs
 
 from moorage.core.devices.discovery import Discovered
+from moorage.core.devices.matching import is_named
 from moorage.core.devices.validation import ValidationResult, worth_trying
 from moorage.core.errors import Problem, notice
 from moorage.core.types.hardware import CPU, Backend, Device, Inventory, has_fault
+from moorage.core.types.settings import Config
 
 _Results = Sequence[ValidationResult]
 
 
 def build_inventory(
-    found: Discovered, devices: Sequence[Device], results: _Results, last_pass: Callable[[Device], str]
+    config: Config,
+    found: Discovered,
+    devices: Sequence[Device],
+    results: _Results,
+    last_pass: Callable[[Device], str],
 ) -> Inventory:
     """A failure is a fault where it costs a device that is worth using, and a notice where it does not."""
     results = [_compared_with_twins(result, results, devices) for result in results]
     working = {result.device for result in results if result.problem is None}
-    has_better = any(device.kind == "discrete" and device.id in working for device in devices)
-    spare = {d.id for d in devices if d.kind == "software" or (d.kind == "integrated" and has_better)}
+    spare = _spare_devices(config, devices, working)
     costly = {r.problem for r in results if r.device not in working | spare}
     harmless = {r.problem for r in results if r.problem} - costly
     ram = min((device.free_bytes for device in devices if device.id == CPU), default=0)
@@ -49,7 +54,7 @@ def build_inventory(
         problems = graded([*backend.problems, *(result.problem for result in own if result.problem)])
         if not own and not has_fault([*problems, *found.finder_problems(backend)]):
             message = f'Backend "{backend.name}" has no device to drive here, so it is unproved.'
-            remedy = "If a device should be there, check its driver. If not, the backend can be removed."
+            remedy = "If a device should be there, check its driver. If not, the backend is not needed."
             problems += (notice("backend_idle", message, remedy),)
         ids = dict.fromkeys([*backend.devices, *(result.device for result in own if result.device)])
         return structs.replace(backend, devices=tuple(ids), problems=problems, refusals={})
@@ -59,6 +64,14 @@ def build_inventory(
         backends=tuple(map(finish_backend, found.backends)),
         problems=(*(p for each in found.by_plugin.values() for p in each.problems), *found.problems),
     )
+
+
+def _spare_devices(config: Config, devices: Sequence[Device], working: set[str | None]) -> set[str]:
+    """Those that are used only where the config names them, and that it does not name."""
+    has_better = any(device.kind == "discrete" and device.id in working for device in devices)
+    names = {name for settings in (config.defaults, *config.models.values()) for name in settings.devices}
+    optional = (d for d in devices if d.kind == "software" or (d.kind == "integrated" and has_better))
+    return {device.id for device in optional if not any(is_named(device, name) for name in names)}
 
 
 def as_lost(device: Device, causes: Iterable[Problem]) -> Device:
@@ -109,7 +122,7 @@ def _device_problems(device: Device, results: _Results, last_pass: str) -> Itera
         remedy = device.setup or "Install a backend for it."
         yield Problem(code="backend_missing", message=message, remedy=remedy)
     elif device.wanted and device.kind != "remote" and last_pass:
-        remedy = "Look at what has changed since: the driver, the backend's files, or an upgrade."
+        remedy = "Look at what has changed since: the driver, the backend, or an environment variable."
         yield notice("worked_before", f"{device.id} ({device.name}) cannot be used now. {last_pass}", remedy)
 
 

@@ -80,7 +80,8 @@ class DeviceManager:
         found.backends, found.finders = [backend], {}
         results = await Validator(ids).validate_all(self.config, found)
         tried = {*backend.devices, *(result.device for result in results)}
-        return build_inventory(found, [d for d in found.devices if d.id in tried], results, lambda _: "")
+        devices = [device for device in found.devices if device.id in tried]
+        return build_inventory(self.config, found, devices, results, lambda _: "")
 
     async def _refresh(self, config: Config) -> None:
         # A device that goes when the plugins' settings change was removed, not lost.
@@ -103,7 +104,7 @@ class DeviceManager:
             structs.replace(d, free_bytes=max(d.free_bytes - held.get(d.id, 0), 0)) if d.working_set else d
             for d in devices
         ]
-        inventory = build_inventory(found, devices, results, self._history.last_pass)
+        inventory = build_inventory(config, found, devices, results, self._history.last_pass)
         self._history.record(inventory.devices)
         _log_changes(self.inventory, inventory)
         self.inventory, self._inventory_config = inventory, config

@@ -5,10 +5,19 @@ from collections.abc import Collection, Iterable, Sequence
 from moorage.core.types.engine import EngineDevice
 from moorage.core.types.hardware import POSITION, Device
 
+_SHORTEST_UUID_PREFIX = 5  # fewer characters may be no more than a vendor's prefix
+
 
 def identity(device: Device) -> str:
     """What stays the same of a device when its id may not."""
     return (device.uuid or device.pci or f"{device.id} {device.name}").lower()
+
+
+def is_named(device: Device, name: str) -> bool:
+    """Whether an entry of `devices` in the config means this one."""
+    name = name.lower()
+    by_uuid = len(name) >= _SHORTEST_UUID_PREFIX and (device.uuid or "").lower().startswith(name)
+    return by_uuid or name in (device.id, device.pci)
 
 
 def same(shown: EngineDevice, device: Device) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from moorage.core.devices.matching import is_named
 from moorage.core.errors import Problem, UnavailableError
 from moorage.core.types.hardware import CPU, Backend, Device, Inventory
 from moorage.core.types.models import Model
@@ -9,8 +10,6 @@ from moorage.core.types.settings import ModelSettings
 
 Candidate = tuple[Backend, tuple[Device, ...]]
 """A backend with the CPU, and with the GPUs that validated with it and may be used."""
-
-_SHORTEST_UUID_PREFIX = 5  # fewer characters may be no more than a vendor's prefix
 
 
 def candidates(model: Model, inventory: Inventory) -> list[Candidate]:
@@ -37,7 +36,7 @@ def allowed_gpus(model: Model, inventory: Inventory, *, proved: bool = True) -> 
     """Raises `UnavailableError` for a named device that is absent, or (if they must be `proved`) unusable."""
     settings, named = model.settings, set[str]()
     for name in settings.devices:
-        matches = [device for device in inventory.devices if _is_named(device, name.lower())]
+        matches = [device for device in inventory.devices if is_named(device, name)]
         subject = f'Model "{model.name}" is pinned to device "{name}"'
         if not matches:
             present = ", ".join(device.id for device in inventory.devices)
@@ -67,11 +66,6 @@ def unusable_gpus(inventory: Inventory) -> list[str]:
     if idle:
         problems += [problem for backend in inventory.backends for problem in backend.problems]
     return [_explain([problem]) for problem in dict.fromkeys(problems) if problem.severity == "fault"]
-
-
-def _is_named(device: Device, name: str) -> bool:
-    by_uuid = len(name) >= _SHORTEST_UUID_PREFIX and (device.uuid or "").lower().startswith(name)
-    return by_uuid or name in (device.id, device.pci)
 
 
 def _backend_refusal(model: Model, inventory: Inventory) -> UnavailableError:

@@ -48,6 +48,8 @@ _CONTEXT = 256
 _TOLERANCE = 0.3
 """Of a log-probability. Devices round in different ways; a wrong kernel is off by 2 or more."""
 _TIMEOUTS = 30  # a driver may have many kernels to compile
+_MISBEHAVED = ("wrong_result", "probe_crashed")
+"""Faults here, even on a device that the server can spare."""
 
 
 async def selftest(invocation: Invocation) -> int:
@@ -80,11 +82,14 @@ class _Suite:
 
     async def run(self) -> AsyncIterator[Result]:
         for problem in self._inventory.all_problems():
-            if problem.severity == "fault":
+            if problem.severity == "fault" or problem.code in _MISBEHAVED:
                 detail = f"{problem.message} {problem.remedy} [{problem.code}]"
                 yield Result("this machine", "validation", "FAULT", detail)
         await asyncio.to_thread(write_random, self._small, _SMALL)
         local = [device for device in self._inventory.devices if device.kind != "remote"]
+        for device in (device for device in local if not device.usable):
+            codes = ", ".join(problem.code for problem in device.problems)
+            yield Result(device.id, "all", "skipped", f"it is not offered: {codes}")
         # The CPU comes first, as the others are held against it.
         for backend in sorted(self._inventory.backends, key=lambda backend: backend.kind != "cpu"):
             devices = [device for device in local if backend.name in device.backends]
