@@ -27,6 +27,7 @@ FILES = {
     "PKG-INFO": METADATA,
     "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
     "backend.py": BACKEND,
+    "llama_cpp/__init__.py": f'__version__ = "{engine_version()}"',
     "vendor/llama.cpp/CMakeLists.txt": "project(small)",
 }
 
@@ -90,6 +91,12 @@ def test_a_source_that_cannot_be_fetched_can_be_put_where_the_error_says(archive
     shutil.unpack_archive(archive, tmp_path)
     (tmp_path / TOP).rename(caught.value.remedy.rpartition(" to ")[2].rstrip("."))
     assert (engine_source.engine_source(tmp_path / "cache") / "CMakeLists.txt").is_file()
+
+
+def test_a_folder_in_its_place_that_is_not_the_source_is_refused(tmp_path):
+    (tmp_path / f"source-{engine_version()}").mkdir()
+    with pytest.raises(MoorageError, match=r"does not hold the source.* Delete "):
+        engine_source.engine_source(tmp_path)
 
 
 def test_the_installed_engine_has_a_recorded_hash():

@@ -52,7 +52,10 @@ def engine_source(cache: Path | None = None, report: Report = lambda _: None) ->
                 archive = _fetch(version, folder, Path(scratch), report)
                 report(Progress(status="unpacking the engine's source"))
                 _unpack(archive, Path(scratch, "unpacked")).rename(folder)
-    return folder / _VENDORED
+    try:
+        return given_source(folder)  # it may have been put there by hand
+    except MoorageError as error:
+        raise MoorageError(error.cause, f"Delete {folder}, and it is fetched again.") from error
 
 
 def given_source(folder: Path) -> Path:
@@ -94,7 +97,7 @@ def engine_installer() -> str:
 
 def _fetch(version: str, folder: Path, scratch: Path, report: Report) -> Path:
     wanted = f"{ENGINE_PACKAGE} {version}"
-    by_hand = f"Or unpack that source archive yourself, and move its top folder to {folder}."
+    by_hand = f"Or unpack its .tar.gz from any package index, and move the top folder to {folder}."
     if version not in SHA256:
         raise MoorageError(
             f"The hash of the source of {wanted} is not known.",
