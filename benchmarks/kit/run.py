@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import traceback
 import venv
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -42,13 +43,19 @@ class Step(NamedTuple):
     proof: str = ""
     """A pattern that its output must match, where a command would also succeed with no GPU."""
     builds: bool = False
-    """Whether its output is worth reporting only when it fails."""
+    """A build's output is reported only when it fails, and what was tried before it is tried again."""
+
+
+def find(folder: Path, pattern: str) -> Path:
+    if found := next(folder.glob(pattern), None):
+        return found
+    raise FileNotFoundError(f"{folder / pattern} is missing. Copy the whole kit again.")
 
 
 def environment(options: argparse.Namespace) -> Commands:
     venv.create(WORK / "venv", symlinks=True)
     wheels = sorted(KIT.glob("wheels/*.whl"))
-    yield PYTHON, next(KIT.glob("wheels/pip-*.whl")) / "pip", *_OFFLINE, *wheels
+    yield PYTHON, find(KIT, "wheels/pip-*.whl") / "pip", *_OFFLINE, *wheels
     with tarfile.open(KIT / "engine.tar.xz") as archive:
         archive.extractall(SOURCES, filter="data")
     # cuBLAS may be here only as a wheel of this Python's. Nothing else of its packages is let in.
@@ -59,12 +66,12 @@ def environment(options: argparse.Namespace) -> Commands:
         (path for home in sys.path for path in Path(home).glob("nvidia/cu*/lib/libcublas.so.13")), None
     ):
         (borrowed / "nvidia").symlink_to(cublas.parents[2])
-    (next(WORK.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(f"{borrowed}\n")
+    (find(WORK, "venv/lib/*/site-packages") / "borrowed.pth").write_text(f"{borrowed}\n")
 
 
 def engine(options: argparse.Namespace) -> Commands:
     resumable = ("--no-build-isolation", "--config-settings", f"build-dir={WORK / 'engine'}")
-    yield PYTHON, "-m", "pip", *_OFFLINE, "--verbose", *resumable, next(SOURCES.glob("source-*/"))
+    yield PYTHON, "-m", "pip", *_OFFLINE, "--verbose", *resumable, find(SOURCES, "source-*/")
 
 
 def backend(options: argparse.Namespace) -> Commands:
@@ -85,14 +92,14 @@ def llama_server(options: argparse.Namespace) -> Commands:
 
 
 def benchmark(options: argparse.Namespace) -> Commands:
-    model, server = options.model or MODEL, next(WORK.glob("cache/*/llama-server-*/bin/llama-server"))
+    model, server = options.model or MODEL, find(WORK, "cache/*/llama-server-*/bin/llama-server")
     if not options.model:
         write = "import sys; from moorage.sdk.testing.random_model import write_random as write"
         yield PYTHON, "-c", f"{write}; write(sys.argv[1], 'llama-8b')", MODEL
     yield server, "--list-devices"
     yield (
         *(PYTHON, "-m", "benchmarks.peers", "--model", model, "--embedder", model, "--rows", *_ROWS),
-        *("--peers", "llama-server", "--llama-server", server, "--set", 'placement = "gpu"'),
+        *("--peers", "llama-server", "--llama-server", server, "--gpu"),
         *("--context", 32768, "--row-seconds", 20, *shlex.split(options.benchmark)),
     )
 
@@ -101,9 +108,9 @@ STEPS = {
     "environment": Step(environment, builds=True),
     "engine": Step(engine, ("environment",), builds=True),
     "backend": Step(backend, ("engine",), builds=True),
+    "llama-server": Step(llama_server, ("engine",), builds=True),
     "selftest": Step(selftest, ("engine",), proof=r"^ok +cuda:"),
     "gpu-tests": Step(gpu_tests, ("engine",), proof=r"^\d+ passed(?!.*skipped)"),
-    "llama-server": Step(llama_server, ("engine",), builds=True),
     "benchmark": Step(benchmark, ("llama-server",), proof=r"^ +CUDA0:"),
 }
 
@@ -120,6 +127,8 @@ class Progress:
 
     def record(self, name: str, outcome: str, seconds: float = 0) -> None:
         self._steps[name] = {"outcome": outcome, "seconds": round(seconds)}
+        if STEPS[name].builds:
+            self._steps = {other: ending for other, ending in self._steps.items() if STEPS[other].builds}
         draft = self._file.with_suffix(".new")
         draft.write_text(json.dumps({"version": 1, "steps": self._steps}))
         draft.replace(self._file)
@@ -133,7 +142,7 @@ class Progress:
             yield f"| {name} | {ending['outcome']} | {ending['seconds']} |"
         for name, step in STEPS.items():
             lines = output_of(name).splitlines()
-            if lines and not (step.builds and self.passed(name)):
+            if lines and name in self._steps and not (step.builds and self.passed(name)):
                 yield "\n".join([f"\n## {name}\n\n```", *(lines[-_TAIL:] if step.builds else lines), "```\n"])
 
 
@@ -157,11 +166,15 @@ def variables(options: argparse.Namespace) -> dict[str, str]:
 def perform(name: str, options: argparse.Namespace) -> str:
     """Returns the outcome."""
     step = STEPS[name]
-    with (WORK / f"{name}.log").open("wb") as log:
-        for command in step.commands(options):
-            words = list(map(str, command))
-            if status := subprocess.call(words, cwd=KIT, env=variables(options), stdout=log, stderr=log):
-                return f"failed with status {status}"
+    with (WORK / f"{name}.log").open("w", encoding="utf-8") as log:
+        try:
+            for command in step.commands(options):
+                words = list(map(str, command))
+                if status := subprocess.call(words, cwd=KIT, env=variables(options), stdout=log, stderr=log):
+                    return f"failed with status {status}"
+        except Exception:  # the report is all that comes back from this machine
+            traceback.print_exc(file=log)
+            return "failed"
     return "passed" if re.search(step.proof, output_of(name), re.MULTILINE) else "did not run on a GPU"
 
 
@@ -185,10 +198,11 @@ def main() -> int:
     options = parse_arguments()
     WORK.mkdir(exist_ok=True)
     progress = Progress()
-    chosen = [
-        name for name in STEPS if (name in options.steps if options.steps else not progress.passed(name))
-    ]
+    chosen = [name for name in STEPS if name in (options.steps or STEPS)]
+    again = options.steps or (["benchmark"] if options.model or options.benchmark else [])
     for name in chosen:
+        if progress.passed(name) and name not in again:
+            continue
         started = time.monotonic()
         print(f"{name} (see {WORK / name}.log): ", end="", flush=True)
         if lacking := [need for need in STEPS[name].needs if not progress.passed(need)]:

@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
+    add("--gpu", action="store_true", help="no server may leave layers on the CPU for want of room")
     add("--rounds", type=int, default=31, help="the most for each row")
     add("--row-seconds", type=float, default=70, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
@@ -103,7 +104,7 @@ def describe_machine() -> str:
 def run(arguments: argparse.Namespace) -> bool:
     """Return whether every row was measured."""
     models = programs.find_model(arguments.model), programs.find_model(arguments.embedder)
-    terms = Terms(*models, arguments.threads, arguments.context)
+    terms = Terms(*models, arguments.threads, arguments.context, arguments.gpu)
     results = {}
     with tempfile.TemporaryDirectory(prefix="moorage-peers-") as folder, ExitStack() as running:
         servers = list(make_servers(arguments, terms, Path(folder)))

@@ -18,6 +18,7 @@ from benchmarks.peers.client import CHAT, EMBEDDER, BenchmarkError, Client
 from moorage.sdk.testing import wait_until
 
 SLOTS = 4
+_ALL_LAYERS = 999
 _SETTLE_SECONDS = 4
 """By then Moorage has started its next spare child, which must not slow another server's turn."""
 
@@ -31,6 +32,8 @@ class Terms:
     threads: int
     context: int
     """In all, over the four slots."""
+    gpu: bool = False
+    """Whether a model that does not fit on GPUs is an error, where a server would put some on the CPU."""
 
 
 class Process:
@@ -115,6 +118,7 @@ class Moorage(Server):
     def start(self) -> None:
         terms, config = self.terms, self.folder / "moorage.toml"
         lines = ["[server]", 'default_keep_alive = "forever"', "[defaults]", f"threads = {terms.threads}"]
+        lines += ['placement = "gpu"'] if terms.gpu else []
         if terms.embedder:
             lines += [f"[models.{EMBEDDER}]", f"source = {json.dumps(str(terms.embedder))}"]
         lines += [
@@ -138,6 +142,7 @@ class LlamaServer(Server):
         """One with a `name` is another program, which may have other defaults and lack the newest flags."""
         super().__init__(name or " ".join(["llama-server", *flags[:2]]), terms, folder)
         own = ["--parallel", SLOTS] if name else ["--offline"]
+        own += ["--n-gpu-layers", _ALL_LAYERS] if terms.gpu else []
         self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", *own]
         self.flags = flags
         self._embedding = Process(folder / "embedder.log")
@@ -187,6 +192,7 @@ class Ollama(Server):
 
     def _create(self, name: str, source: Path, template: str, **parameters: int) -> None:
         parameters["num_thread"] = self.terms.threads
+        parameters |= {"num_gpu": _ALL_LAYERS} if self.terms.gpu else {}
         lines = [f"FROM {source}", *(f"PARAMETER {key} {value}" for key, value in parameters.items())]
         lines += [f'TEMPLATE """{template}"""'] if template else []
         modelfile = self.folder / "Modelfile"

@@ -1,9 +1,11 @@
 """The kit for a machine with no network, where a missing file cannot be fetched."""
 
 import shutil
+import sys
 
 import pytest
 
+from benchmarks.kit import run
 from benchmarks.kit.__main__ import engine_files
 from benchmarks.peers.programs import configure_llama_server
 
@@ -18,3 +20,39 @@ def test_the_trimmed_source_has_all_that_llama_server_is_made_of(engine_source, 
         shutil.copyfile(path, copy)
     configure_llama_server(tmp_path / engine_source.relative_to(top), tmp_path / "build")
     assert (tmp_path / "build/tools/server/CMakeFiles/llama-server.dir").is_dir()
+
+
+@pytest.fixture
+def kit(tmp_path, monkeypatch):
+    """Runs the script with steps that only note their names. Returns its status, and those that ran."""
+    ran = []
+
+    def noting(name):
+        return lambda options: ran.append(name) or ()
+
+    steps = {name: step._replace(commands=noting(name), proof="") for name, step in run.STEPS.items()}
+    for name, value in {"KIT": tmp_path, "WORK": tmp_path / "work", "STEPS": steps}.items():
+        monkeypatch.setattr(run, name, value)
+    (tmp_path / ".python-version").write_text("{}.{}".format(*sys.version_info))
+
+    def main(*arguments):
+        ran.clear()
+        monkeypatch.setattr(sys, "argv", ["run.py", *arguments])
+        return run.main(), list(ran)
+
+    return main
+
+
+def test_what_has_passed_is_run_again_only_after_a_build_or_for_other_options(kit, tmp_path):
+    assert kit() == (0, list(run.STEPS))
+    assert kit() == (0, [])
+    assert kit("--model", "other.gguf") == (0, ["benchmark"])
+    assert kit("backend") == (0, ["backend"])
+    assert "| selftest | not run |" in (tmp_path / "report.md").read_text()
+    assert kit() == (0, ["selftest", "gpu-tests", "benchmark"])
+
+
+def test_a_missing_file_is_named_in_the_report(kit, tmp_path):
+    run.STEPS["engine"] = run.Step(lambda options: [run.find(tmp_path, "source-*")], builds=True)
+    assert kit() == (1, ["environment"])
+    assert "source-* is missing" in (tmp_path / "report.md").read_text()
