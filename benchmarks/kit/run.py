@@ -96,7 +96,6 @@ def benchmark(options: argparse.Namespace) -> Commands:
     if not options.model:
         write = "import sys; from moorage.sdk.testing.random_model import write_random as write"
         yield PYTHON, "-c", f"{write}; write(sys.argv[1], 'llama-8b')", MODEL
-    yield server, "--list-devices"
     yield (
         *(PYTHON, "-m", "benchmarks.peers", "--model", model, "--embedder", model, "--rows", *_ROWS),
         *("--peers", "llama-server", "--llama-server", server, "--gpu"),
@@ -111,7 +110,7 @@ STEPS = {
     "llama-server": Step(llama_server, ("engine",), builds=True),
     "selftest": Step(selftest, ("engine",), proof=r"^ok +cuda:"),
     "gpu-tests": Step(gpu_tests, ("engine",), proof=r"^\d+ passed(?!.*skipped)"),
-    "benchmark": Step(benchmark, ("llama-server",), proof=r"^ +CUDA0:"),
+    "benchmark": Step(benchmark, ("llama-server",)),
 }
 
 

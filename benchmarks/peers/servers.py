@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -142,7 +143,8 @@ class LlamaServer(Server):
         """One with a `name` is another program, which may have other defaults and lack the newest flags."""
         super().__init__(name or " ".join(["llama-server", *flags[:2]]), terms, folder)
         own = ["--parallel", SLOTS] if name else ["--offline"]
-        own += ["--n-gpu-layers", _ALL_LAYERS] if terms.gpu else []
+        if terms.gpu:  # it loads a module from GGML_BACKEND_PATH only if devices are named
+            own += ["--device", ",".join(_gpus_of(program)), "--n-gpu-layers", _ALL_LAYERS]
         self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", *own]
         self.flags = flags
         self._embedding = Process(folder / "embedder.log")
@@ -203,6 +205,13 @@ class Ollama(Server):
         )
         if done.returncode:
             raise BenchmarkError(f"Ollama could not create {name}: {done.stderr[-2000:]}")
+
+
+def _gpus_of(program: Path) -> list[str]:
+    done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, check=False)
+    if names := re.findall(r"^ +(\w+): ", done.stdout, re.MULTILINE):
+        return names
+    raise BenchmarkError(f"{program} shows no GPU. Build it with one, or leave out --gpu.\n{done.stderr}")
 
 
 def environment(variables: Mapping[str, str] | None) -> dict[str, str]:

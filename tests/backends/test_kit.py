@@ -7,7 +7,12 @@ import pytest
 
 from benchmarks.kit import run
 from benchmarks.kit.__main__ import engine_files
+from benchmarks.peers.client import BenchmarkError
 from benchmarks.peers.programs import configure_llama_server
+from benchmarks.peers.servers import LlamaServer, Terms
+from moorage.sdk import MIB
+from moorage.sdk.testing.rig import Card
+from tests.upstream.test_llama_server import PROGRAM
 
 
 @pytest.mark.slow
@@ -20,6 +25,27 @@ def test_the_trimmed_source_has_all_that_llama_server_is_made_of(engine_source, 
         shutil.copyfile(path, copy)
     configure_llama_server(tmp_path / engine_source.relative_to(top), tmp_path / "build")
     assert (tmp_path / "build/tools/server/CMakeFiles/llama-server.dir").is_dir()
+
+
+@pytest.mark.skipif(not PROGRAM, reason="needs LLAMA_SERVER")
+def test_the_peer_is_measured_wholly_on_the_gpu_or_not_at_all(rig, chat_model, tmp_path, monkeypatch):
+    """It is built for the CPU, and lists a module's card even where it would not use it."""
+
+    def peak_bytes(folder, *cards):
+        rig.plug(*cards)
+        peer = LlamaServer(Terms(chat_model, None, 1, 256, gpu=True), tmp_path / folder, PROGRAM)
+        peer.start()
+        peer.stop()
+        return rig.ledger()[0].peak_bytes
+
+    module = rig.add_backend() / "libggml-cuda.so"
+    for name, value in (rig.environment | {"GGML_BACKEND_PATH": str(module)}).items():
+        monkeypatch.setenv(name, value)
+    assert peak_bytes("roomy", Card()) > 130 * MIB
+    with pytest.raises(BenchmarkError, match="exited"):
+        peak_bytes("small", Card(total=100 * MIB))
+    with pytest.raises(BenchmarkError, match="shows no GPU"):
+        peak_bytes("none")
 
 
 @pytest.fixture
