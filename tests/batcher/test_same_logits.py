@@ -117,7 +117,7 @@ class Tiny:
         self.loaded = self.load()
 
     def load(self):
-        return load(self.path, context=CONTEXT, parallel=3, batch=64, kv_cache="f32", flash_attention=False)
+        return load(self.path, context=CONTEXT, parallel=3, batch=64, kv_cache="f32", flash_attention=False, kernels="engine")
 
     def text(self, seed, count):
         return np.random.default_rng(seed).integers(3, 259, count).tolist()
@@ -126,9 +126,23 @@ class Tiny:
         return float(np.abs(first - second).max())
 
 
-@pytest.fixture(scope="module", params=KINDS)
+class Exact(Tiny):
+    """On Moorage's kernels, not a bit may differ."""
+
+    tolerance = np.finfo(np.float32).smallest_subnormal
+
+    def load(self):
+        return load(self.path, context=CONTEXT, parallel=3, batch=64, kernels="moorage")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*((Tiny, kind) for kind in KINDS), *((Exact, kind) for kind in KINDS)],
+    ids=lambda param: f"{param[0].__name__}-{param[1]}",
+)
 def tiny(request, tmp_path_factory):
-    subject = Tiny(write_tiny(tmp_path_factory.mktemp("tiny") / "model.gguf", request.param), request.param)
+    subject_class, kind = request.param
+    subject = subject_class(write_tiny(tmp_path_factory.mktemp("tiny") / "model.gguf", kind), kind)
     yield subject
     subject.loaded.close()
 
@@ -174,7 +188,7 @@ def test_conversations_that_come_back_from_ram(tiny):
 
 
 def test_prefixes_that_outlive_a_resize(tiny):
-    resized = Tiny(tiny.path, tiny.kind)
+    resized = type(tiny)(tiny.path, tiny.kind)
     before = Trial(resized)
     first = before.said(tiny.text(0, 300), tiny.text(1, 5))
     shelf = before.batcher.vacate()
@@ -188,7 +202,7 @@ def test_prefixes_that_outlive_a_resize(tiny):
 
 
 def test_running_replies_that_move_to_a_larger_context(tiny):
-    resized = Tiny(tiny.path, tiny.kind)
+    resized = type(tiny)(tiny.path, tiny.kind)
     trial = Trial(resized)
     for seed in (1, 2):
         trial.say(tiny.text(0, 200) + tiny.text(seed, 50), tiny.text(seed + 9, 40))
@@ -315,7 +329,7 @@ class Real(Tiny):
     tolerance = 0.12
 
     def load(self):
-        return load(self.path, context=512, parallel=2)
+        return load(self.path, context=512, parallel=2, kernels="engine")
 
     def text(self, text):
         return self.loaded.tokenizer.encode([Plain(text)], add_special=False)
@@ -324,13 +338,17 @@ class Real(Tiny):
         return float(np.abs(np.exp(log_softmax(first)) - np.exp(log_softmax(second))).sum() / 2)
 
 
+class RealAndExact(Exact):
+    text = Real.text
+
+
 class Flash(Tiny):
     """With flash attention, and so with spare sequences."""
 
     tolerance = 5e-2
 
     def load(self):
-        return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32")
+        return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32", kernels="engine")
 
 
 def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ram(tmp_path):
@@ -359,8 +377,9 @@ def test_a_repeatable_request_gets_the_same_bits_again_in_a_pool_that_has_filled
     tiny.loaded.close()
 
 
-def test_the_real_model_with_every_technique_at_once(chat_model):
-    real = Real(chat_model, "full")
+@pytest.mark.parametrize("subject_class", [Real, RealAndExact])
+def test_the_real_model_with_every_technique_at_once(chat_model, subject_class):
+    real = subject_class(chat_model, "full")
     passage = real.text(
         "The harbour master keeps a list of every boat, its berth and its draught. When a gale is forecast,"
         " she walks the quay at dusk, doubles the lines on the visitors, and notes the height of the tide."

@@ -42,7 +42,7 @@ def _hybrid(writer):
 
 
 def _recurrent(writer):
-    inner, kernel, state, rank = 2 * WIDTH, 4, 16, 4
+    inner, kernel, state, rank = 2 * WIDTH, 4, 16, 16
     writer.add_ssm_conv_kernel(kernel)
     writer.add_ssm_inner_size(inner)
     writer.add_ssm_state_size(state)

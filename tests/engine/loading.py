@@ -7,28 +7,33 @@ import numpy as np
 from msgspec import structs
 
 from moorage.plugins.llama.engine import LlamaEngine
+from moorage.plugins.llama.kernels.choice import GeneratedKernels
+from moorage.plugins.llama.kernels.settings import KernelSettings
 from moorage.plugins.llama.native import llama
 from moorage.sdk import CPU, Backend, Layout, ModelSettings
 from moorage.sdk.gguf import describe, shards_of
+from tests.conftest import CACHE
 
 
 @cache
 def cpu_engine():
-    return LlamaEngine(Backend(name="cpu", engine="llama", kind="cpu", devices=(CPU,)))
+    engine = LlamaEngine(Backend(name="cpu", engine="llama", kind="cpu", devices=(CPU,)))
+    engine.cpu_kernels = GeneratedKernels(str(CACHE), KernelSettings(), 60)
+    return engine
 
 
 def cpu_binding():
     return {CPU: cpu_engine().devices()[0]}
 
 
-def model_of(path, *, adapters=(), draft=None, projector=None, **settings):
+def model_of(path, *, adapters=(), draft=None, projector=None, kernels="auto", **settings):
     """`draft`, `projector` and each adapter are paths; the rest are model settings."""
     model = describe(Path(path).stem, shards_of(Path(path)), projector=projector and Path(projector))
     return structs.replace(
         model,
         adapters=tuple(map(str, adapters)),
         draft=draft and str(draft),
-        settings=ModelSettings(**settings),
+        settings=ModelSettings(**{"extra": {"kernels": kernels}} | settings),
     )
 
 

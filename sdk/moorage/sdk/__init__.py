@@ -68,6 +68,7 @@ from moorage.core.types.hardware import (
     DeviceKind,
     Discovery,
     Inventory,
+    Kernel,
     Symptom,
     has_fault,
 )
@@ -206,6 +207,7 @@ __all__ = [
     "Inventory",
     "Invocation",
     "Job",
+    "Kernel",
     "JsonFormat",
     "KeyUsage",
     "Layout",

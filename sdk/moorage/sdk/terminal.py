@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
-from moorage.sdk import Progress, format_bytes
+from moorage.sdk import Kernel, Progress, format_bytes
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,6 +28,15 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def format_table(rows: Sequence[Sequence[str]], gap: int = 3) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [(" " * gap).join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def describe_kernels(kernels: Sequence[Kernel]) -> list[str]:
+    """A line for each group, as in `Moorage's (avx2): Q4_K, Q6_K`."""
+    groups: dict[str, list[str]] = {}
+    for kernel in kernels:
+        owner = "Moorage's" if kernel.by == "moorage" else "the engine's"
+        groups.setdefault(f"{owner} ({kernel.detail})", []).append(kernel.work)
+    return [f"{group}: {', '.join(work)}" for group, work in groups.items()]
 
 
 async def show_progress(steps: AsyncIterator[Progress]) -> None:

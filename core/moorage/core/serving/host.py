@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 from msgspec import structs
 
 from moorage.core.config.loading import Startup
+from moorage.core.devices.kernels import with_kernels
 from moorage.core.errors import (
     CancelledRequestError,
     MoorageError,
@@ -163,8 +164,9 @@ class CoreHost:
             async with self._planning:
                 return await self._models.plan(load, held or {})
 
-    async def inventory(self) -> Inventory:
-        return await self.runtime.devices.refresh()
+    async def inventory(self, *, kernels: bool = False) -> Inventory:
+        inventory = await self.runtime.devices.refresh()
+        return await with_kernels(self.config, inventory) if kernels else inventory
 
     async def validate(self, backend: Backend) -> Inventory:
         return await self.runtime.devices.try_backend(backend)

@@ -208,10 +208,13 @@ class RunnerInstance(ModelInstance):
         if part and self.plan.gpus_expected:
             summary = f'Model "{self.name}" runs {part} on the CPU.'
             yield Warned("cpu_fallback", " ".join([summary, *placement.reasons]))
+        for problem in filter(None, (kernel.problem for kernel in placement.kernels)):
+            yield Warned(problem.code, problem.message)
         yield from self._engine_warnings
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
+        yield from (kernel.problem for kernel in self.placement.kernels if kernel.problem)
         yield from self._pace.problems(self.name, self.placement)
         timeout = self._runner.stall_timeout
         if self._runner.silent_seconds >= min(_STALL_NOTICE_SECONDS, timeout / 2):

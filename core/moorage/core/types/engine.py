@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from moorage.core.errors import Failed, MoorageError
 from moorage.core.types.events import Finished, Text, Warned
-from moorage.core.types.hardware import DeviceKind
+from moorage.core.types.hardware import DeviceKind, Kernel
 from moorage.core.types.models import Model
 from moorage.core.types.options import Options
 from moorage.core.types.placement import Layout, Placement, Prediction, Shape
 from moorage.core.types.prompts import ThinkingBudget, Tokenizer
 from moorage.core.types.requests import Image
+from moorage.core.types.settings import ModelSettings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -211,6 +212,10 @@ class Engine(ABC):
     @abstractmethod
     def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
         """Compute `inputs @ weights.T` on `device` and nowhere else. Rows are a multiple of 256 long."""
+
+    def kernels(self, settings: ModelSettings) -> Sequence[Kernel]:
+        """Prove whichever CPU kernels it has a choice of, and say which a model with `settings` would use."""
+        return ()
 
     @abstractmethod
     def supports(self, model: Model) -> bool:

@@ -114,12 +114,26 @@ class Backend(Struct, frozen=True, kw_only=True):
     """By problem code, what to advise when it fails validation, in place of the general advice."""
 
 
+class Kernel(Struct, frozen=True, kw_only=True):
+    """Whose code does one kind of work on the CPU."""
+
+    work: str
+    """A type of weights, such as `Q4_K`, or attention over a type of cache, such as `F16 attention`."""
+    by: Literal["moorage", "engine"] = "engine"
+    detail: str = ""
+    """The instruction set of Moorage's kernel, or why the engine's is used."""
+    problem: Problem | None = None
+    """Why Moorage's kernel failed its proof."""
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     """The machine, after validation."""
 
     devices: tuple[Device, ...] = ()
     backends: tuple[Backend, ...] = ()
     problems: tuple[Problem, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+    """Empty unless they were asked for."""
 
     def including(self, problems: Iterable[Problem]) -> "Inventory":
         """This inventory, with those of `problems` that it does not hold already."""
@@ -128,4 +142,5 @@ class Inventory(Struct, frozen=True, kw_only=True):
 
     def all_problems(self) -> list[Problem]:
         holders: list[Inventory | Device | Backend] = [self, *self.devices, *self.backends]
-        return list(dict.fromkeys(problem for holder in holders for problem in holder.problems))
+        problems = [problem for holder in holders for problem in holder.problems]
+        return list(dict.fromkeys([*problems, *(kernel.problem for kernel in self.kernels if kernel.problem)]))

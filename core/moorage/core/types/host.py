@@ -124,8 +124,8 @@ class Host(Protocol):
         """
         ...
 
-    async def inventory(self) -> Inventory:
-        """The validated machine, with free memory as it is now."""
+    async def inventory(self, *, kernels: bool = False) -> Inventory:
+        """The validated machine, with free memory as it is now. The first look at `kernels` takes seconds."""
         ...
 
     async def validate(self, backend: Backend) -> Inventory:

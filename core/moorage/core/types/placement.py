@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from moorage.core.types.hardware import CPU
+from moorage.core.types.hardware import CPU, Kernel
 from moorage.core.types.settings import CacheType, ModelSettings
 
 
@@ -116,6 +116,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     """This and the next two are a `Prediction`, not a measurement. None where there is none."""
     prompt_tokens_per_second: float | None = None
     advice: str = ""
+    kernels: tuple[Kernel, ...] = ()
+    """For each kind of work that the model gives the CPU."""
 
     @property
     def bytes_by_device(self) -> dict[str, int]:

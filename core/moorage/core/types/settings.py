@@ -162,7 +162,7 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     fast_forward: bool = True
     """Skip sampling where a grammar leaves no choice."""
     kernel_trials: bool = True
-    """Time the CPU's two matrix kernels on small batches, and use the quicker."""
+    """Time the kernels that the CPU has a choice of, and use the quicker."""
 
     extra: dict[str, Any] = {}
     """The keys that plugins have declared, checked and with their units resolved."""

@@ -11,7 +11,7 @@ import msgspec
 from moorage.plugins.control.responses import checked
 from moorage.plugins.control.wording import where
 from moorage.sdk import CPU, Command, Invocation, LoadedStatus, MoorageError, Status, format_bytes, has_fault
-from moorage.sdk.terminal import print_json, print_table
+from moorage.sdk.terminal import describe_kernels, print_json, print_table
 
 if TYPE_CHECKING:
     import httpx
@@ -35,6 +35,8 @@ async def _ps(invocation: Invocation) -> int:
         print(f"{model.name}: {model.stage} for {model.seconds:.0f} s, {model.waiting} waiting")
     for reasons, names in _why_on_the_cpu(status).items():
         print(f"\n{', '.join(names)}:", *(f"  {reason}" for reason in reasons), sep="\n")
+    for model in (model for model in status.models if model.placement.kernels):
+        print(f"\nCPU kernels of {model.name}:", *describe_kernels(model.placement.kernels), sep="\n  ")
     if status.warnings:
         print("\nRecent warnings:")
     for warning in status.warnings[:_WARNINGS_SHOWN]:

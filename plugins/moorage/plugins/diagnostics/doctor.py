@@ -21,7 +21,7 @@ from moorage.sdk import (
     format_bytes,
     has_fault,
 )
-from moorage.sdk.terminal import format_table, print_json
+from moorage.sdk.terminal import describe_kernels, format_table, print_json
 
 _SERVER_SECONDS = 5
 
@@ -32,7 +32,7 @@ class _Health(Struct):
 
 async def _doctor(invocation: Invocation) -> int:
     async with invocation.host() as host:
-        inventory = (await host.inventory()).including(host.status().problems)
+        inventory = (await host.inventory(kernels=True)).including(host.status().problems)
     inventory = inventory.including(await _seen_only_by_server(invocation, inventory.all_problems()))
     if invocation.args.json:
         print_json(inventory)
@@ -69,6 +69,10 @@ def render(inventory: Inventory, config: Config, width: int) -> Iterator[str]:
     yield from _table([_device_row(device) for device in inventory.devices], _device_facts(inventory.devices))
     yield "\nBackends"
     yield from _table([_backend_row(backend, inventory.devices) for backend in inventory.backends], {})
+    if inventory.kernels:
+        yield "\nCPU kernels"
+        for line in describe_kernels(inventory.kernels):
+            yield from textwrap.wrap(line, width, initial_indent="  ", subsequent_indent="    ")
     problems = inventory.all_problems()
     for title, severity in (("Faults", "fault"), ("Notices", "notice")):
         if chosen := [problem for problem in problems if problem.severity == severity]:

@@ -1,4 +1,4 @@
-"""All that Moorage knows of the engine's C++ interface: mangled names, and the layout of a `std::map`.
+"""All that Moorage knows of the engine's C++ interface: mangled names, and the layouts of a few objects.
 
 It holds for GNU's C++ library on 64-bit machines. Anywhere else each function returns None, and its caller
 does without. Check this file first when the engine is upgraded.
@@ -18,6 +18,15 @@ _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
 _TOKEN_ROWS = "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf"
 _BACKEND_OF = "_ZNK13llama_context16backend_from_devEP19ggml_backend_device"
+_LAYER_IDS = "_ZNK14llama_kv_cache13get_layer_idsEv"
+_KEYS = "_ZNK14llama_kv_cache13get_k_storageEi"
+_CELLS = "_ZNK14llama_kv_cache9get_cellsEi"
+_POSITIONS_OFFSET = 56  # in `llama_kv_cells`, after a `bool` and a `std::set`
+_INNER_MEMORIES = {
+    b"19llama_kv_cache_iswa": ("_ZNK19llama_kv_cache_iswa8get_baseEv", "_ZNK19llama_kv_cache_iswa7get_swaEv"),
+    b"19llama_memory_hybrid": ("_ZNK19llama_memory_hybrid12get_mem_attnEv",),
+    b"24llama_memory_hybrid_iswa": ("_ZNK24llama_memory_hybrid_iswa12get_mem_attnEv",),
+}
 _DELETE = "_ZdlPv"
 _MOST_ENTRIES = 256
 
@@ -30,6 +39,12 @@ class _Node(Structure):
 
 class _Map(Structure):
     _fields_ = (("comparison", c_size_t), ("header", _Node), ("size", c_size_t))
+
+
+class Vector(Structure):
+    """A `std::vector`: three addresses."""
+
+    _fields_ = (("begin", c_size_t), ("end", c_size_t), ("limit", c_size_t))
 
 
 class _ProjectorUsage(Structure):
@@ -82,6 +97,26 @@ def backend_of(context: int, device: int) -> int | None:
     """The ggml backend with which a context computes on a device."""
     function = _function(_BACKEND_OF, c_void_p, c_void_p, c_void_p)
     return None if function is None else function(context, device)
+
+
+def cell_positions(memory: int | None) -> Iterator[tuple[int, int]]:
+    """Each layer's tensor of keys, with the address of its cells' positions, which lasts as long as the memory.
+
+    It gives nothing for a kind of memory that is not known here.
+    """
+    if not memory or not _is_known_library():
+        return
+    type_info = c_size_t.from_address(c_size_t.from_address(memory).value - 8).value
+    kind = c_char_p.from_address(type_info + 8).value or b""
+    for getter in _INNER_MEMORIES.get(kind, ()):
+        yield from cell_positions(bind(getter, c_void_p, c_void_p)(memory))
+    if kind == b"14llama_kv_cache":
+        positions = Vector.from_address(bind(_CELLS, c_size_t, c_void_p, c_int)(memory, 0) + _POSITIONS_OFFSET)
+        ids = bind(_LAYER_IDS, Vector, c_void_p)(memory)
+        layers = list((c_uint32 * ((ids.end - ids.begin) // 4)).from_address(ids.begin))
+        bind(_DELETE, None, c_void_p)(ids.begin)
+        for layer in layers:
+            yield bind(_KEYS, c_size_t, c_void_p, c_int)(memory, layer), positions.begin
 
 
 @cache

@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from moorage.plugins.llama.cpu_kernels import KernelChoice
 from moorage.plugins.llama.weights import Siting
-from moorage.sdk import CPU, Binding, EngineDevice, Layout, Model, MoorageError, UnavailableError
+from moorage.sdk import CPU, Binding, EngineDevice, Kernel, Layout, Model, MoorageError, UnavailableError
 from moorage.sdk.gguf import read_header, shards_of
 
 _EVERY_LAYER = 1 << 16
@@ -27,10 +28,11 @@ class Arrangement(NamedTuple):
     main: Part
     draft: Part | None
     sight: Sight | None
+    kernels: tuple[Kernel, ...]
 
 
 def arrange(
-    model: Model, layout: Layout, binding: Binding, find: Callable[[EngineDevice], int]
+    model: Model, layout: Layout, binding: Binding, find: Callable[[EngineDevice], int], choice: KernelChoice
 ) -> Arrangement:
     def device(device_id: str) -> int:
         if device_id not in binding:
@@ -40,20 +42,19 @@ def arrange(
     shares = tuple((device(share.device), share.layers) for share in layout.gpus if share.layers > 0)
     if len(dict(shares)) < len(shares):
         raise MoorageError("The layout names a device twice.", "Report this to the planner's author.")
-    main = Part(model.files, Siting(shares, layout.cpu_experts if shares else 0, layout.mtp))
+    main = Part(model.files, Siting(shares, layout.cpu_experts if shares else 0, layout.mtp, choice.repacks))
     if not generates(model):
-        return Arrangement(main, None, None)
+        return Arrangement(main, None, None, choice.kernels)
 
     draft = sight = None
     if model.draft and model.settings.speculation:
         # A draft is worth having only if it is quick, so all of it goes beside the output layer.
         files = tuple(map(str, shards_of(Path(model.draft))))
-        draft = Part(
-            files, Siting(tuple((last, _EVERY_LAYER) for last, _ in shares[-1:]), mtp=_is_mtp_head(files[0]))
-        )
+        beside = tuple((last, _EVERY_LAYER) for last, _ in shares[-1:])
+        draft = Part(files, Siting(beside, mtp=_is_mtp_head(files[0]), repacks=choice.repacks))
     if model.projector and layout.projector is not None:
         sight = Sight(model.projector, None if layout.projector == CPU else device(layout.projector))
-    return Arrangement(main, draft, sight)
+    return Arrangement(main, draft, sight, choice.kernels)
 
 
 @cache

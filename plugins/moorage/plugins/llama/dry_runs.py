@@ -5,8 +5,9 @@ from contextlib import closing
 from functools import cache
 
 from moorage.plugins.llama.arrangement import Arrangement, Part, generates, projector_fault
+from moorage.plugins.llama.cpu_kernels import tensors_of
 from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.placement import read_placement, tensors_of
+from moorage.plugins.llama.placement import read_placement
 from moorage.plugins.llama.prediction import Predictor
 from moorage.plugins.llama.session import open_session
 from moorage.plugins.llama.settings import EngineSettings
@@ -49,7 +50,7 @@ class DryRuns:
 
                 count_projector(tally, arrangement.sight, layout, model.settings)
             with closing(open_session(model, weights, draft, layout)) as session:
-                return read_placement(tally, model, session)
+                return read_placement(tally, model, session, arrangement.kernels)
 
     def predict(self, model: Model, arrangement: Arrangement, predictor: Predictor) -> Prediction | None:
         with self._lock:

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import structs
 
 from moorage.plugins.llama import devices, ggml, remote
-from moorage.plugins.llama.arrangement import arrange
+from moorage.plugins.llama.arrangement import Arrangement, arrange
+from moorage.plugins.llama.cpu_kernels import CpuKernels, choose_kernels
 from moorage.plugins.llama.dry_runs import DryRuns
 from moorage.plugins.llama.loaded import LlamaModel
 from moorage.plugins.llama.modules import open_module
@@ -23,8 +24,10 @@ from moorage.sdk import (
     Engine,
     EngineDevice,
     Floats,
+    Kernel,
     Layout,
     Model,
+    ModelSettings,
     MoorageError,
     OutOfMemoryError,
     Placement,
@@ -55,6 +58,7 @@ class LlamaEngine(Engine):
         self._registries = {devices.family_of(registry): registry for registry in (*linked, *opened)}
         self._dry_runs = DryRuns()
         self._timings = Timings(backend, home)
+        self.cpu_kernels = CpuKernels()
 
     def devices(self) -> Sequence[EngineDevice]:
         return _Descriptions(list(self._devices.values()))
@@ -64,6 +68,9 @@ class LlamaEngine(Engine):
 
         return multiply(self._find(device), weights, inputs, weight_type)
 
+    def kernels(self, settings: ModelSettings) -> Sequence[Kernel]:
+        return self.cpu_kernels.survey(settings)
+
     def supports(self, model: Model) -> bool:
         return model.details.format == "gguf"
 
@@ -71,16 +78,16 @@ class LlamaEngine(Engine):
         return self._dry_runs.inspect(model)
 
     def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
-        return self._dry_runs.measure(model, layout, arrange(model, layout, devices, self._find), devices)
+        return self._dry_runs.measure(model, layout, self._arrange(model, layout, devices), devices)
 
     def predict(self, model: Model, layout: Layout, devices: Binding, *, may_time: bool) -> Prediction | None:
-        predictor = Predictor(self._timings, layout, devices, self._find, may_time=may_time)
+        predictor = Predictor(self._timings, self.cpu_kernels, model.settings, layout, devices, self._find, may_time=may_time)
         with suppress(OutOfMemoryError):  # A full card cannot be timed.
-            return self._dry_runs.predict(model, arrange(model, layout, devices, self._find), predictor)
+            return self._dry_runs.predict(model, self._arrange(model, layout, devices), predictor)
         return None
 
     def load(self, model: Model, layout: Layout, devices: Binding) -> LlamaModel:
-        return LlamaModel(model, layout, arrange(model, layout, devices, self._find), devices, self._timings)
+        return LlamaModel(model, layout, self._arrange(model, layout, devices), devices, self._timings, self.cpu_kernels)
 
     def quantize(self, source: str, target: str, quantization: str) -> bool:
         quantize(source, target, quantization)
@@ -95,6 +102,9 @@ class LlamaEngine(Engine):
     def _devices(self) -> dict[str, tuple[int, str | None]]:
         """By handle: each ggml device, with its UUID if it is remote."""
         return {ggml.device_name(device).decode(): (device, uuid) for device, uuid in self._find_all()}
+
+    def _arrange(self, model: Model, layout: Layout, devices: Binding) -> Arrangement:
+        return arrange(model, layout, devices, self._find, choose_kernels(self.cpu_kernels, model, layout))
 
     def _find_all(self) -> Iterator[tuple[int, str | None]]:
         for family, registry in sorted(self._registries.items(), key=lambda each: each[0] != "cpu"):

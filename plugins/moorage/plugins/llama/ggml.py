@@ -15,6 +15,7 @@ from ctypes import (
     c_void_p,
 )
 from enum import IntEnum
+from itertools import count
 from typing import Any
 
 from moorage.plugins.llama.native import bind, llama
@@ -69,6 +70,7 @@ device_start: Callable[[int, None], int | None] = bind("ggml_backend_dev_init", 
 device_buffer_type: Callable[[int], int] = bind("ggml_backend_dev_buffer_type", _P, _P)
 cpu_buffer_type: Callable[[], int] = bind("ggml_backend_cpu_buffer_type", _P)
 buffer_type_is_host: Callable[[int], bool] = bind("ggml_backend_buft_is_host", c_bool, _P)
+buffer_is_host: Callable[[int], bool] = bind("ggml_backend_buffer_is_host", c_bool, _P)
 buffer_type_device: Callable[[int], int | None] = bind("ggml_backend_buft_get_device", _P, _P)
 
 # Tensors and graphs
@@ -80,6 +82,7 @@ new_matrix: Callable[[int, int, int, int], int] = bind("ggml_new_tensor_2d", _P,
 new_cube: Callable[..., int] = bind("ggml_new_tensor_3d", _P, _P, c_int, c_int64, c_int64, c_int64)
 tensor_bytes: Callable[[int], int] = bind("ggml_nbytes", c_size_t, _P)
 attend: Callable[..., int] = bind("ggml_flash_attn_ext", _P, _P, _P, _P, _P, _P, c_float, c_float, c_float)
+permute: Callable[..., int] = bind("ggml_permute", _P, _P, _P, c_int, c_int, c_int, c_int)
 mul_mat: Callable[[int, int, int], int] = bind("ggml_mul_mat", _P, _P, _P, _P)
 new_graph: Callable[[int], int] = bind("ggml_new_graph", _P, _P)
 extend_graph: Callable[[int, int], None] = bind("ggml_build_forward_expand", None, _P, _P)
@@ -105,7 +108,8 @@ supports_operation: Callable[[int, int], bool] = bind("ggml_backend_supports_op"
 compute: Callable[[int, int], int] = bind("ggml_backend_graph_compute", c_int, _P, _P)
 stop: Callable[[int], None] = bind("ggml_backend_free", None, _P)
 
-_BF16 = 30  # The bindings leave it out.
+_type_name: Callable[[int], bytes] = bind("ggml_type_name", c_char_p, c_int)
+_operation_name: Callable[[int], bytes] = bind("ggml_op_name", c_char_p, c_int)
 
 
 def registry_function(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
@@ -116,4 +120,9 @@ def registry_function(registry: int, name: str, result: Any, *arguments: Any) ->
 
 def type_named(name: str) -> int:
     """The `ggml_type` that a name such as `q8_0` stands for."""
-    return _BF16 if name == "bf16" else int(getattr(llama, f"GGML_TYPE_{name.upper()}"))
+    return next(number for number in range(llama.GGML_TYPE_COUNT) if _type_name(number).lower() == name.lower().encode())
+
+
+def operation_named(name: str) -> int:
+    """The `ggml_op` that a name such as `MUL_MAT` stands for. There must be one: nothing says where they end."""
+    return next(number for number in count() if _operation_name(number) == name.encode())

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from moorage.plugins.llama.arrangement import Arrangement, projector_fault
+from moorage.plugins.llama.cpu_kernels import CpuKernels
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.placement import read_placement
 from moorage.plugins.llama.session import Session, open_session
@@ -51,9 +52,11 @@ class LlamaModel(LoadedModel):
     resizes_live = True
 
     def __init__(
-        self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding, timings: Timings
+        self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding, timings: Timings, cpu_kernels: CpuKernels
     ) -> None:
         self._model, self._binding, self._timings = model, binding, timings
+        self._cpu_kernels, self._kernels = cpu_kernels, arrangement.kernels
+        cpu_kernels.activate(self._kernels)
         self._draft: Weights | None = None
         self._projector: Projector | None = None
         self._batcher: Batcher | None = None
@@ -95,7 +98,7 @@ class LlamaModel(LoadedModel):
         tally = Tally(self._binding)
         if self._projector is not None:
             self._projector.count(tally)
-        return read_placement(tally, self._model, self.session)
+        return read_placement(tally, self._model, self.session, self._kernels)
 
     def resize(self, context: int) -> None:
         before = self._layout
@@ -154,6 +157,8 @@ class LlamaModel(LoadedModel):
     def _open(self, layout: Layout) -> None:
         session = open_session(self._model, self._weights, self._draft, layout)
         session.projector = self._projector
+        for each in filter(None, (session, session.draft, session.head)):
+            self._cpu_kernels.prepare_context(each.context)
         self.session, self._layout = session, layout
 
     def _step_costs(self) -> "StepCosts | None":
@@ -168,6 +173,7 @@ class LlamaModel(LoadedModel):
             (structs.replace(layout, context=0), min(session.n_outputs_max, 16)),
             [device.name for device in self._binding.values()],
             (settings.kernel_trials, settings.flash_attention, EngineSettings.of(settings)),
+            self._kernels,
         )
         threads = 0 if layout.gpus else layout.threads
         return self._timings.get(causes, StepCosts, partial(time_steps, session, settings), threads)

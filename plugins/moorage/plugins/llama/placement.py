@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 
 from moorage.plugins.llama import abi
+from moorage.plugins.llama.cpu_kernels import tensors_of
 from moorage.plugins.llama.estimate import estimate
 from moorage.plugins.llama.session import Session
 from moorage.plugins.llama.settings import adapters_of
 from moorage.plugins.llama.tally import Tally
-from moorage.sdk import CPU, DeviceUse, Model, Placement
-from moorage.sdk.gguf import Tensor, read_header
+from moorage.sdk import CPU, DeviceUse, Kernel, Model, Placement
 
 
-def read_placement(tally: Tally, model: Model, session: Session) -> Placement:
+def read_placement(tally: Tally, model: Model, session: Session, kernels: Sequence[Kernel]) -> Placement:
     """Add the session, its draft and the adapters to `tally`, which may hold a projector already."""
     weights = session.weights
     _add_session(tally, session)
@@ -32,13 +31,8 @@ def read_placement(tally: Tally, model: Model, session: Session) -> Placement:
         devices=tuple(_use(tally, device, layers[device]) for device in sorted(holders, key=CPU.__eq__)),
         cpu_experts=min(weights.siting.cpu_experts, layers.total() - 1) if weights.has_experts else 0,
         estimated=tally.estimated,
+        kernels=tuple(kernels),
     )
-
-
-@cache
-def tensors_of(path: str) -> Sequence[Tensor]:
-    """Remembered, as a plan asks again for each layout that it tries."""
-    return read_header(path).tensors
 
 
 def _add_session(tally: Tally, session: Session, *, with_weights: bool = True) -> None:

@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from moorage.plugins.llama import ggml
-from moorage.plugins.llama.placement import tensors_of
+from moorage.plugins.llama.cpu_kernels import CpuKernels, attention_over, matrices_in
 from moorage.plugins.llama.rates import PROMPT_TOKENS, DeviceRates, WeightRates, time_device, time_weights
 from moorage.plugins.llama.tally import Tally
 from moorage.plugins.llama.timings import Timings
 from moorage.plugins.llama.weights import EXPERT_TENSORS, Weights
-from moorage.sdk import CPU, Binding, EngineDevice, Layout, Prediction
+from moorage.sdk import CPU, Binding, EngineDevice, Kernel, Layout, ModelSettings, Prediction
 from moorage.sdk.gguf.kinds import TENSOR_TYPES
 
 _T = TypeVar("_T")
@@ -26,7 +26,6 @@ _NODES_A_LAYER = 20
 _SHORT_CONTEXT = 128
 _NARROWEST, _WIDEST = 512, 2048
 """Of the matrices that are timed. Wider ones are no quicker, so all large models share their timings."""
-_LOOKED_UP = re.compile(r"token_embd|position_embd|token_types")
 _Q4_K = ggml.type_named("q4_K")
 _MUCH_QUICKER = 1.5
 
@@ -52,6 +51,8 @@ class Predictor:
     def __init__(
         self,
         timings: Timings,
+        cpu_kernels: CpuKernels,
+        settings: ModelSettings,
         layout: Layout,
         binding: Binding,
         find: Callable[[EngineDevice], int],
@@ -59,6 +60,7 @@ class Predictor:
         may_time: bool,
     ) -> None:
         self._timings, self._layout, self._binding = timings, layout, binding
+        self._cpu_kernels, self._settings = cpu_kernels, settings
         self._find, self._may_time = find, may_time
 
     def predict(self, weights: Weights) -> Prediction | None:
@@ -94,19 +96,19 @@ class Predictor:
         reader = next((share.device for share in self._layout.gpus), CPU)
         for matrix in work:
             timed = _timed_as(kinds[matrix.type_id], query)
-            rates = self._rates(WeightRates, time_weights, matrix.device, *timed)
+            rates = self._weight_rates(matrix.device, *timed)
             decode += (one := matrix.weights * matrix.share * rates.decode)
             if matrix.is_output:
                 prefill += one / PROMPT_TOKENS
                 continue
             if matrix.device == CPU != reader:
-                rates = self._rates(WeightRates, time_weights, reader, *timed)
+                rates = self._weight_rates(reader, *timed)
                 prefill += matrix.weights * rates.upload / PROMPT_TOKENS
             prefill += matrix.weights * matrix.share * rates.prefill
         for device in layers:
-            own = self._rates(DeviceRates, time_device, device, head)
+            own = self._device_rates(device, head)
             decode += _NODES_A_LAYER * own.operation + query * _SHORT_CONTEXT * own.decode_attention
-            attending = self._rates(DeviceRates, time_device, reader if device == CPU else device, head)
+            attending = self._device_rates(reader if device == CPU else device, head)
             prefill += query * PROMPT_TOKENS / 2 * attending.prefill_attention
         if not (decode and prefill):
             raise _NotTimedError
@@ -114,11 +116,25 @@ class Predictor:
             tokens_per_second=_rounded(1 / decode), prompt_tokens_per_second=_rounded(1 / prefill)
         )
 
-    def _rates(self, kind: type[_T], timer: Callable[..., _T], device_id: str, *arguments: int) -> _T:
+    def _weight_rates(self, device_id: str, type_id: int, width: int) -> WeightRates:
+        kernels = self._kernels(device_id, TENSOR_TYPES[type_id].name)
+        repacks = all(kernel.by == "engine" for kernel in kernels)
+        return self._rates(WeightRates, time_weights, device_id, kernels, type_id, width, repacks)
+
+    def _device_rates(self, device_id: str, head: int) -> DeviceRates:
+        return self._rates(DeviceRates, time_device, device_id, self._kernels(device_id, attention_over("f16")), head)
+
+    def _kernels(self, device_id: str, work: str) -> tuple[Kernel, ...]:
+        return self._cpu_kernels.choose([work], self._settings) if device_id == CPU else ()
+
+    def _rates(
+        self, kind: type[_T], timer: Callable[..., _T], device_id: str, kernels: tuple[Kernel, ...], *arguments: int
+    ) -> _T:
         device = self._binding[device_id]
         threads = self._layout.threads if device_id == CPU else 0
-        causes = kind.__name__, device.name, device.pci, threads, arguments
+        causes = kind.__name__, device.name, device.pci, threads, kernels, arguments
         if self._may_time:
+            self._cpu_kernels.activate(kernels)
             measure = partial(timer, self._find(device), *arguments, threads or 1)
             return self._timings.get(causes, kind, measure, threads)
         if (known := self._timings.recall(causes, kind)) is None:
@@ -127,13 +143,12 @@ class Predictor:
 
 
 def _work_of(weights: Weights, tally: Tally) -> Iterator[_Work]:
-    tensors = {tensor.name: tensor for path in weights.files for tensor in tensors_of(path)}
+    tensors = {tensor.name: tensor for tensor in matrices_in(weights.files)}
     output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
     used = int(weights.fact("expert_used_count") or 1) / max(int(weights.fact("expert_count") or 1), 1)
     heads = tuple(name.partition("nextn.")[0] for name in tensors if ".nextn.eh_proj" in name)
     for name, tensor in tensors.items():
-        idle = name.startswith(heads) or (name != output and _LOOKED_UP.search(name))
-        if len(tensor.shape) > 1 and tensor.type_id in TENSOR_TYPES and not idle:
+        if not name.startswith(heads):
             device = tally.home_of("output.weight" if name == output else name, weights)
             share = used if re.search(EXPERT_TENSORS, name) else 1.0
             yield _Work(device, tensor.type_id, math.prod(tensor.shape), share, name == output)

@@ -40,6 +40,8 @@ class Siting(NamedTuple):
     cpu_experts: int = 0
     mtp: bool = False
     """Whether the head for multi-token prediction is loaded too."""
+    repacks: bool = True
+    """Whether those in RAM may be copied into the layout of the engine's quicker CPU kernels."""
 
 
 class DryVocabulary(NamedTuple):
@@ -130,6 +132,7 @@ def _open(
     params.tensor_split = (c_float * most)(*(layers for _, layers in siting.shares))
     params.n_gpu_layers = sum(layers for _, layers in siting.shares)
     params.load_mtp = siting.mtp
+    params.use_extra_bufts = siting.repacks
     params.split_mode = llama.LLAMA_SPLIT_MODE_LAYER
     params.load_mode = llama.llama_load_mode_from_str(load_mode.encode())
     overrides = (_BufferOverride * 2)()

@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from platformdirs import user_cache_path
 
 if TYPE_CHECKING:
     import httpx
@@ -147,8 +150,18 @@ def _write_config(home: Path, text: str, name: str) -> Path:
     return home / name
 
 
+def _share_kernels(home: Path) -> None:
+    """Compiling and proving the CPU's kernels takes seconds, so all homes that have none yet share theirs."""
+    shared = user_cache_path("moorage-tests") / "cache" / "kernels"
+    with suppress(OSError):
+        shared.mkdir(parents=True, exist_ok=True)
+        (home / "cache").mkdir(exist_ok=True)
+        (home / "cache" / "kernels").symlink_to(shared, target_is_directory=True)
+
+
 def _environment(home: Path, config: Path, extra: Mapping[str, str]) -> dict[str, str]:
     """The caller's, less the settings and models of whoever runs the tests."""
+    _share_kernels(home)
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("MOORAGE_", "OLLAMA_"))
     }

@@ -1,0 +1,91 @@
+"""Decides, for each kind of work, between Moorage's kernel and the engine's."""
+
+import platform
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from moorage.plugins.llama import abi, devices, ggml
+from moorage.plugins.llama.cpu_kernels import CpuKernels
+from moorage.plugins.llama.kernels import linking
+from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
+from moorage.plugins.llama.kernels.layouts import Tensor
+from moorage.plugins.llama.kernels.settings import InstructionSet, KernelSettings, ModelKernelSettings
+from moorage.plugins.llama.kernels.verdicts import Verdict, Verdicts
+from moorage.plugins.llama.native import llama
+from moorage.sdk import Kernel, ModelSettings, Problem
+from moorage.sdk.backends import engine_version
+
+_REMEDY = (
+    "`moorage doctor` tries it again. If it still fails, undo any overclocking, and report it; "
+    'kernels = "engine" does without it.'
+)
+
+
+def runnable_instruction_sets() -> list[InstructionSet]:
+    """Those that this processor and its system allow, the best first."""
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return [name for name, needed in INSTRUCTION_SETS.items() if needed <= features]
+
+
+class GeneratedKernels(CpuKernels):
+    def __init__(self, home: str, settings: KernelSettings, probe_seconds: float) -> None:
+        self._home, self._wanted, self._probe_seconds = home, settings.instructions, probe_seconds
+
+    def choose(self, work: Collection[str], settings: ModelSettings, *, retry: bool = False) -> tuple[Kernel, ...]:
+        mode = settings.plugin_settings(ModelKernelSettings).kernels
+        if not work or (obstacle := self._obstacle(mode, settings.kernel_trials)):
+            return tuple(Kernel(work=each, detail=obstacle) for each in work)
+        verdicts = self._verdicts.get([each for each in work if each in WORK], timed=mode == "auto", retry=retry)
+        return tuple(self._judge(each, verdicts.get(each), timed=mode == "auto") for each in work)
+
+    def survey(self, settings: ModelSettings) -> tuple[Kernel, ...]:
+        return self.choose(WORK, settings, retry=True)
+
+    def activate(self, kernels: Sequence[Kernel]) -> None:
+        work = [kernel.work for kernel in kernels if kernel.by == "moorage"]
+        verdicts = self._verdicts.get(work, timed=False).values() if work else ()
+        if linking.can_join():
+            linking.activate([linking.link(verdict.code) for verdict in verdicts])
+
+    def prepare_context(self, context: int) -> None:
+        """Attention finds the position of each cell through the keys' `extra`, which the CPU has no use for."""
+        for address, positions in abi.cell_positions(llama.llama_get_memory(context)):
+            keys = Tensor.from_address(address)
+            if keys.buffer and ggml.buffer_is_host(keys.buffer) and not keys.extra:
+                keys.extra = positions
+
+    @cached_property
+    def _instructions(self) -> InstructionSet | None:
+        return next((name for name in runnable_instruction_sets() if self._wanted in (None, name)), None)
+
+    @cached_property
+    def _verdicts(self) -> Verdicts:
+        cpu = devices.describe(ggml.device_of_type(ggml.DeviceType.CPU) or 0)
+        machine = cpu.name, llvm.get_host_cpu_name(), cpu.features, engine_version(), llvmlite.__version__
+        return Verdicts(self._home, self._instructions or "", machine, self._probe_seconds)
+
+    def _obstacle(self, mode: str, may_time: bool) -> str:
+        """Why none of Moorage's kernels is used, if none is."""
+        if mode == "engine":
+            return 'kernels = "engine"'
+        if mode == "auto" and not may_time:
+            return 'kernel_trials = false; kernels = "moorage" needs no trial'
+        if not linking.can_join():
+            return f"Moorage's cannot join the engine's build on {platform.system()}"
+        if self._instructions is None:
+            return f"this processor lacks {self._wanted or 'AVX2, or the dot product of Arm'}"
+        return ""
+
+    def _judge(self, work: str, verdict: Verdict | None, *, timed: bool) -> Kernel:
+        if verdict is None:
+            return Kernel(work=work, detail="Moorage has none")
+        if verdict.failure:
+            message = f"Moorage's {self._instructions} kernel for {work} {verdict.failure}, so the engine's is used."
+            problem = Problem(code="kernel_failed", message=message, remedy=_REMEDY)
+            return Kernel(work=work, detail="Moorage's failed its proof", problem=problem)
+        if timed and (verdict.speedup or 0) <= 1:
+            return Kernel(work=work, detail="timed the quicker")
+        return Kernel(work=work, by="moorage", detail=self._instructions or "")

@@ -1,0 +1,42 @@
+"""Times a kernel against the engine's, on one thread and by that thread's own clock, so that a busy machine is fair."""
+
+import statistics
+import time
+from collections.abc import Iterator
+
+from moorage.plugins.llama import ggml
+from moorage.plugins.llama.bench import Bench
+from moorage.plugins.llama.kernels import linking
+from moorage.sdk import MIB
+
+_BATCHES = (1, 4, 64)
+"""One reply, several, and a prompt."""
+_WIDTH, _ROWS, _WEIGHT_BYTES = 2048, 512, 48 * MIB
+_HEAD_WIDTH, _HEADS, _CACHE_HEADS, _CELLS = 128, 8, 4, 1024
+_SECONDS = 0.01
+
+
+def speedup(work: str, kernel: linking.LinkedKernel) -> float:
+    """The geometric mean, over the sizes of batch, of the engine's time over the kernel's."""
+    theirs, ours = (list(_times(work, kernels)) for kernels in ([], [kernel]))
+    return statistics.geometric_mean(slow / quick for slow, quick in zip(theirs, ours, strict=True))
+
+
+def _times(work: str, kernels: list[linking.LinkedKernel]) -> Iterator[float]:
+    linking.activate(kernels)
+    name, _, attention = work.partition(" ")
+    kind, cpu = ggml.type_named(name), ggml.device_of_type(ggml.DeviceType.CPU) or 0
+    with Bench(cpu, 1, _SECONDS, time.thread_time) as bench:
+        if attention:
+            cache = bench.cube(kind, _HEAD_WIDTH, _CACHE_HEADS, _CELLS)
+            queries = [bench.cube(ggml.type_named("f32"), _HEAD_WIDTH, tokens, _HEADS) for tokens in _BATCHES]
+            masks = [bench.matrix(ggml.type_named("f16"), _CELLS, tokens) for tokens in _BATCHES]
+            bench.allocate(ggml.cpu_buffer_type())
+            bench.fill([cache, *queries, *masks])
+            yield from (bench.attention(query, [(cache, cache)], mask) for query, mask in zip(queries, masks, strict=True))
+        else:
+            count = _WEIGHT_BYTES // (_ROWS * ggml.row_size(kind, _WIDTH))
+            weights = [bench.matrix(kind, _WIDTH, _ROWS) for _ in range(count)]
+            bench.allocate(bench.buffer_type_for(kind, _WIDTH, repacks=not kernels))
+            bench.fill(weights)
+            yield from (bench.products(weights if tokens < 8 else weights[:2], _WIDTH, tokens) for tokens in _BATCHES)
