@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks.kernels import limits
 from benchmarks.peers.__main__ import describe_machine
-from moorage.plugins.llama import ggml
+from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.bench import Bench
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import WORK
@@ -58,8 +58,15 @@ def measure(work: str, kernels: list[linking.LinkedKernel], arguments: argparse.
     linking.activate(kernels)
     name, _, attention = work.partition(" ")
     kind = ggml.type_named(name)
-    with Bench(ggml.device_of_type(ggml.DeviceType.CPU) or 0, arguments.threads, _SECONDS) as bench:
-        return list(attentions(bench, kind) if attention else products(bench, kind, arguments.width, repacks=not kernels))
+    with (
+        engine_log.capture(echo=False),
+        Bench(ggml.device_of_type(ggml.DeviceType.CPU) or 0, arguments.threads, _SECONDS) as bench,
+    ):
+        return list(
+            attentions(bench, kind)
+            if attention
+            else products(bench, kind, arguments.width, repacks=not kernels)
+        )
 
 
 def main() -> None:
@@ -74,8 +81,12 @@ def main() -> None:
     bandwidth = limits.bandwidth(target, threads)
     kinds = ("bytes", "floats", *["bfloats"] * target.multiplies_bfloats)
     peaks = {kind: limits.peak(target, threads, kind) for kind in kinds}
-    print(f"{describe_machine()}; {arguments.instructions}; {threads} threads. It reads {bandwidth / 1e9:.1f} GB/s.")
-    print("G multiply-adds a second:", ", ".join(f"{rate / 1e9:.0f} of {kind}" for kind, rate in peaks.items()))
+    print(
+        f"{describe_machine()}; {arguments.instructions}; {threads} threads. It reads {bandwidth / 1e9:.1f} GB/s."
+    )
+    print(
+        "G multiply-adds a second:", ", ".join(f"{rate / 1e9:.0f} of {kind}" for kind, rate in peaks.items())
+    )
     print("\nEach cell is the share of whichever limit is nearer, and then the speed over the engine's.\n")
     print(f"| kernel | {' | '.join(map(str, _BATCHES))} tokens |\n{'|---' * (len(_BATCHES) + 1)}|")
     for work in arguments.work:

@@ -42,7 +42,11 @@ def bandwidth(target: Target, threads: int) -> float:
 def peak(target: Target, threads: int, kind: str) -> float:
     """Multiply-adds a second, of `bytes`, `bfloats` or `floats`."""
     step, each, register = {
-        "bytes": (lambda total, x: target.dot(total, total if target.run_length(15) else x, x, 15), 4, target.words),
+        "bytes": (
+            lambda total, x: target.dot(total, total if target.run_length(15) else x, x, 15),
+            4,
+            target.words,
+        ),
         "bfloats": (lambda total, x: target.dot_bfloats(total, x, x), 2, target.floats),
         "floats": (lambda total, x: ir.fma(x, x, total), 1, target.floats),
     }[kind]

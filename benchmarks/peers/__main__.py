@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--other", type=Path, help="a further peer, which takes llama-server's flags and routes")
     add("--ollama", type=Path, help="otherwise the one on the path, or conda-forge's")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a line for Moorage's model table")
+    add("--instructions", help="for Moorage's kernels, such as avx2; the engines are as they were built")
     add("--seed", default=secrets.token_hex(4), help="repeats an earlier run's prompts")
     add("--json", type=Path, help="also write every round's figures here")
     arguments = parser.parse_args()
@@ -58,7 +59,10 @@ def parse_arguments() -> argparse.Namespace:
 def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> Iterator[Server]:
     draft = str(programs.find_model(arguments.draft)) if arguments.draft else None
     settings = ['overflow = "truncate"', *([f"draft = {json.dumps(draft)}"] if draft else [])]
-    yield Moorage("Moorage", terms, folder / "moorage", [*settings, *arguments.set])
+    tables = ["[plugins.kernels]", f"instructions = {json.dumps(arguments.instructions)}"] * bool(
+        arguments.instructions
+    )
+    yield Moorage("Moorage", terms, folder / "moorage", [*settings, *arguments.set, *tables])
     variants: list[Sequence[str]] = [()] if "llama-server" in arguments.peers else []
     variants += _FLAGS if "flags" in arguments.peers else ()
     if draft and "draft" in arguments.peers:

@@ -73,6 +73,12 @@ def _streams(count: int) -> Callable[[Server, Prose], float]:
     return run
 
 
+def _deep_stream(server: Server, prose: Prose) -> float:
+    """Timed from the first token: reading the prompt has a row of its own."""
+    answer = server.client.chat(chat(prose.story_request(), prose.passage(1250)), 128)
+    return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
+
+
 def _new_prompt(server: Server, prose: Prose) -> float:
     return 1 / _together(server, [chat(f"{prose.passage(1000)}\n\n{prose.question()}")], 4)[1]
 
@@ -213,10 +219,11 @@ def _idle(server: Server, prose: Prose) -> float:
 
 WORKLOADS = (
     Workload("memory", "resident, the model loaded", "MiB", _resident, repeats=False),
-    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.0, generates=True, flags_target=1.0),
-    Workload("four", "four streams", "tokens/s", _streams(SLOTS), 1.1, generates=True, flags_target=1.0),
+    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.3, generates=True, flags_target=1.0),
+    Workload("deep", "one stream behind 1,500 tokens", "tokens/s", _deep_stream, 1.4, generates=True),
+    Workload("four", "four streams", "tokens/s", _streams(SLOTS), 2.1, generates=True, flags_target=1.0),
     Workload("code", "a short program, greedily", "tokens/s", _code, generates=True, flags_target=1.05),
-    Workload("prompt", "a new 1,000-word prompt", "requests/s", _new_prompt, 0.97),
+    Workload("prompt", "a new 1,000-word prompt", "requests/s", _new_prompt, 2.3),
     Workload(
         "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
     ),

@@ -117,7 +117,15 @@ class Tiny:
         self.loaded = self.load()
 
     def load(self):
-        return load(self.path, context=CONTEXT, parallel=3, batch=64, kv_cache="f32", flash_attention=False, kernels="engine")
+        return load(
+            self.path,
+            context=CONTEXT,
+            parallel=3,
+            batch=64,
+            kv_cache="f32",
+            flash_attention=False,
+            kernels="engine",
+        )
 
     def text(self, seed, count):
         return np.random.default_rng(seed).integers(3, 259, count).tolist()

@@ -16,7 +16,9 @@ from moorage.plugins.llama.kernels.verdicts import Verdicts
 from tests.conftest import CACHE
 
 RUNNABLE = [
-    pytest.param(name, marks=pytest.mark.skipif(name not in runnable_instruction_sets(), reason=f"needs {name}"))
+    pytest.param(
+        name, marks=pytest.mark.skipif(name not in runnable_instruction_sets(), reason=f"needs {name}")
+    )
     for name in INSTRUCTION_SETS
     if name != "dotprod" or name in runnable_instruction_sets()  # `test_emulated.py` has it otherwise
 ]
@@ -57,7 +59,9 @@ def random_weights(random, kind, *shape):
     blocks[random.random(len(blocks)) < 0.1] = random.choice([0, 255, 0x80, 0x7F])
     halves = {"Q6_K": [208], "Q3_K": [108], "Q2_K": [80, 82], "MXFP4": []}
     for offset in halves.get(kind, [0, 2] if kind in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else [0]):
-        blocks[:, offset : offset + 2] = random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+        blocks[:, offset : offset + 2] = (
+            random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+        )
     if kind == "MXFP4":
         blocks[:, 0] = random.choice([0, 1, 2, 120, 125, 127], len(blocks))
     return Stored(kind, blocks.reshape(*shape[:-1], -1))
@@ -67,10 +71,16 @@ def random_product(random, kind):
     columns = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
     width = max(columns, 16) * random.integers(1, 4 if columns > 32 else 20)
     rows, matrices = random.choice([1, 5, 16, 33, 64, 130]), random.choice([1, 1, 2, 5])
-    weights, tokens = random_weights(random, kind, matrices, rows, width), random.choice([1, 2, 3, 7, 11, 30, 400])
+    weights, tokens = (
+        random_weights(random, kind, matrices, rows, width),
+        random.choice([1, 2, 3, 7, 11, 30, 400]),
+    )
     if random.random() < 0.6:
         inputs = exact_inputs(random, matrices * random.integers(1, 3), tokens, width)
-        return Product(weights, np.where(random.random(inputs.shape[:-1])[..., None] < 0.2, np.sign(inputs) * 127, inputs))
+        return Product(
+            weights,
+            np.where(random.random(inputs.shape[:-1])[..., None] < 0.2, np.sign(inputs) * 127, inputs),
+        )
     used = random.integers(1, matrices + 1)
     experts = random.integers(-1, matrices, (min(tokens, 30), used), np.int32)
     return Product(weights, exact_inputs(random, len(experts), random.choice([1, used]), width), experts)
@@ -91,18 +101,26 @@ def random_attention(random, kind):
         order = random.permutation(len(owners))
         owners, positions = owners[order], positions[order]
     asking = np.repeat(np.arange(sequences), new)[:, None]
-    behind = np.concatenate([np.arange(n - k, n) for n, k in zip(lengths, new, strict=True)])[:, None] - positions
+    behind = (
+        np.concatenate([np.arange(n - k, n) for n, k in zip(lengths, new, strict=True)])[:, None] - positions
+    )
     alibi = random.choice([0, 0, 8])
     visible = (owners == asking) & (behind >= 0) & (behind < random.choice([1, 50, 1000]))
-    mask = np.where(visible, -behind * bool(alibi), -np.inf).astype(np.float16).reshape(sequences if sliced else 1, -1, len(owners))
+    mask = (
+        np.where(visible, -behind * bool(alibi), -np.inf)
+        .astype(np.float16)
+        .reshape(sequences if sliced else 1, -1, len(owners))
+    )
     cells = None
     if sliced:
         cells = np.full((sequences, len(owners)), -1, np.int32)
         for index, length in enumerate(lengths):
             cells[index, :length] = np.flatnonzero(owners == index)
-        mask = np.where(cells[:, None] < 0, -np.inf, np.take_along_axis(mask, cells[:, None], -1)).astype(np.float16)
+        mask = np.where(cells[:, None] < 0, -np.inf, np.take_along_axis(mask, cells[:, None], -1)).astype(
+            np.float16
+        )
     return Attending(
-        queries=random.standard_normal((*mask.shape[:2], cache_heads * group, key_width), np.float32),
+        queries=exact_inputs(random, *mask.shape[:2], cache_heads * group, key_width),
         keys=Stored.of(random.standard_normal((len(owners), cache_heads, key_width)), kind),
         values=Stored.of(random.standard_normal((len(owners), cache_heads, value_width)), kind),
         mask=None if not (sliced or alibi) and random.random() < 0.15 else mask,

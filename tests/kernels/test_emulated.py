@@ -26,7 +26,10 @@ def test_against_numpy(instructions, work, tools, tmp_path):
     compiler, emulator = tools(f"{architecture}-linux-gnu-gcc"), tools(f"qemu-{architecture}")
     code, program, image = (tmp_path / name for name in ("kernel.o", "program", "memory"))
     code.write_bytes(compile_kernel(work, instructions))
-    subprocess.run([compiler, "-static", "-pthread", Path(__file__).with_name("emulated.c"), code, "-o", program], check=True)
+    subprocess.run(
+        [compiler, "-static", "-pthread", Path(__file__).with_name("emulated.c"), code, "-o", program],
+        check=True,
+    )
     random, (kind, _, attention) = np.random.default_rng(0), work.partition(" ")
     cases = [case for _, case in known_answers(work, random)]
     cases += [(random_attention if attention else random_product)(random, kind) for _ in range(10)]

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moorage.plugins.llama.kernels.catalog import CACHE_TYPES, INSTRUCTION_SETS, WEIGHT_TYPES
-from moorage.plugins.llama.kernels.codegen.caches import CACHES
 from moorage.plugins.llama.kernels.codegen.formats import FORMATS
 from moorage.plugins.llama.kernels.codegen.targets import TARGETS
+from moorage.plugins.llama.kernels.codegen.values import VALUE_TYPES
 from moorage.plugins.llama.kernels.nodes import Attending, Product, Stored
 from moorage.plugins.llama.kernels.settings import InstructionSet
 from tests.kernels.cases import RUNNABLE, assert_close, linked, random_attention, random_product, run
@@ -23,7 +23,7 @@ each_cache = pytest.mark.parametrize("kind", CACHE_TYPES)
 
 
 def test_the_catalog_lists_what_can_be_generated():
-    assert (tuple(FORMATS), tuple(CACHES)) == (WEIGHT_TYPES, CACHE_TYPES)
+    assert (tuple(FORMATS), tuple(VALUE_TYPES)) == (WEIGHT_TYPES, CACHE_TYPES)
     assert tuple(TARGETS) == tuple(INSTRUCTION_SETS) == get_args(InstructionSet)
 
 
@@ -73,7 +73,9 @@ def test_numpy_means_by_attention_what_the_engine_does(random):
 @each_cache
 @few
 @given(randoms, threads, st.sampled_from([40, 200, 1000]), st.sampled_from([2, 9, 150]))
-def test_attention_gives_the_same_bits_in_any_batch_and_any_cells(instructions, kind, random, threads, window, tokens):
+def test_attention_gives_the_same_bits_in_any_batch_and_any_cells(
+    instructions, kind, random, threads, window, tokens
+):
     kernel, length = linked(f"{kind} attention", instructions), 400
     keys, values = (Stored.of(random.standard_normal((length, 2, 32)), kind).data for _ in range(2))
     queries = random.standard_normal((length, 4, 32), np.float32)

@@ -17,7 +17,9 @@ async def with_kernels(config: Config, inventory: Inventory) -> Inventory:
     proved = {name for device in inventory.devices if device.id == CPU for name in device.backends}
     for backend in (each for each in inventory.backends if each.kind == "cpu" and each.name in proved):
         try:
-            kernels = await run_probe(config, _survey, backend, lambda _: _TIMEOUTS * config.backends.probe_timeout)
+            kernels = await run_probe(
+                config, _survey, backend, lambda _: _TIMEOUTS * config.backends.probe_timeout
+            )
             inventory = structs.replace(inventory, kernels=(*inventory.kernels, *kernels))
         except MoorageError as error:
             message = f'The kernels of backend "{backend.name}" could not be listed. {with_log_tail(error)}'

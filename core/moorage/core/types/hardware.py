@@ -143,4 +143,6 @@ class Inventory(Struct, frozen=True, kw_only=True):
     def all_problems(self) -> list[Problem]:
         holders: list[Inventory | Device | Backend] = [self, *self.devices, *self.backends]
         problems = [problem for holder in holders for problem in holder.problems]
-        return list(dict.fromkeys([*problems, *(kernel.problem for kernel in self.kernels if kernel.problem)]))
+        return list(
+            dict.fromkeys([*problems, *(kernel.problem for kernel in self.kernels if kernel.problem)])
+        )

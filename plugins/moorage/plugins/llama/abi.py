@@ -111,7 +111,9 @@ def cell_positions(memory: int | None) -> Iterator[tuple[int, int]]:
     for getter in _INNER_MEMORIES.get(kind, ()):
         yield from cell_positions(bind(getter, c_void_p, c_void_p)(memory))
     if kind == b"14llama_kv_cache":
-        positions = Vector.from_address(bind(_CELLS, c_size_t, c_void_p, c_int)(memory, 0) + _POSITIONS_OFFSET)
+        positions = Vector.from_address(
+            bind(_CELLS, c_size_t, c_void_p, c_int)(memory, 0) + _POSITIONS_OFFSET
+        )
         ids = bind(_LAYER_IDS, Vector, c_void_p)(memory)
         layers = list((c_uint32 * ((ids.end - ids.begin) // 4)).from_address(ids.begin))
         bind(_DELETE, None, c_void_p)(ids.begin)

@@ -76,7 +76,9 @@ class Bench(ExitStack):
         """Each layer is its keys and its values, laid out as in a cache: by cell, then by head."""
 
         def attend(context: int, layer: tuple[int, int]) -> int:
-            return ggml.attend(context, query, *(ggml.permute(context, each, 0, 2, 1, 3) for each in layer), mask, 1, 0, 0)
+            return ggml.attend(
+                context, query, *(ggml.permute(context, each, 0, 2, 1, 3) for each in layer), mask, 1, 0, 0
+            )
 
         return self.time(lambda context: [attend(context, layer) for layer in layers])
 

@@ -77,7 +77,9 @@ def tensors_of(path: str) -> Sequence[Tensor]:
     return read_header(path).tensors
 
 
-def _attention(offered: CpuKernels, model: Model, layout: Layout, widths: Sequence[int]) -> tuple[Kernel, ...]:
+def _attention(
+    offered: CpuKernels, model: Model, layout: Layout, widths: Sequence[int]
+) -> tuple[Kernel, ...]:
     work = attention_over(layout.kv_cache)
     if model.settings.flash_attention is False:
         return (Kernel(work=work, detail="flash_attention = false"),)

@@ -81,13 +81,17 @@ class LlamaEngine(Engine):
         return self._dry_runs.measure(model, layout, self._arrange(model, layout, devices), devices)
 
     def predict(self, model: Model, layout: Layout, devices: Binding, *, may_time: bool) -> Prediction | None:
-        predictor = Predictor(self._timings, self.cpu_kernels, model.settings, layout, devices, self._find, may_time=may_time)
+        predictor = Predictor(
+            self._timings, self.cpu_kernels, model.settings, layout, devices, self._find, may_time=may_time
+        )
         with suppress(OutOfMemoryError):  # A full card cannot be timed.
             return self._dry_runs.predict(model, self._arrange(model, layout, devices), predictor)
         return None
 
     def load(self, model: Model, layout: Layout, devices: Binding) -> LlamaModel:
-        return LlamaModel(model, layout, self._arrange(model, layout, devices), devices, self._timings, self.cpu_kernels)
+        return LlamaModel(
+            model, layout, self._arrange(model, layout, devices), devices, self._timings, self.cpu_kernels
+        )
 
     def quantize(self, source: str, target: str, quantization: str) -> bool:
         quantize(source, target, quantization)

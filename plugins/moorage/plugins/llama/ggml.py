@@ -120,7 +120,11 @@ def registry_function(registry: int, name: str, result: Any, *arguments: Any) ->
 
 def type_named(name: str) -> int:
     """The `ggml_type` that a name such as `q8_0` stands for."""
-    return next(number for number in range(llama.GGML_TYPE_COUNT) if _type_name(number).lower() == name.lower().encode())
+    return next(
+        number
+        for number in range(llama.GGML_TYPE_COUNT)
+        if _type_name(number).lower() == name.lower().encode()
+    )
 
 
 def operation_named(name: str) -> int:

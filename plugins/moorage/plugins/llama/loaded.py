@@ -52,7 +52,13 @@ class LlamaModel(LoadedModel):
     resizes_live = True
 
     def __init__(
-        self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding, timings: Timings, cpu_kernels: CpuKernels
+        self,
+        model: Model,
+        layout: Layout,
+        arrangement: Arrangement,
+        binding: Binding,
+        timings: Timings,
+        cpu_kernels: CpuKernels,
     ) -> None:
         self._model, self._binding, self._timings = model, binding, timings
         self._cpu_kernels, self._kernels = cpu_kernels, arrangement.kernels

@@ -122,13 +122,20 @@ class Predictor:
         return self._rates(WeightRates, time_weights, device_id, kernels, type_id, width, repacks)
 
     def _device_rates(self, device_id: str, head: int) -> DeviceRates:
-        return self._rates(DeviceRates, time_device, device_id, self._kernels(device_id, attention_over("f16")), head)
+        return self._rates(
+            DeviceRates, time_device, device_id, self._kernels(device_id, attention_over("f16")), head
+        )
 
     def _kernels(self, device_id: str, work: str) -> tuple[Kernel, ...]:
         return self._cpu_kernels.choose([work], self._settings) if device_id == CPU else ()
 
     def _rates(
-        self, kind: type[_T], timer: Callable[..., _T], device_id: str, kernels: tuple[Kernel, ...], *arguments: int
+        self,
+        kind: type[_T],
+        timer: Callable[..., _T],
+        device_id: str,
+        kernels: tuple[Kernel, ...],
+        *arguments: int,
     ) -> _T:
         device = self._binding[device_id]
         threads = self._layout.threads if device_id == CPU else 0

@@ -53,7 +53,10 @@ def time_device(device: int, head: int, threads: int) -> DeviceRates:
     f16, f32 = ggml.type_named("f16"), ggml.type_named("f32")
     with Bench(device, threads, _SECONDS) as bench:
         small = [bench.matrix(f16, 256, 32) for _ in range(_SMALL_OPERATIONS)]
-        query, cache = bench.cube(f32, head, PROMPT_TOKENS, _HEADS), bench.cube(f16, head, _HEADS, PROMPT_TOKENS)
+        query, cache = (
+            bench.cube(f32, head, PROMPT_TOKENS, _HEADS),
+            bench.cube(f16, head, _HEADS, PROMPT_TOKENS),
+        )
         single = bench.cube(f32, head, 1, _DECODE_HEADS)
         mask, single_mask = (bench.matrix(f16, PROMPT_TOKENS, queries) for queries in (PROMPT_TOKENS, 1))
         bench.allocate(ggml.device_buffer_type(device))

@@ -34,11 +34,15 @@ class GeneratedKernels(CpuKernels):
     def __init__(self, home: str, settings: KernelSettings, probe_seconds: float) -> None:
         self._home, self._wanted, self._probe_seconds = home, settings.instructions, probe_seconds
 
-    def choose(self, work: Collection[str], settings: ModelSettings, *, retry: bool = False) -> tuple[Kernel, ...]:
+    def choose(
+        self, work: Collection[str], settings: ModelSettings, *, retry: bool = False
+    ) -> tuple[Kernel, ...]:
         mode = settings.plugin_settings(ModelKernelSettings).kernels
         if not work or (obstacle := self._obstacle(mode, settings.kernel_trials)):
             return tuple(Kernel(work=each, detail=obstacle) for each in work)
-        verdicts = self._verdicts.get([each for each in work if each in WORK], timed=mode == "auto", retry=retry)
+        verdicts = self._verdicts.get(
+            [each for each in work if each in WORK], timed=mode == "auto", retry=retry
+        )
         return tuple(self._judge(each, verdicts.get(each), timed=mode == "auto") for each in work)
 
     def survey(self, settings: ModelSettings) -> tuple[Kernel, ...]:

@@ -76,7 +76,9 @@ def _extra_buffer_types() -> tuple[Vector, int]:
     """The list, with room made in it, and where the engine's own entries end."""
     cpu = ggml.device_of_type(ggml.DeviceType.CPU) or 0
     # The model loader reads a copy that is made at the first call. Ours must not be in it.
-    listing = ggml.registry_function(ggml.device_registry(cpu), "ggml_backend_dev_get_extra_bufts", c_void_p, c_void_p)
+    listing = ggml.registry_function(
+        ggml.device_registry(cpu), "ggml_backend_dev_get_extra_bufts", c_void_p, c_void_p
+    )
     assert listing
     listing(cpu)
     vector: Vector = bind(_EXTRA_BUFFER_TYPES, POINTER(Vector))().contents

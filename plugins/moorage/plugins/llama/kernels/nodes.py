@@ -63,7 +63,9 @@ class Graph:
             kind, data, shape = content.kind, content.data, content.values.shape
         else:
             kind, data, shape = f"{content.dtype.kind}{8 * content.itemsize}", content, content.shape
-        tensor: int = _new_tensor(self.context, ggml.type_named(kind), len(shape), (c_int64 * 4)(*shape[::-1]))
+        tensor: int = _new_tensor(
+            self.context, ggml.type_named(kind), len(shape), (c_int64 * 4)(*shape[::-1])
+        )
         ctypes.memmove(Tensor.from_address(tensor).data, data.tobytes(), data.nbytes)
         return tensor
 
@@ -124,14 +126,18 @@ class Attending:
 
     def node(self, graph: Graph) -> int:
         cells, heads, _ = self.keys.data.shape
-        cache = graph.tensor(Stored(self.keys.kind, self.keys.data.reshape(cells, -1)))  # as the engine has it
+        cache = graph.tensor(
+            Stored(self.keys.kind, self.keys.data.reshape(cells, -1))
+        )  # as the engine has it
         if cache and (positions := graph.tensor(self.positions)):
             Tensor.from_address(cache).extra = Tensor.from_address(positions).data
         keys = _reshape(graph.context, cache, self.queries.shape[-1], heads, cells)
         queries, values = graph.tensor(self.queries), graph.tensor(self.values)
         views = [ggml.permute(graph.context, tensor, 0, 2, 1, 3) for tensor in (queries, keys, values)]
         mask = graph.tensor(None if self.mask is None else self.mask[:, None])
-        node: int = _attend(graph.context, *views, mask, graph.tensor(self.cells), self.scale, self.alibi, self.soft_cap)
+        node: int = _attend(
+            graph.context, *views, mask, graph.tensor(self.cells), self.scale, self.alibi, self.soft_cap
+        )
         _add_sinks(node, graph.tensor(self.sinks))
         return node
 
@@ -139,7 +145,8 @@ class Attending:
         slices, _, heads, _ = self.queries.shape
         cells = np.tile(np.arange(len(self.keys.data)), (slices, 1)) if self.cells is None else self.cells
         keys, values = (
-            np.repeat(each.values[cells], heads // each.data.shape[1], axis=2) for each in (self.keys, self.values)
+            np.repeat(each.values[cells], heads // each.data.shape[1], axis=2)
+            for each in (self.keys, self.values)
         )
         scores = np.einsum("sthc,skhc->sthk", self.queries, keys) * self.scale
         if self.soft_cap:

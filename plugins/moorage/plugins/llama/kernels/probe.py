@@ -23,7 +23,9 @@ def judge(work: str, instructions: str, timed: bool) -> Verdict:
 
 
 def main() -> None:
-    instructions, wanted, timed = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, list[str], bool])
+    instructions, wanted, timed = msgspec.json.decode(
+        sys.stdin.buffer.read(), type=tuple[str, list[str], bool]
+    )
     for work in wanted:
         sys.stdout.buffer.write(msgspec.json.encode(judge(work, instructions, timed)) + b"\n")
         sys.stdout.buffer.flush()

@@ -27,7 +27,11 @@ def find_fault(work: str, kernel: linking.LinkedKernel) -> str | None:
             expected = case.answer()
             error = np.abs(graph.result(node) - expected).max() / np.sqrt(np.mean(expected**2))
         if not error <= TOLERANCE:
-            return f"was off by {100 * error:.2g}% on {what}" if np.isfinite(error) else f"gave NaN or infinity on {what}"
+            return (
+                f"was off by {100 * error:.2g}% on {what}"
+                if np.isfinite(error)
+                else f"gave NaN or infinity on {what}"
+            )
     return None
 
 
@@ -46,10 +50,15 @@ def exact_inputs(random: np.random.Generator, *shape: int) -> NDArray[np.float32
 
 def _products(kind: str, random: np.random.Generator) -> Iterator[tuple[str, Product]]:
     """The last panel is partly filled. The groups differ in size, so that every bit of their scales counts."""
-    values = random.standard_normal((3, 77, 512)) * np.repeat(random.uniform(0.05, 1, (3, 77, 32)), 16, axis=-1)
+    values = random.standard_normal((3, 77, 512)) * np.repeat(
+        random.uniform(0.05, 1, (3, 77, 32)), 16, axis=-1
+    )
     weights = Stored.of(values, kind)
     for tokens in _TOKENS:
-        yield f"a batch of {tokens}", Product(Stored(kind, weights.data[:1]), exact_inputs(random, 1, tokens, 512))
+        yield (
+            f"a batch of {tokens}",
+            Product(Stored(kind, weights.data[:1]), exact_inputs(random, 1, tokens, 512)),
+        )
     experts = np.array([[2, 0], [1, 2], [-1, 2]], np.int32)
     yield "a product of experts", Product(weights, exact_inputs(random, 3, 1, 512), experts)
 
@@ -65,7 +74,7 @@ def _attentions(kind: str, random: np.random.Generator) -> Iterator[tuple[str, A
         yield (
             f"a batch of {tokens}",
             Attending(
-                queries=random.standard_normal((1, tokens, heads, 64), np.float32),
+                queries=exact_inputs(random, 1, tokens, heads, 64),
                 keys=keys,
                 values=values,
                 mask=np.where((behind >= 0) & (behind < window), 0, -np.inf).astype(np.float16)[None],

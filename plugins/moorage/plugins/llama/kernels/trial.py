@@ -33,10 +33,15 @@ def _times(work: str, kernels: list[linking.LinkedKernel]) -> Iterator[float]:
             masks = [bench.matrix(ggml.type_named("f16"), _CELLS, tokens) for tokens in _BATCHES]
             bench.allocate(ggml.cpu_buffer_type())
             bench.fill([cache, *queries, *masks])
-            yield from (bench.attention(query, [(cache, cache)], mask) for query, mask in zip(queries, masks, strict=True))
+            yield from (
+                bench.attention(query, [(cache, cache)], mask)
+                for query, mask in zip(queries, masks, strict=True)
+            )
         else:
             count = _WEIGHT_BYTES // (_ROWS * ggml.row_size(kind, _WIDTH))
             weights = [bench.matrix(kind, _WIDTH, _ROWS) for _ in range(count)]
             bench.allocate(bench.buffer_type_for(kind, _WIDTH, repacks=not kernels))
             bench.fill(weights)
-            yield from (bench.products(weights if tokens < 8 else weights[:2], _WIDTH, tokens) for tokens in _BATCHES)
+            yield from (
+                bench.products(weights if tokens < 8 else weights[:2], _WIDTH, tokens) for tokens in _BATCHES
+            )

@@ -65,14 +65,22 @@ class Verdicts:
 
     def _probe(self, work: Sequence[str], timed: bool) -> Iterator[Verdict]:
         order = msgspec.json.encode([self._instructions, work, timed])
-        command, seconds = [sys.executable, "-P", "-m", f"{__package__}.probe"], self._probe_seconds * len(work)
+        command, seconds = (
+            [sys.executable, "-P", "-m", f"{__package__}.probe"],
+            self._probe_seconds * len(work),
+        )
         try:
             done = subprocess.run(command, input=order, capture_output=True, timeout=seconds, check=False)
             output, failure, lasting = done.stdout, _how_it_ended(done), -done.returncode in _FAULTS
         except subprocess.TimeoutExpired as error:
             output, failure, lasting = error.stdout or b"", f"gave no answer in {seconds:g} s", False
         verdicts = [msgspec.json.decode(line, type=Verdict) for line in output.split(b"\n")[:-1]]
-        log.info("kernels_tried", work=[each.work for each in verdicts], instructions=self._instructions, timed=timed)
+        log.info(
+            "kernels_tried",
+            work=[each.work for each in verdicts],
+            instructions=self._instructions,
+            timed=timed,
+        )
         yield from verdicts
         if len(verdicts) < len(work):
             yield Verdict(work=work[len(verdicts)], failure=failure, lasting=lasting)

@@ -5,16 +5,15 @@ each head that shares a head of the cache. For each block of keys, the scores an
 products of float tiles, so keys and values are read once for all the rows.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from moorage.plugins.llama.kernels.codegen import softmax
-from moorage.plugins.llama.kernels.codegen.caches import CACHES, COLUMNS
-from moorage.plugins.llama.kernels.codegen.formats import FORMATS, Floating
+from moorage.plugins.llama.kernels.codegen import softmax, values
+from moorage.plugins.llama.kernels.codegen.formats import FLOAT, FORMATS
 from moorage.plugins.llama.kernels.codegen.graph import Arena, Team, Tensor
 from moorage.plugins.llama.kernels.codegen.ir import (
     BOOL,
+    CACHE_LINE,
     F32,
     I64,
     POINTER,
@@ -24,20 +23,24 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     ceil_div,
     clear_bytes,
     constant,
-    copy_bytes,
     loop,
     maximum,
     minimum,
     round_up,
     select,
+    vector,
     when,
 )
 from moorage.plugins.llama.kernels.codegen.keys import BLOCK, Columns, KeyOrder, Run
+from moorage.plugins.llama.kernels.codegen.products import LEAD, PanelRows, multiply_rows, prepare_slice
 from moorage.plugins.llama.kernels.codegen.targets import Target
-from moorage.plugins.llama.kernels.codegen.tiles import FloatArithmetic, Matrix, multiply_panel
+from moorage.plugins.llama.kernels.codegen.tiles import FloatArithmetic, Matrix, arithmetic_for
 
-_ROWS = int(os.environ.get("X_ROWS", 96))
+_ROWS = 96
 """The most rows in a piece of work, unless one token has more. Their state then fits the second level of cache."""
+_LEAD_LINES = LEAD // CACHE_LINE
+_EMPTY_BLOCKS = 2
+"""About as many are only the engine's padding of the mask."""
 _FEW_TOKENS = 16
 _MOST_SHARED_BYTES = 32 << 20
 _SCALE, _ALIBI, _SOFT_CAP = range(3)  # The node's parameters.
@@ -48,44 +51,45 @@ class Attention:
     """Implements `Operation`."""
 
     def __init__(self, target: Target, cache_type: str) -> None:
-        floats = FORMATS["F32"]
-        assert isinstance(floats, Floating)
-        self.target, self.cache = target, CACHES[cache_type]
-        self.arithmetic = FloatArithmetic(target, floats, target.attention_tile)
-        self.strip = target.attention_tile.vectors * target.lanes
-        """A panel's width: so many keys for the scores, and so many columns for the values."""
+        self.target, self.value_type = target, values.VALUE_TYPES[cache_type]
+        self.scoring = arithmetic_for(target, FORMATS[cache_type])
+        self.summing = FloatArithmetic(target, FLOAT, target.attention_tile)
+        self.strip = self.scoring.panel_rows
+        """The cells that are read together."""
         self._type = cache_type
 
     def accepts(self, node: Tensor) -> Value:
         accepted = Variable(constant(BOOL, 0))
         with when(node.has_operation("FLASH_ATTN_EXT")):
-            queries, keys, values = (Tensor(node.source(index)) for index in range(3))
+            queries, keys, cached = (Tensor(node.source(index)) for index in range(3))
             accepted.set(
                 queries.has_type("F32")
                 & keys.has_type(self._type)
-                & values.has_type(self._type)
-                & keys.shape[2].equals(values.shape[2])
-                & ((keys.shape[0] | values.shape[0]) % COLUMNS).equals(0)
+                & cached.has_type(self._type)
+                & keys.shape[2].equals(cached.shape[2])
+                & ((keys.shape[0] | cached.shape[0]) % self.scoring.block_columns).equals(0)
             )
             with when(~node.source(_MASK).is_null):
                 accepted.set(accepted & Tensor(node.source(_MASK)).shape[2].equals(1))
         return accepted
 
     def scratch_bytes(self, node: Tensor, threads: Value) -> Value:
-        sizes, own = _Sizes(node, self.strip), Arena(as_value(0))
+        sizes, own = _Sizes(node, self.summing.panel_rows), Arena(as_value(0))
         _Worker(self, sizes, own)
         return sizes.shared_bytes + threads * own.size
 
     def compute(self, node: Tensor, team: Team) -> None:
         """Few tokens make few pieces, so then the blocks are shared out too, and folded after a barrier."""
-        sizes, counted = _Sizes(node, self.strip), Arena(as_value(0))
+        sizes, counted = _Sizes(node, self.summing.panel_rows), Arena(as_value(0))
         _Worker(self, sizes, counted)
         worker = _Worker(self, sizes, Arena(team.scratch + sizes.shared_bytes + team.index * counted.size))
         runs, longest = worker.find_runs()
-        rows = longest * sizes.group
-        heads = maximum(minimum(_ROWS // rows, ceil_div(sizes.cache_heads, team.size)), 1)
-        ranges, by_block = ceil_div(sizes.cache_heads, heads), sizes.shared_bytes > 0
+        by_block = sizes.shared_bytes > 0
         parts = select(by_block, sizes.columns.most_blocks, 1)
+        # Whole cells read best, so the heads are divided only as far as it takes to keep every thread busy.
+        ways = minimum(ceil_div(2 * team.size, runs * maximum(parts - _EMPTY_BLOCKS, 1)), team.size)
+        heads = maximum(minimum(_ROWS // (longest * sizes.group), ceil_div(sizes.cache_heads, ways)), 1)
+        ranges = ceil_div(sizes.cache_heads, heads)
 
         def piece(index: Value) -> _Piece:
             first = index % ranges * heads
@@ -124,13 +128,13 @@ class _Piece:
 
 
 class _Sizes:
-    def __init__(self, node: Tensor, strip: int) -> None:
+    def __init__(self, node: Tensor, lanes: int) -> None:
         self.node, self.columns = node, Columns(node)
         self.queries, self.keys, self.values = (Tensor(node.source(index)) for index in range(3))
         self.key_width, self.tokens, self.heads, self.slices = self.queries.shape
         self.value_width, self.cache_heads = self.values.shape[0], self.keys.shape[2]
         self.group = self.heads // self.cache_heads
-        self.state_bytes = softmax.VALUES + 4 * round_up(self.value_width, strip)
+        self.state_bytes = softmax.VALUES + 4 * round_up(self.value_width, lanes)
         tokens = self.tokens * self.slices
         shared = self.columns.most_blocks * tokens * self.heads * self.state_bytes
         self.shared_bytes = select((tokens <= _FEW_TOKENS) & (shared <= _MOST_SHARED_BYTES), shared, 0)
@@ -148,12 +152,19 @@ class _Worker:
 
         self._order, self._sorted = KeyOrder(sizes.columns, arena), Variable(-1)
         self._runs = matrix(sizes.tokens * sizes.slices, 24)
-        self._queries = matrix(rows, 4 * sizes.key_width)
+        self._queries = matrix(
+            rows, ceil_div(sizes.key_width, kernel.scoring.depth) * kernel.scoring.slice_bytes
+        )
         self._scores, self._biases = matrix(rows, 4 * BLOCK), matrix(_ROWS, 4 * BLOCK)
         self._states, self.block_states = matrix(rows, sizes.state_bytes), matrix(rows, sizes.state_bytes)
-        self._panel = arena.take(maximum(sizes.key_width, kernel.strip) * 4 * kernel.strip)
-        self._addresses = arena.take(8 * (2 * BLOCK + kernel.strip))
+        self._panel = arena.take(kernel.scoring.panel_bytes)
+        self._cells = arena.take(8 * (2 * BLOCK + kernel.strip + _LEAD_LINES))
         """Of cache rows, in the order of their reading: a block's keys, its values, and the next keys."""
+        lines = self._lines(minimum(sizes.cache_heads, _ROWS), maximum(sizes.key_width, sizes.value_width))
+        self._strip, self._ahead = (
+            arena.take(8 * kernel.strip),
+            arena.take(8 * (lines + 4) * (kernel.strip + _LEAD_LINES)),
+        )
 
     @property
     def blocks(self) -> Value:
@@ -187,7 +198,9 @@ class _Worker:
         self.sort(work.run)
         for row, token, head in self._rows(work):
             query = self._sizes.queries.row(work.run.first + token, head, work.run.slice)
-            copy_bytes(self._queries[row], query, self._queries.stride)
+            inputs, scoring = self._queries[row - row % work.rows], self._kernel.scoring
+            for part in loop(0, ceil_div(self._sizes.key_width, scoring.depth)):
+                prepare_slice(scoring, query, self._sizes.key_width, part, inputs, row % work.rows, work.rows)
 
     def attend(self, work: _Piece, block: Value, states: Matrix) -> Matrix:
         """Write the state of each of the piece's rows in one block, and return `states`."""
@@ -198,26 +211,22 @@ class _Worker:
         clear_bytes(self._scores.start, work.heads * work.rows * self._scores.stride)
         clear_bytes(states.start, work.heads * work.rows * states.stride)
 
-        def multiply(head: Value, steps: Value, inputs: Matrix, totals: Matrix) -> None:
-            inputs, totals = (Matrix(each[head * work.rows], each.stride) for each in (inputs, totals))
-            multiply_panel(kernel.arithmetic, self._panel, steps, inputs, totals, work.rows)
-
-        for key in loop(0, count, kernel.strip):
-            for head in loop(0, work.heads):
-                offset = (work.first_head + head) * sizes.keys.strides[2]
-                kernel.cache.unpack_keys(kernel.target, self._addresses + 8 * key, offset, sizes.key_width, self._panel)
-                multiply(head, sizes.key_width, self._queries, self._scores.from_byte(4 * key))
+        for key, head, rows in self._strips(work, sizes.keys, 0, count):
+            scores = Matrix(self._scores[head * work.rows] + 4 * key, self._scores.stride)
+            multiply_rows(
+                kernel.scoring, rows, self._queries[head * work.rows], work.rows, self._panel, scores
+            )
         scale, cap = node.parameter(F32, _SCALE), node.parameter(F32, _SOFT_CAP)
         for row, token, head in self._rows(work):
             slope = softmax.alibi_slope(node.parameter(F32, _ALIBI), head, sizes.heads)
-            softmax.weigh(kernel.target, self._scores[row], self._biases[token], slope, scale, cap, states[row])
-        for key in loop(0, count, kernel.strip):
-            keys, addresses = minimum(count - key, kernel.strip), self._addresses + 8 * (BLOCK + key)
-            for head in loop(0, work.heads):
-                offset = (work.first_head + head) * sizes.values.strides[2]
-                for column in loop(0, sizes.value_width, kernel.strip):
-                    kernel.cache.unpack_values(kernel.target, addresses, offset, column, sizes.value_width, self._panel)
-                    multiply(head, keys, self._scores.from_byte(4 * key), states.from_byte(softmax.VALUES + 4 * column))
+            softmax.weigh(
+                kernel.target, self._scores[row], self._biases[token], slope, scale, cap, states[row]
+            )
+        for key, head, rows in self._strips(work, sizes.values, BLOCK, count):
+            weights = Matrix(self._scores[head * work.rows] + 4 * key, self._scores.stride)
+            totals = Matrix(states[head * work.rows] + softmax.VALUES, states.stride)
+            keys = minimum(count - key, kernel.strip)
+            values.add_values(kernel.summing, kernel.value_type, rows, keys, weights, totals, work.rows)
         return states
 
     def reduce(self, work: _Piece, states_of: Callable[[Value], Matrix]) -> None:
@@ -242,15 +251,61 @@ class _Worker:
         for head in loop(0, work.heads):
             for token in loop(0, work.run.tokens):
                 for member in loop(0, group):
-                    yield head * work.rows + token * group + member, token, (work.first_head + head) * group + member
+                    yield (
+                        head * work.rows + token * group + member,
+                        token,
+                        (work.first_head + head) * group + member,
+                    )
+
+    def _strips(
+        self, work: _Piece, cache: Tensor, start: int, count: Value
+    ) -> Iterator[tuple[Value, Value, PanelRows]]:
+        """A loop over the block's strips, and within each over the heads: its first key, the head, and its rows.
+
+        A cell has all of its heads side by side, so the next strip is prefetched cell by cell.
+        """
+        strip, head_bytes = self._kernel.strip, cache.strides[2]
+        lines = self._lines(work.heads, cache.shape[0])
+        for key in loop(0, count, strip):
+            following = select(key + strip < count, key + strip, BLOCK)
+            for place in loop(0, strip + ceil_div(as_value(_LEAD_LINES), lines)):
+                cell = self._cells.load(POINTER, start + following + place) + work.first_head * head_bytes
+                for line in loop(
+                    0, lines, 4
+                ):  # The last four may run into the next cell's, which then replace them.
+                    addresses = (
+                        constant(vector(I64, 4), range(0, 4 * CACHE_LINE, CACHE_LINE))
+                        + (cell + line * CACHE_LINE).address
+                    )
+                    (self._ahead + 8 * (place * lines + line)).store(addresses)
+            for head in loop(0, work.heads):
+                for place in loop(0, strip):
+                    cell = self._cells.load(POINTER, start + key + place)
+                    self._strip.store(cell + (work.first_head + head) * head_bytes, place)
+                yield (
+                    key,
+                    head,
+                    PanelRows(
+                        self._strip,
+                        cache.shape[0],
+                        self._ahead + 8 * (head * strip * lines // work.heads),
+                        scattered=True,
+                    ),
+                )
+
+    def _lines(self, heads: Value, width: Value) -> Value:
+        """The cache lines that so many heads take in a cell."""
+        return ceil_div(heads * width * self._kernel.value_type.bytes_for_32, 32 * CACHE_LINE)
 
     def _find_rows(self, run: Run, block: Value) -> None:
         sizes = self._sizes
-        keys, values = (each.row(0, 0, run.slice * each.shape[3] // sizes.slices) for each in (sizes.keys, sizes.values))
+        key_rows, value_rows = (
+            each.row(0, 0, run.slice * each.shape[3] // sizes.slices) for each in (sizes.keys, sizes.values)
+        )
         for place in loop(0, BLOCK):
             cell = self._order.cell(block * BLOCK + place)
-            self._addresses.store(keys + cell * sizes.keys.strides[1], place)
-            self._addresses.store(values + cell * sizes.values.strides[1], BLOCK + place)
-        for place in loop(0, self._kernel.strip):
+            self._cells.store(key_rows + cell * sizes.keys.strides[1], place)
+            self._cells.store(value_rows + cell * sizes.values.strides[1], BLOCK + place)
+        for place in loop(0, self._kernel.strip + _LEAD_LINES):
             cell = self._order.cell((block + 1) * BLOCK + place)
-            self._addresses.store(keys + cell * sizes.keys.strides[1], 2 * BLOCK + place)
+            self._cells.store(key_rows + cell * sizes.keys.strides[1], 2 * BLOCK + place)

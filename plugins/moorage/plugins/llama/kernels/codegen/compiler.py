@@ -18,6 +18,8 @@ def compile_kernel(work: str, instructions: str) -> bytes:
 
 
 def compile_module(source: Module, target: Target) -> bytes:
+    # Instructions stay in the order in which they were written. LLVM's scheduler would bunch the prefetches.
+    llvm.set_option("moorage", "--enable-misched=false")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = "-".join([target.triple, *llvm.get_process_triple().split("-")[1:]])

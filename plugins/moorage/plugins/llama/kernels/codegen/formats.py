@@ -1,11 +1,13 @@
 """The types of weights. Each says how one of its blocks unpacks, for all the rows of a vector at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
+from operator import or_
 from typing import NamedTuple
 
-from moorage.plugins.llama.kernels.codegen.ir import F32, Value, select
-from moorage.plugins.llama.kernels.codegen.rows import Rows, half_in
+from moorage.plugins.llama.kernels.codegen.ir import F16, F32, I8, I16, I32, Value, constant, select, shuffle
+from moorage.plugins.llama.kernels.codegen.rows import Rows
 
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -16,7 +18,8 @@ _EACH_BYTE = 0x01010101
 class Group(NamedTuple):
     """Weights that share a scale. Each is `scale * (code - zero) + bias`, and a word holds four codes."""
 
-    codes: list[Value]
+    codes: Iterator[Value]
+    """Each is worked out only as it is needed, so that it takes a register for no longer."""
     scale: Value
     bias: Value | None = None
 
@@ -43,27 +46,40 @@ class Floating:
     """The floats that a word holds."""
 
 
-def _field(words: list[Value], first: int, count: int, place: int = 0) -> list[Value]:
+def _halves(word: Value) -> list[Value]:
+    halves = word.view(I16)
+    apart = shuffle(halves, halves, [*range(0, halves.lanes, 2), *range(1, halves.lanes, 2)])
+    return [each.view(F16).to(F32) for each in apart.split(word.lanes)]
+
+
+def _field(words: Iterable[Value], first: int, count: int, place: int = 0) -> Iterator[Value]:
     """From each byte, `count` bits from bit `first`, moved to bit `place`."""
     mask = (2**count - 1 << place) * _EACH_BYTE
-    return [(word >> first - place if first > place else word << place - first) & mask for word in words]
+    return ((word >> first - place if first > place else word << place - first) & mask for word in words)
 
 
-def _joined(low: list[Value], high: list[Value]) -> list[Value]:
-    return [left | right for left, right in zip(low, high, strict=True)]
+def _byte(words: list[Value], index: int) -> Value:
+    """One of their bytes, without a sign, as a float."""
+    source = words[index // 4].view(I8)
+    lanes = [lane + index % 4 if lane % 4 == 0 else source.lanes for lane in range(source.lanes)]
+    return shuffle(source, constant(source.type, 0), lanes).view(I32).to(F32)
 
 
-def _nibbles(block: Rows, offset: int) -> list[Value]:
+def _joined(low: Iterable[Value], high: Iterable[Value]) -> Iterator[Value]:
+    return map(or_, low, high)
+
+
+def _nibbles(block: Rows, offset: int) -> Iterator[Value]:
     """32 codes in 16 bytes, the first 16 in the low halves."""
     words = block.words(offset, 4)
-    return _field(words, 0, 4) + _field(words, 4, 4)
+    return chain(_field(words, 0, 4), _field(words, 4, 4))
 
 
-def _with_fifth_bits(block: Rows, offset: int) -> list[Value]:
+def _with_fifth_bits(block: Rows, offset: int) -> Iterator[Value]:
     """A bit for each of 32 codes, and then their nibbles."""
     fifths = block.words(offset, 4)[0]
     # The product puts four neighbouring bits in four bytes.
-    spread = [(fifths >> 4 * word & 15) * 0x02040810 & 16 * _EACH_BYTE for word in range(8)]
+    spread = ((fifths >> 4 * word & 15) * 0x02040810 & 16 * _EACH_BYTE for word in range(8))
     return _joined(_nibbles(block, offset + 4), spread)
 
 
@@ -84,7 +100,7 @@ def _q5_1(block: Rows) -> Iterator[Group]:
 
 
 def _q8_0(block: Rows) -> Iterator[Group]:
-    yield Group([word ^ 128 * _EACH_BYTE for word in block.words(2, 8)], block.half(0))
+    yield Group((word ^ 128 * _EACH_BYTE for word in block.words(2, 8)), block.half(0))
 
 
 def _mxfp4(block: Rows) -> Iterator[Group]:
@@ -100,20 +116,19 @@ def _iq4_xs(block: Rows) -> Iterator[Group]:
         yield Group(_nibbles(block, 8 + 16 * group), step * (scale - 32).to(F32))
 
 
-def _k_groups(block: Rows, codes: Callable[[int], list[Value]]) -> Iterator[Group]:
+def _k_groups(block: Rows, codes: Callable[[int], Iterator[Value]]) -> Iterator[Group]:
     """Q4_K and Q5_K have six bits for each group's scale and minimum, packed into twelve bytes."""
     step, minimum_step = block.half(0), -block.half(2)
-
-    def six_bits(offset: int, group: int, nibble: int) -> Value:
-        if group < 4:
-            return block.bits(offset + group, 0, 6).to(F32)
-        return (block.bits(8 + group, nibble, 4) | block.bits(offset + group - 4, 6, 2) << 4).to(F32)
-
+    _, *low, high = ([word] for word in block.words(0, 4))
+    scales, minimums = (
+        [*_field(words, 0, 6), *_joined(_field(high, nibble, 4), _field(words, 6, 2, 4))]
+        for words, nibble in zip(low, (0, 4), strict=True)
+    )
     for group in range(8):
-        yield Group(codes(group), step * six_bits(4, group, 0), minimum_step * six_bits(8, group, 4))
+        yield Group(codes(group), step * _byte(scales, group), minimum_step * _byte(minimums, group))
 
 
-def _k_nibbles(block: Rows, offset: int, group: int) -> list[Value]:
+def _k_nibbles(block: Rows, offset: int, group: int) -> Iterator[Value]:
     return _field(block.words(offset + 32 * (group // 2), 8), 4 * (group % 2), 4)
 
 
@@ -127,7 +142,7 @@ def _q5_k(block: Rows) -> Iterator[Group]:
     )
 
 
-def _two_bits(block: Rows, offset: int, part: int, place: int = 0) -> list[Value]:
+def _two_bits(block: Rows, offset: int, part: int, place: int = 0) -> Iterator[Value]:
     """Two bits for each code of the `part`th 32, from 64 bytes."""
     return _field(block.words(offset + 32 * (part // 4), 8), 2 * (part % 4), 2, place)
 
@@ -138,31 +153,36 @@ def _q6_k(block: Rows) -> Iterator[Group]:
         low = _field(block.words(64 * (part // 4) + 32 * (part % 2), 8), 4 * (part % 4 // 2), 4)
         codes = _joined(low, _two_bits(block, 128, part, 4))
         for half in range(2):
-            yield Group(codes[4 * half : 4 * half + 4], step * block.signed_byte(192 + 2 * part + half).to(F32))
+            yield Group(islice(codes, 4), step * block.signed_byte(192 + 2 * part + half).to(F32))
 
 
 def _q3_k(block: Rows) -> Iterator[Group]:
     step = block.half(108)
-    for group in range(16):
-        part, start = group // 2, 4 * (group % 2)
+    for part in range(8):
         codes = _joined(_two_bits(block, 32, part), _field(block.words(0, 8), part, 1, 2))
-        scale = block.bits(96 + group % 8, 4 * (group // 8), 4) | block.bits(104 + group % 4, 2 * (group // 4), 2) << 4
-        yield Group(codes[start : start + 4], step * (scale - 32).to(F32))
+        for group in (2 * part, 2 * part + 1):
+            low, high = (
+                block.bits(96 + group % 8, 4 * (group // 8), 4),
+                block.bits(104 + group % 4, 2 * (group // 4), 2),
+            )
+            yield Group(islice(codes, 4), step * ((low | high << 4) - 32).to(F32))
 
 
 def _q2_k(block: Rows) -> Iterator[Group]:
     step, minimum_step = block.half(80), -block.half(82)
-    for group in range(16):
-        start = 4 * (group % 2)
-        scale, minimum = (block.bits(group, first, 4).to(F32) for first in (0, 4))
-        yield Group(_two_bits(block, 16, group // 2)[start : start + 4], step * scale, minimum_step * minimum)
+    for part in range(8):
+        codes = _two_bits(block, 16, part)
+        for group in (2 * part, 2 * part + 1):
+            scale, minimum = (block.bits(group, first, 4).to(F32) for first in (0, 4))
+            yield Group(islice(codes, 4), step * scale, minimum_step * minimum)
 
 
+FLOAT = Floating(4, lambda word: [word.view(F32)])
 BFLOAT = Floating(2, lambda word: [(word << 16).view(F32), (word & 0xFFFF0000).view(F32)])
 
 FORMATS: dict[str, Quantized | Floating] = {
-    "F32": Floating(4, lambda word: [word.view(F32)]),
-    "F16": Floating(2, lambda word: [half_in(word), half_in(word >> 16)]),
+    "F32": FLOAT,
+    "F16": Floating(2, _halves),
     "BF16": BFLOAT,
     "Q8_0": Quantized(34, 32, _q8_0, largest=255, zero=128),
     "Q5_1": Quantized(24, 32, _q5_1, largest=31, biased=True),

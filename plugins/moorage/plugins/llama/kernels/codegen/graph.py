@@ -13,15 +13,15 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     Index,
     Type,
     Value,
-    Variable,
     as_value,
-    atomic_increment,
+    atomic_add,
     atomic_load,
     call,
     loop,
+    maximum,
+    minimum,
     repeat_while,
     round_up,
-    when,
 )
 from moorage.plugins.llama.kernels.layouts import ComputeParams
 from moorage.plugins.llama.kernels.layouts import Tensor as Fields
@@ -53,7 +53,9 @@ class Tensor:
 
     def row(self, *indices: Index) -> Value:
         """The address of the row with these indices on the second and later axes."""
-        return sum((stride * index for stride, index in zip(self.strides[1:], indices, strict=False)), self.data)
+        return sum(
+            (stride * index for stride, index in zip(self.strides[1:], indices, strict=False)), self.data
+        )
 
 
 class Arena:
@@ -107,11 +109,10 @@ class Team:
         for turn in loop(0, self.size):
             owner = (self.index + turn) % self.size
             counter, end = self._counters + owner * CACHE_LINE, self.share(count, owner)[1]
-            with when(atomic_load(counter) < end):
-                item = Variable(atomic_increment(counter))
-                with repeat_while(lambda: item < end):  # noqa: B023 - it is called at once
-                    yield Value(item.raw)
-                    item.set(atomic_increment(counter))
+            with repeat_while(lambda: atomic_load(counter) < end):  # noqa: B023 - it is called at once
+                claim = maximum((end - minimum(atomic_load(counter), end)) // 3, 1)
+                first = atomic_add(counter, claim)
+                yield from loop(first, minimum(first + claim, end))
 
 
 class Operation(Protocol):

@@ -131,13 +131,17 @@ class Value:
 
     def _binary(self, on_integers: str, on_floats: str, other: Operand) -> "Value":
         left, right = _alike(self, other)
-        return Value(getattr(_builder.get(), on_floats if self.is_float else on_integers)(left.raw, right.raw))
+        return Value(
+            getattr(_builder.get(), on_floats if self.is_float else on_integers)(left.raw, right.raw)
+        )
 
     def _compare(self, relation: str, other: Operand) -> "Value":
         """False where either is NaN."""
         left, right = _alike(self, other)
         builder = _builder.get()
-        return Value((builder.fcmp_ordered if self.is_float else builder.icmp_signed)(relation, left.raw, right.raw))
+        return Value(
+            (builder.fcmp_ordered if self.is_float else builder.icmp_signed)(relation, left.raw, right.raw)
+        )
 
     __lt__ = partialmethod(_compare, "<")
     __le__ = partialmethod(_compare, "<=")
@@ -164,8 +168,12 @@ class Value:
         elif element == F32:
             cast = "sitofp"
         else:
-            cast = "trunc" if element.width < self.element.width else "zext" if self.element == BOOL else "sext"
-        return Value(getattr(_builder.get(), cast)(self.raw, vector(element, self.lanes) if self.lanes else element))
+            cast = (
+                "trunc" if element.width < self.element.width else "zext" if self.element == BOOL else "sext"
+            )
+        return Value(
+            getattr(_builder.get(), cast)(self.raw, vector(element, self.lanes) if self.lanes else element)
+        )
 
     def view(self, element: Type) -> "Value":
         """The same bits as another type, in however many lanes they then fill."""
@@ -284,9 +292,15 @@ def call(name: str, result: Type, *arguments: Value) -> Value:
     return Value(_builder.get().call(callee, [argument.raw for argument in arguments]))
 
 
-def prefetch(pointer: Value) -> None:
-    """Into the second level of cache. The address need not be valid."""
-    call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, flag) for flag in (0, 2, 1)))
+def pinned(value: Value, register_class: str) -> Value:
+    """The same value, which the optimiser must compute here and cannot see through."""
+    signature = ir.FunctionType(value.type, [value.type])
+    return Value(_builder.get().asm(signature, "", f"={register_class},0", [value.raw], side_effect=False))
+
+
+def prefetch(pointer: Value, *, level: int) -> None:
+    """Into that level of cache. The address need not be valid."""
+    call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, flag) for flag in (0, 4 - level, 1)))
 
 
 def copy_bytes(target: Value, source: Value, size: Index) -> None:
@@ -301,9 +315,9 @@ def atomic_load(pointer: Value) -> Value:
     return Value(_builder.get().load_atomic(pointer.raw, "monotonic", 8, typ=I64))
 
 
-def atomic_increment(pointer: Value) -> Value:
+def atomic_add(pointer: Value, amount: Value) -> Value:
     """Return what was there before."""
-    return Value(_builder.get().atomic_rmw("add", pointer.raw, I64(1), "monotonic"))
+    return Value(_builder.get().atomic_rmw("add", pointer.raw, amount.raw, "monotonic"))
 
 
 @contextmanager

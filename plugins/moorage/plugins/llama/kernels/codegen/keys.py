@@ -118,7 +118,9 @@ class KeyOrder:
                 seen.store(seen.load(I8, column) | visible.to(I8), column)
         oldest = Variable(constant(I32, 2**31 - 1))
         for column in loop(0, count):
-            oldest.set(minimum(oldest, select(seen.load(I8, column) > 0, positions.load(I32, column), 2**31 - 1)))
+            oldest.set(
+                minimum(oldest, select(seen.load(I8, column) > 0, positions.load(I32, column), 2**31 - 1))
+            )
 
         def rank(column: Value) -> Value:
             return minimum((positions.load(I32, column) - oldest).to(I64), count)
@@ -152,7 +154,9 @@ class KeyOrder:
             first = block * BLOCK + offset
             columns = (self._order + 4 * first).load(steps.type)
             in_a_row = reduce_lanes(Value.__or__, columns - steps ^ columns.lane(0)).equals(0)
-            whole = select((first >= self._start) & (first + lanes <= self.end), in_a_row, constant(in_a_row.type, 0))
+            whole = select(
+                (first >= self._start) & (first + lanes <= self.end), in_a_row, constant(in_a_row.type, 0)
+            )
             for token in loop(0, run.tokens):
                 mask, target = self._mask_of(run.first + token), biases[token] + 4 * offset
                 with when(whole):
@@ -161,7 +165,9 @@ class KeyOrder:
                     for lane in loop(0, lanes):
                         place = first + lane
                         bias = mask.load(F16, self._column(place)).to(F32)
-                        target.store(select((place >= self._start) & (place < self.end), bias, float("-inf")), lane)
+                        target.store(
+                            select((place >= self._start) & (place < self.end), bias, float("-inf")), lane
+                        )
 
     def _column(self, place: Value) -> Value:
         return self._order.load(I32, maximum(minimum(place, self.end - 1), self._start)).to(I64)

@@ -4,13 +4,11 @@ Both are the same here. Each row of the result is routed to one matrix of weight
 `_JOB_TOKENS` of them, make a job, and the threads share out each job's panels of weight rows.
 """
 
-import os
 from collections.abc import Callable
 
 from moorage.plugins.llama.kernels.codegen.graph import Arena, Team, Tensor
 from moorage.plugins.llama.kernels.codegen.ir import (
     BOOL,
-    CACHE_LINE,
     I32,
     I64,
     POINTER,
@@ -23,15 +21,13 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     copy_bytes,
     loop,
     minimum,
-    prefetch,
     select,
-    subroutine,
     when,
 )
-from moorage.plugins.llama.kernels.codegen.rows import Rows
-from moorage.plugins.llama.kernels.codegen.tiles import Arithmetic, Matrix, multiply_panel
+from moorage.plugins.llama.kernels.codegen.products import PanelRows, multiply_rows, prepare_slice
+from moorage.plugins.llama.kernels.codegen.tiles import Arithmetic, Matrix
 
-_JOB_TOKENS = int(os.environ.get("X_JOB", 192))
+_JOB_TOKENS = 256
 _HINT = 1
 """The node's parameter that says when the engine has a quicker way, as for a Hadamard matrix."""
 
@@ -41,9 +37,7 @@ class MatMul:
 
     def __init__(self, arithmetic: Arithmetic, weight_type: str) -> None:
         self._arithmetic, self._type = arithmetic, weight_type
-        self._panel_rows = arithmetic.shape.vectors * arithmetic.target.lanes
-        self._slice_bytes = arithmetic.depth // arithmetic.step_columns * arithmetic.step_input_bytes
-        """Of one token's prepared inputs for one panel."""
+        self._panel_rows = arithmetic.panel_rows
 
     def accepts(self, node: Tensor) -> Value:
         accepted = Variable(constant(BOOL, 0))
@@ -69,21 +63,27 @@ class MatMul:
         weights, shared, counted = Tensor(node.source(0)), Arena(team.scratch), Arena(as_value(0))
         prepared = self._prepared_inputs(node, shared)
         self._own_scratch(node, counted)
-        routes, scratch = self._own_scratch(node, Arena(team.scratch + shared.size + team.index * counted.size))
+        routes, scratch = self._own_scratch(
+            node, Arena(team.scratch + shared.size + team.index * counted.size)
+        )
         routes.sort(node, self._has_experts(node), team)
+        panels = ceil_div(weights.shape[1], self._panel_rows)
         for job in loop(0, routes.job_count):
             self._prepare(routes, job, weights.shape[0], prepared, team)
-        panels = ceil_div(weights.shape[1], self._panel_rows)
         team.begin(routes.job_count * panels)
         for item in team.take(routes.job_count * panels):
-            self._multiply(weights, routes, item // panels, item % panels * self._panel_rows, prepared, scratch)
+            self._multiply(
+                weights, routes, item // panels, item % panels * self._panel_rows, prepared, scratch
+            )
 
     def _has_experts(self, node: Tensor) -> Value:
         return node.has_operation("MUL_MAT_ID")
 
     def _prepared_inputs(self, node: Tensor, arena: Arena) -> Matrix:
         """A job's inputs start at the row of its first token. There they lie by panel, and then by token."""
-        size = ceil_div(Tensor(node.source(0)).shape[0], self._arithmetic.depth) * self._slice_bytes
+        size = (
+            ceil_div(Tensor(node.source(0)).shape[0], self._arithmetic.depth) * self._arithmetic.slice_bytes
+        )
         return Matrix(arena.take(_result_rows(node) * size), size)
 
     def _own_scratch(self, node: Tensor, arena: Arena) -> tuple["_Routes", "_PanelScratch"]:
@@ -94,32 +94,31 @@ class MatMul:
         slices = ceil_div(columns, arithmetic.depth)
         # Where jobs are many and small, as with experts, the shares rotate so that no thread gets every one.
         for item in loop(*team.share(tokens * slices, (team.index + job) % team.size)):
-            token, part = item // slices, item % slices
-            source = routes.sources.load(POINTER, first + token) + part * (4 * arithmetic.depth)
-            blocks = minimum(columns - part * arithmetic.depth, arithmetic.depth) // arithmetic.block_columns
-            _prepare_blocks(arithmetic, source, prepared[first] + (part * tokens + token) * self._slice_bytes, blocks)
+            token = item // slices
+            source = routes.sources.load(POINTER, first + token)
+            prepare_slice(arithmetic, source, columns, item % slices, prepared[first], token, tokens)
 
     def _multiply(
-        self, weights: Tensor, routes: "_Routes", job: Value, row: Value, prepared: Matrix, scratch: "_PanelScratch"
+        self,
+        weights: Tensor,
+        routes: "_Routes",
+        job: Value,
+        row: Value,
+        prepared: Matrix,
+        scratch: "_PanelScratch",
     ) -> None:
         """One panel's rows, through all their columns, with a job's tokens."""
         arithmetic, (matrix, first, tokens) = self._arithmetic, routes.job(job)
-        (columns, rows, *_), stride, lanes = weights.shape, weights.strides[1], arithmetic.target.lanes
+        (columns, rows, *_), stride = weights.shape, weights.strides[1]
         for lane in loop(0, self._panel_rows):  # Lanes beyond the last row repeat it, and are dropped.
             scratch.rows.store(matrix + minimum(row + lane, rows - 1) * stride, lane)
         next_matrix, _, _ = routes.job(minimum(job + 1, routes.job_count - 1))
         following = row + self._panel_rows
-        ahead = select(following < rows, matrix + following * stride, next_matrix)
+        source = PanelRows(
+            scratch.rows, columns, select(following < rows, matrix + following * stride, next_matrix)
+        )
         clear_bytes(scratch.totals.start, tokens * scratch.totals.stride)
-        for column in loop(0, columns, arithmetic.depth):
-            depth = minimum(columns - column, arithmetic.depth)
-            blocks, offset = depth // arithmetic.block_columns, column // arithmetic.block_columns * arithmetic.block_bytes
-            for index in range(arithmetic.shape.vectors):
-                panel = scratch.panel + index * (arithmetic.panel_step_bytes // arithmetic.shape.vectors)
-                fetched = ahead + offset * self._panel_rows + blocks * (index * lanes * arithmetic.block_bytes)
-                _unpack_blocks(arithmetic, scratch.rows + 8 * index * lanes, offset, blocks, panel, fetched)
-            inputs = Matrix(prepared[first] + column // arithmetic.depth * tokens * self._slice_bytes, self._slice_bytes)
-            multiply_panel(arithmetic, scratch.panel, depth // arithmetic.step_columns, inputs, scratch.totals, tokens)
+        multiply_rows(arithmetic, source, prepared[first], tokens, scratch.panel, scratch.totals)
         for token in loop(0, tokens):
             result = routes.results.load(POINTER, first + token) + 4 * row
             with when(following <= rows):
@@ -130,10 +129,10 @@ class MatMul:
 
 class _PanelScratch:
     def __init__(self, arithmetic: Arithmetic, arena: Arena) -> None:
-        rows = arithmetic.shape.vectors * arithmetic.target.lanes
+        rows = arithmetic.panel_rows
         self.rows = arena.take(8 * rows)
         """The address of each of the panel's rows."""
-        self.panel = arena.take(arithmetic.depth // arithmetic.step_columns * arithmetic.panel_step_bytes)
+        self.panel = arena.take(arithmetic.panel_bytes)
         self.totals = Matrix(arena.take(_JOB_TOKENS * 4 * rows), 4 * rows)
 
 
@@ -203,27 +202,3 @@ def _visit_rows(node: Tensor, has_experts: Value, visit: Callable[[Value, Value,
 
 def _result_rows(node: Tensor) -> Value:
     return node.shape[1] * node.shape[2] * node.shape[3]
-
-
-@subroutine
-def _prepare_blocks(arithmetic: Arithmetic, source: Value, prepared: Value, blocks: Value) -> None:
-    size = arithmetic.block_columns // arithmetic.step_columns * arithmetic.step_input_bytes
-    for block in loop(0, blocks):
-        arithmetic.prepare(source + block * (4 * arithmetic.block_columns), prepared + block * size)
-
-
-@subroutine
-def _unpack_blocks(
-    arithmetic: Arithmetic, rows: Value, offset: Value, blocks: Value, panel: Value, ahead: Value
-) -> None:
-    """Unpack one vector of rows from byte `offset`, and meanwhile prefetch as many bytes from `ahead`."""
-    lanes, steps = arithmetic.target.lanes, arithmetic.block_columns // arithmetic.step_columns
-    size = lanes * arithmetic.block_bytes
-    lines = range(0, size, CACHE_LINE)
-    for block in loop(0, blocks):
-        starts = [rows.load(POINTER, lane) + (offset + block * arithmetic.block_bytes) for lane in range(lanes)]
-        for step, vectors in enumerate(arithmetic.unpack(Rows(starts, arithmetic.block_bytes))):
-            for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
-                prefetch(ahead + block * size + line)
-            for index, value in enumerate(vectors):
-                (panel + (block * steps + step) * arithmetic.panel_step_bytes).store(value, index)

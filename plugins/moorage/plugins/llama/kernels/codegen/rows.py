@@ -4,13 +4,12 @@ Weights stay as the file has them. They are transposed in registers, four bytes 
 product never has to add across lanes.
 """
 
-import os
 from collections.abc import Sequence
 
 from moorage.plugins.llama.kernels.codegen.ir import F16, F32, I16, I32, Value, concatenate, shuffle, vector
 
-_LEAST_WORDS = 4
-_MOST = int(os.environ.get("X_WORDS", 8))
+_LEAST_WORDS, _MOST_WORDS = 4, 8
+"""That are read from a row at once."""
 
 
 class Rows:
@@ -22,8 +21,12 @@ class Rows:
 
     def words(self, offset: int, count: int) -> list[Value]:
         """A vector for each of `count` words from `offset`. `count` is a power of two, and at least 4."""
-        width = min(count, len(self._starts), _MOST)
-        return [word for start in range(offset, offset + 4 * count, 4 * width) for word in self._piece(start, width)]
+        width = min(count, len(self._starts), _MOST_WORDS)
+        return [
+            word
+            for start in range(offset, offset + 4 * count, 4 * width)
+            for word in self._piece(start, width)
+        ]
 
     def bits(self, offset: int, first: int, count: int) -> Value:
         """An unsigned field of the bytes from `offset`, which lies within one word of their piece."""

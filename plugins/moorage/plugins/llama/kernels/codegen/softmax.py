@@ -42,7 +42,9 @@ def exp2(power: Value) -> Value:
     """For powers up to 127. NaN stays NaN."""
     rounded = power + ROUNDER
     fraction = power - (rounded - ROUNDER)
-    series = reduce(lambda total, term: fma(total, fraction, term), _EXP2_TERMS[1:], constant(power.type, _EXP2_TERMS[0]))
+    series = reduce(
+        lambda total, term: fma(total, fraction, term), _EXP2_TERMS[1:], constant(power.type, _EXP2_TERMS[0])
+    )
     return select(power < _NEGLIGIBLE, 0, series * ((rounded.view(I32) + 127) << 23).view(F32))
 
 
@@ -66,7 +68,9 @@ def begin(state: Value, size: Value, sink: Value) -> None:
 
 
 @subroutine
-def weigh(target: Target, scores: Value, biases: Value, slope: Value, scale: Value, cap: Value, state: Value) -> None:
+def weigh(
+    target: Target, scores: Value, biases: Value, slope: Value, scale: Value, cap: Value, state: Value
+) -> None:
     """Replace a block's scores with their weights, and write the first two floats of the block's own state."""
     count = BLOCK // target.lanes
     factor = Variable(scale)

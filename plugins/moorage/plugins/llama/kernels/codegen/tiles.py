@@ -6,9 +6,10 @@ columns, so a token's result is the same to the bit whatever the tile's shape an
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from itertools import chain, count
 from operator import add
 
 from moorage.plugins.llama.kernels.codegen.formats import BFLOAT, Floating, Quantized
@@ -39,6 +40,8 @@ ROUNDER = 1.5 * 2**23
 """Adding this to a small float rounds it to a whole number, which then stands in the sum's lowest bits."""
 
 _Sums = Sequence[Sequence[Variable]]
+Step = Iterator[Value]
+"""The vectors that one vector of rows has for a step. Each is loaded, or unpacked, as it is taken."""
 
 
 class Arithmetic(ABC):
@@ -54,8 +57,8 @@ class Arithmetic(ABC):
     """What a step of one vector of rows takes in the panel."""
     step_input_bytes: int = 4
     """What a step of one token takes."""
-    scaled_steps: int = 0
-    """How many steps share an input's scale. 0 if inputs have none."""
+    span_steps: int = 0
+    """How many steps are summed before they join the total: those that share an input's scale. 0 for a panel's."""
     depth: int
     """The columns in a panel."""
 
@@ -63,8 +66,25 @@ class Arithmetic(ABC):
     def panel_step_bytes(self) -> int:
         return self.shape.vectors * self.step_vectors * self.target.vector_bytes
 
+    @property
+    def panel_bytes(self) -> int:
+        return self.depth // self.step_columns * self.panel_step_bytes
+
+    @property
+    def panel_rows(self) -> int:
+        return self.shape.vectors * self.target.lanes
+
+    @property
+    def block_steps(self) -> int:
+        return self.block_columns // self.step_columns
+
+    @property
+    def slice_bytes(self) -> int:
+        """Of one token's prepared inputs for a panel's columns."""
+        return self.depth // self.step_columns * self.step_input_bytes
+
     @abstractmethod
-    def unpack(self, block: Rows) -> Iterator[Sequence[Value]]:
+    def unpack(self, block: Rows) -> Iterator[Step]:
         """The vectors of each step of a block of weights."""
 
     @abstractmethod
@@ -72,10 +92,20 @@ class Arithmetic(ABC):
         """Write a block of one token's floats as the steps read them."""
 
     @abstractmethod
-    def step(self, weights: Sequence[Value], inputs: Sequence[Value], sums: _Sums) -> None:
-        """Add a step's products to `sums[token][vector]`, given where each one's operands are."""
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+        """Add a step's products to `sums[token][vector]`. `inputs` has the address of each token's."""
 
-    def add_to(self, total: Value, sums: Value, inputs: Value) -> Value:
+    def new_sums(self, tokens: int, vectors: int) -> _Sums:
+        return [[Variable(constant(self.target.floats, -0.0)) for _ in range(vectors)] for _ in range(tokens)]
+
+    def add_up(self, sums: _Sums, inputs: Sequence[Value], totals: "Matrix") -> None:
+        """Add the sums of a span to the totals in memory. `inputs` has the address of each token's first step."""
+        for token, row in enumerate(sums):
+            for index, value in enumerate(row):
+                total = totals[token].load(self.target.floats, index)
+                totals[token].store(self._scaled_sum(total, value, inputs[token]), index)
+
+    def _scaled_sum(self, total: Value, sums: Value, inputs: Value) -> Value:
         return total + sums
 
 
@@ -86,15 +116,15 @@ class FloatArithmetic(Arithmetic):
         self.target, self.weights, self.shape = target, weights, shape
         self.block_bytes = self.block_columns * weights.weight_bytes
 
-    def unpack(self, block: Rows) -> Iterator[Sequence[Value]]:
+    def unpack(self, block: Rows) -> Iterator[Step]:
         for word in block.words(0, self.block_bytes // 4):
-            yield from ([column] for column in self.weights.unpack(word))
+            yield from (iter([column]) for column in self.weights.unpack(word))
 
     def prepare(self, source: Value, prepared: Value) -> None:
         prepared.store(source.load(vector(F32, self.block_columns)))
 
-    def step(self, weights: Sequence[Value], inputs: Sequence[Value], sums: _Sums) -> None:
-        columns = [pointer.load(self.target.floats) for pointer in weights]
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+        columns = [next(part).view(F32) for part in weights]
         for pointer, row in zip(inputs, sums, strict=True):
             factor = pointer.load(F32).splat(self.target.lanes)
             for column, total in zip(columns, row, strict=True):
@@ -109,8 +139,8 @@ class BfloatArithmetic(FloatArithmetic):
 
     step_columns, depth = 2, 128
 
-    def unpack(self, block: Rows) -> Iterator[Sequence[Value]]:
-        return ([word] for word in block.words(0, self.block_bytes // 4))
+    def unpack(self, block: Rows) -> Iterator[Step]:
+        return (iter([word]) for word in block.words(0, self.block_bytes // 4))
 
     def prepare(self, source: Value, prepared: Value) -> None:
         bits = source.load(vector(I32, self.block_columns))
@@ -134,77 +164,73 @@ class IntegerArithmetic(Arithmetic):
         self.target, self.weights, self.shape = target, weights, target.integer_tile
         self.block_columns, self.block_bytes = weights.block_columns, weights.block_bytes
         self.step_columns = weights.group_columns
-        self.scaled_steps = weights.block_columns // weights.group_columns
+        self.span_steps = weights.block_columns // weights.group_columns
         self._words = weights.group_columns // 4
         self.step_vectors = self._words + 1 + weights.biased
         self.step_input_bytes = weights.group_columns + 8
         self._zero = 0 if target.takes_signed(weights.largest) else weights.zero
         """What is left in the panel's codes, and so must be taken off each dot product."""
 
-    def unpack(self, block: Rows) -> Iterator[Sequence[Value]]:
+    def unpack(self, block: Rows) -> Iterator[Step]:
         for codes, scale, bias in self.weights.unpack(block):
             if table := [value + self._zero for value in self.weights.table]:
-                codes = [self.target.look_up(table, word) for word in codes]
+                codes = map(partial(self.target.look_up, table), codes)
             else:
-                codes = [(word.view(I8) - (self.weights.zero - self._zero)).view(I32) for word in codes]
-            yield [*codes, scale] if bias is None else [*codes, scale, bias]
+                codes = ((word.view(I8) - (self.weights.zero - self._zero)).view(I32) for word in codes)
+            yield chain(codes, [scale] if bias is None else [scale, bias])
 
     def prepare(self, source: Value, prepared: Value) -> None:
-        floats = [source.load(self.target.floats, index) for index in range(self.block_columns // self.target.lanes)]
+        floats = [
+            source.load(self.target.floats, index) for index in range(self.block_columns // self.target.lanes)
+        ]
         # Compared as integers, NaN is the largest of all, so it reaches the scale and then the result.
-        largest = reduce_lanes(maximum, reduce(maximum, (each.view(I32) & 0x7FFFFFFF for each in floats))).view(F32)
+        largest = reduce_lanes(
+            maximum, reduce(maximum, (each.view(I32) & 0x7FFFFFFF for each in floats))
+        ).view(F32)
         inverse = select(largest > 1e-35, 127 / largest, 0)
         rounder = constant(F32, ROUNDER).view(I32)
         codes = [fma(each, inverse, ROUNDER).view(I32) - rounder for each in floats]
-        count = self.step_columns // self.target.lanes
-        for step in range(self.scaled_steps):
-            record, group = prepared + step * self.step_input_bytes, codes[step * count : (step + 1) * count]
+        each = self.step_columns // self.target.lanes
+        for step in range(self.span_steps):
+            record, group = prepared + step * self.step_input_bytes, codes[step * each : (step + 1) * each]
             total = reduce_lanes(add, reduce(add, group))
             record.store(concatenate(group).to(I8))
             record.store(total.to(F32) if self.weights.biased else total * -self._zero, self._words)
             record.store(largest * (1 / 127), self._words + 1)
 
-    def step(self, weights: Sequence[Value], inputs: Sequence[Value], sums: _Sums) -> None:
-        floats, dots = self.target.floats, self._dots(weights, inputs)
-        for index, pointer in enumerate(weights):
-            scale = pointer.load(floats, self._words)
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+        dots = self._dots(weights, inputs)
+        for index, part in enumerate(weights):
+            scale = next(part).view(F32)
             for token, row in enumerate(sums):
                 row[index].set(fma(dots[token][index].to(F32), scale, row[index]))
-        for index, pointer in enumerate(weights if self.weights.biased else ()):
-            bias = pointer.load(floats, self._words + 1)
+        for index, part in enumerate(weights if self.weights.biased else ()):
+            bias = next(part).view(F32)
             for token, row in zip(inputs, sums, strict=True):
                 row[index].set(fma(bias, token.load(F32, self._words), row[index]))
 
-    def add_to(self, total: Value, sums: Value, inputs: Value) -> Value:
+    def _scaled_sum(self, total: Value, sums: Value, inputs: Value) -> Value:
         return fma(sums, inputs.load(F32, self._words + 1), total)
 
-    def _dots(self, weights: Sequence[Value], inputs: Sequence[Value]) -> list[list[Value]]:
+    def _dots(self, weights: Sequence[Step], inputs: Sequence[Value]) -> list[list[Value]]:
         """By token and vector, the exact product of a group's codes."""
         target, largest, zeros = self.target, self.weights.largest, constant(self.target.words, 0)
-        starts = [token.load(I32, self._words).splat(target.lanes) if self._zero else zeros for token in inputs]
+        starts = [
+            token.load(I32, self._words).splat(target.lanes) if self._zero else zeros for token in inputs
+        ]
         dots = [[start] * len(weights) for start in starts]
-        if not (length := target.run_length(largest)):
-            return self._run(dots, weights, inputs, range(self._words))
-        for first in range(0, self._words, length):
-            words = range(first, min(first + length, self._words))
-            runs = self._run([[zeros] * len(weights) for _ in inputs], weights, inputs, words)
-            dots = [
-                [dot + target.widen(run) for dot, run in zip(*rows, strict=True)]
-                for rows in zip(dots, runs, strict=True)
-            ]
-        return dots
-
-    def _run(
-        self, dots: list[list[Value]], weights: Sequence[Value], inputs: Sequence[Value], words: range
-    ) -> list[list[Value]]:
-        target = self.target
-        for word in words:
-            codes = [pointer.load(target.words, word) for pointer in weights]
-            for token, row in zip(inputs, dots, strict=True):
+        runs, length = [[zeros] * len(weights) for _ in inputs], target.run_length(largest)
+        for word in range(self._words):
+            codes = [next(part) for part in weights]
+            for token, dot, run in zip(inputs, dots, runs, strict=True):
                 factor = token.load(I32, word).splat(target.lanes)
-                row[:] = [
-                    target.dot(dot, each, factor, self.weights.largest) for dot, each in zip(row, codes, strict=True)
-                ]
+                for index, each in enumerate(codes):
+                    if not length:
+                        dot[index] = target.dot(dot[index], each, factor, largest)
+                        continue
+                    run[index] = target.dot(run[index], each, factor, largest)
+                    if (word + 1) % length == 0 or word + 1 == self._words:
+                        dot[index], run[index] = target.widen(dot[index], run[index]), zeros
         return dots
 
 
@@ -230,16 +256,29 @@ class Matrix:
         return Matrix(self.start + offset, self.stride)
 
 
-def multiply_panel(
-    arithmetic: Arithmetic, panel: Value, steps: Value, inputs: Matrix, totals: Matrix, tokens: Value
-) -> None:
-    """Add the products of a panel with each token's inputs to that token's totals."""
-    most = arithmetic.shape.tokens
+def for_each_tile(tokens: Value, most: int) -> Iterator[tuple[Value, int]]:
+    """A loop over the tiles for so many tokens. Its body is emitted for each size, and given the first token."""
     for first in loop(0, tokens, most):
-        count = minimum(tokens - first, most)
+        rest = minimum(tokens - first, most)
         for size in range(most, 0, -1):
-            with when(count.equals(size)):
-                _tile(arithmetic, size, panel, steps, inputs[first], inputs.stride, totals[first], totals.stride)
+            with when(rest.equals(size)):
+                yield first, size
+
+
+def multiply_panel(
+    arithmetic: Arithmetic, panel: Value, steps: Value, inputs: Value, totals: Matrix, tokens: Value
+) -> None:
+    """Add the products of a panel with each token's slice of `inputs` to that token's totals."""
+    for first, size in for_each_tile(tokens, arithmetic.shape.tokens):
+        _tile(
+            arithmetic,
+            size,
+            panel,
+            steps,
+            inputs + first * arithmetic.slice_bytes,
+            totals[first],
+            totals.stride,
+        )
 
 
 @subroutine
@@ -249,23 +288,46 @@ def _tile(
     panel: Value,
     steps: Value,
     inputs: Value,
-    input_stride: Index,
     totals: Value,
-    total_stride: Index,
+    total_stride: int,
 ) -> None:
-    floats, vectors = arithmetic.target.floats, range(arithmetic.shape.vectors)
     vector_bytes = arithmetic.step_vectors * arithmetic.target.vector_bytes
 
-    def inputs_at(step: Value) -> list[Value]:
-        return [inputs + step * arithmetic.step_input_bytes + token * input_stride for token in range(tokens)]
+    def weights_at(step: Value) -> list[Step]:
+        start = panel + step * arithmetic.panel_step_bytes
+        return [
+            _loads(start + index * vector_bytes, arithmetic.target)
+            for index in range(arithmetic.shape.vectors)
+        ]
 
-    span = arithmetic.scaled_steps or steps
+    tile_loop(
+        arithmetic,
+        tokens,
+        steps,
+        weights_at,
+        Matrix(inputs, arithmetic.slice_bytes),
+        Matrix(totals, total_stride),
+    )
+
+
+def tile_loop(
+    arithmetic: Arithmetic,
+    tokens: int,
+    steps: Value,
+    weights_at: Callable[[Value], Sequence[Step]],
+    inputs: Matrix,
+    totals: Matrix,
+) -> None:
+    def inputs_at(step: Value) -> list[Value]:
+        return [inputs.from_byte(step * arithmetic.step_input_bytes)[token] for token in range(tokens)]
+
+    span = arithmetic.span_steps or steps
     for first in loop(0, steps, span):
-        sums = [[Variable(constant(floats, -0.0)) for _ in vectors] for _ in range(tokens)]
+        sums = arithmetic.new_sums(tokens, arithmetic.shape.vectors)
         for offset in loop(0, span):
-            weights = panel + (first + offset) * arithmetic.panel_step_bytes
-            arithmetic.step([weights + index * vector_bytes for index in vectors], inputs_at(first + offset), sums)
-        for token, (source, row) in enumerate(zip(inputs_at(first), sums, strict=True)):
-            for index, value in enumerate(row):
-                total = totals + token * total_stride
-                total.store(arithmetic.add_to(total.load(floats, index), value, source), index)
+            arithmetic.step(weights_at(first + offset), inputs_at(first + offset), sums)
+        arithmetic.add_up(sums, inputs_at(first), totals)
+
+
+def _loads(address: Value, target: Target) -> Step:
+    return (address.load(target.words, index) for index in count())
