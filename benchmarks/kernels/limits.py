@@ -29,7 +29,7 @@ def bandwidth(target: Target, threads: int) -> float:
             for offset in ir.loop(0, size // streams, ir.CACHE_LINE):
                 for line in (start + offset + stream * (size // streams) for stream in range(streams)):
                     if ahead:
-                        ir.prefetch(line + ahead)
+                        ir.prefetch(line + ahead, level=2)
                     total.set(total + line.load(target.words))
             return ir.reduce_lanes(add, total)
 

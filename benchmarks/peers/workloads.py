@@ -75,7 +75,7 @@ def _streams(count: int) -> Callable[[Server, Prose], float]:
 
 def _deep_stream(server: Server, prose: Prose) -> float:
     """Timed from the first token: reading the prompt has a row of its own."""
-    answer = server.client.chat(chat(prose.story_request(), prose.passage(1250)), 128)
+    answer = server.client.chat(chat(prose.story_request(), prose.passage(1300)), 128)
     return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
 
 

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from ctypes import POINTER, c_int, c_void_p, create_string_buffer
+from ctypes import POINTER, c_int, c_void_p
 from itertools import count, takewhile
 
 from moorage.plugins.llama import ggml
@@ -59,10 +59,10 @@ class Bench(ExitStack):
         self.callback(ggml.free_buffer, _made(ggml.allocate_tensors_as(self._context, buffer_type)))
 
     def fill(self, tensors: list[int]) -> float:
-        """With zeros, which every type spells alike. Return the least seconds that one took."""
-        zeros = create_string_buffer(max(map(ggml.tensor_bytes, tensors)))
+        """With bytes that are an ordinary number in every type. Return the least seconds that one took."""
+        data = b"\x3c" * max(map(ggml.tensor_bytes, tensors))
         return min(
-            self._timed(ggml.write_tensor, tensor, zeros, 0, ggml.tensor_bytes(tensor)) for tensor in tensors
+            self._timed(ggml.write_tensor, tensor, data, 0, ggml.tensor_bytes(tensor)) for tensor in tensors
         )
 
     def products(self, weights: list[int], width: int, tokens: int) -> float:
