@@ -7,6 +7,8 @@ from the registers in which they were unpacked. Both ways make the same sums in 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import llvmlite.binding as llvm
+
 from moorage.plugins.llama.kernels.codegen.ir import (
     CACHE_LINE,
     POINTER,
@@ -22,9 +24,11 @@ from moorage.plugins.llama.kernels.codegen.ir import (
 from moorage.plugins.llama.kernels.codegen.rows import Rows
 from moorage.plugins.llama.kernels.codegen.tiles import Arithmetic, Matrix, Step, multiply_panel
 
-LEAD = 2048
+LEAD = 1024
 """Each line is prefetched twice, this many bytes apart. Zen drops a prefetch when its queue is full, and the
 load of that line would then wait for memory all alone."""
+_FIRST_LEVEL = 1 if llvm.get_host_cpu_name().startswith("znver") else 2
+"""The cache that the first prefetch fills. Few other processors let the first level wait for many lines."""
 
 
 class PanelRows(NamedTuple):
@@ -40,7 +44,7 @@ class PanelRows(NamedTuple):
         return self._replace(ahead=self.ahead + (size // CACHE_LINE * 8 if self.scattered else size))
 
     def prefetch(self, offset: int) -> None:
-        for lead, level in ((LEAD, 2), (0, 2 if self.scattered else 1)):
+        for lead, level in ((LEAD, _FIRST_LEVEL), (0, 1)):
             line = self.skip(offset + lead).ahead
             prefetch(line.load(POINTER) if self.scattered else line, level=level)
 
