@@ -81,9 +81,7 @@ def main() -> None:
     bandwidth = limits.bandwidth(target, threads)
     kinds = ("bytes", "floats", *["bfloats"] * target.multiplies_bfloats)
     peaks = {kind: limits.peak(target, threads, kind) for kind in kinds}
-    print(
-        f"{describe_machine()}; {arguments.instructions}; {threads} threads. It reads {bandwidth / 1e9:.1f} GB/s."
-    )
+    print(f"{describe_machine()}, {arguments.instructions}, {threads} threads: {bandwidth / 1e9:.1f} GB/s")
     print(
         "G multiply-adds a second:", ", ".join(f"{rate / 1e9:.0f} of {kind}" for kind, rate in peaks.items())
     )

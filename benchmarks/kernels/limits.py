@@ -1,9 +1,10 @@
 """What the machine can do at best: loops that only read memory, or only multiply."""
 
 import ctypes
-import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from operator import add
 
@@ -16,27 +17,32 @@ from moorage.plugins.llama.kernels.linking import load_object
 from moorage.sdk import GIB
 
 _CHAINS, _TURNS, _TRIES = 12, 10_000_000, 5
+_Loop = AbstractContextManager[Callable[[], object]]
 
 
 def bandwidth(target: Target, threads: int) -> float:
     """Bytes a second, with the best of several ways to read a GiB. numpy asks for huge pages for it."""
-    size = GIB // threads // 4096 * 4096
-    memory = np.ones((threads, size), np.uint8)
+    memory = np.ones(GIB, np.uint8)
+    ways = (
+        reading(target, memory, threads, streams, ahead) for streams in (1, 4) for ahead in (0, 2048, 16384)
+    )
+    return memory.size / min(map(_least_seconds, ways))
 
-    def reading(streams: int, ahead: int) -> Callable[[ir.Value], ir.Value]:
-        def read(start: ir.Value) -> ir.Value:
-            total = ir.Variable(ir.constant(target.words, 0))
-            for offset in ir.loop(0, size // streams, ir.CACHE_LINE):
-                for line in (start + offset + stream * (size // streams) for stream in range(streams)):
-                    if ahead:
-                        ir.prefetch(line + ahead, level=2)
-                    total.set(total + line.load(target.words))
-            return ir.reduce_lanes(add, total)
 
-        return read
+def reading(target: Target, memory: np.ndarray, threads: int, streams: int = 1, ahead: int = 0) -> _Loop:
+    """A loop that reads all of `memory`, with so many streams in each thread, and prefetches so far ahead."""
+    size = memory.size // threads // 4096 * 4096
 
-    ways = [reading(streams, ahead) for streams in (1, 4) for ahead in (0, 2048, 16384)]
-    return memory.size / min(_seconds(target, way, memory) for way in ways)
+    def read(start: ir.Value) -> ir.Value:
+        total = ir.Variable(ir.constant(target.words, 0))
+        for offset in ir.loop(0, size // streams, ir.CACHE_LINE):
+            for line in (start + offset + stream * (size // streams) for stream in range(streams)):
+                if ahead:
+                    ir.prefetch(line + ahead, level=2)
+                total.set(total + line.load(target.words))
+        return ir.reduce_lanes(add, total)
+
+    return _in_threads(target, read, memory[: size * threads].reshape(threads, size))
 
 
 def peak(target: Target, threads: int, kind: str) -> float:
@@ -59,18 +65,34 @@ def peak(target: Target, threads: int, kind: str) -> float:
         return ir.reduce_lanes(add, reduce(add, totals).view(ir.I32))
 
     memory = np.zeros((threads, 4096), np.uint8)
-    return threads * _TURNS * _CHAINS * target.lanes * each / _seconds(target, multiply, memory)
+    return (
+        threads
+        * _TURNS
+        * _CHAINS
+        * target.lanes
+        * each
+        / _least_seconds(_in_threads(target, multiply, memory))
+    )
 
 
-def _seconds(target: Target, body: Callable[[ir.Value], ir.Value], memory: np.ndarray) -> float:
-    """The least that it takes, with a thread on each row of `memory`."""
+@contextmanager
+def _in_threads(
+    target: Target, body: Callable[[ir.Value], ir.Value], memory: np.ndarray
+) -> Iterator[Callable[[], object]]:
+    """Gives what runs `body` once, with a thread on each row of `memory`."""
     module = ir.Module()
     module.export("run", 1, body)
     find = load_object(compile_module(module, target))
-    run, times = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(find("run")), []
-    with ThreadPoolExecutor(len(memory)) as pool:
-        for _ in range(_TRIES):
-            started = time.perf_counter()
-            list(pool.map(run, [row.ctypes.data for row in memory]))
-            times.append(time.perf_counter() - started)
-    return min(times)
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(find("run"))
+    with ThreadPoolExecutor(max(len(memory) - 1, 1)) as pool:
+
+        def once() -> object:
+            others = pool.map(run, [row.ctypes.data for row in memory[1:]])
+            return run(memory.ctypes.data), list(others)
+
+        yield once
+
+
+def _least_seconds(loop: _Loop) -> float:
+    with loop as run:
+        return min(timeit.repeat(run, number=1, repeat=_TRIES))

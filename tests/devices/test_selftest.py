@@ -26,7 +26,8 @@ def selftest(rig, home, *cards):
 def test_it_passes_on_the_cpu(tmp_path):
     done = run_cli("selftest", home=tmp_path, env={"CUDA_VISIBLE_DEVICES": "-1"})
     assert done.returncode == 0, done.stdout
-    assert done.stdout.endswith("3 checks passed; no faults.\n")
+    assert done.stdout.endswith("5 checks passed; no faults.\n")
+    assert "CPU kernels: Moorage's (" in done.stdout
 
 
 def test_it_passes_on_a_sound_card(rig, tmp_path):

@@ -51,7 +51,7 @@ def assert_close(found, expected):
 
 
 def random_weights(random, kind, *shape):
-    """Random bits, so that every field takes values that no quantiser would give it, among them its extremes."""
+    """Random bits, so that every field takes all its values, the extremes among them."""
     if kind in ("F32", "F16", "BF16"):
         return Stored.of(random.standard_normal(shape), kind)
     columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]

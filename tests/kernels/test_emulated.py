@@ -1,4 +1,7 @@
-"""Kernels for processors that this one may not be, under qemu-user. It shows that they are right, not how quick."""
+"""Kernels for processors that this one may not be, under qemu-user.
+
+It shows that they are right, not how quick.
+"""
 
 import subprocess
 from contextlib import closing

@@ -35,8 +35,9 @@ async def _ps(invocation: Invocation) -> int:
         print(f"{model.name}: {model.stage} for {model.seconds:.0f} s, {model.waiting} waiting")
     for reasons, names in _why_on_the_cpu(status).items():
         print(f"\n{', '.join(names)}:", *(f"  {reason}" for reason in reasons), sep="\n")
-    for model in (model for model in status.models if model.placement.kernels):
-        print(f"\nCPU kernels of {model.name}:", *describe_kernels(model.placement.kernels), sep="\n  ")
+    for loaded in status.models:
+        if kernels := loaded.placement.kernels:
+            print(f"\nCPU kernels of {loaded.name}:", *describe_kernels(kernels), sep="\n  ")
     if status.warnings:
         print("\nRecent warnings:")
     for warning in status.warnings[:_WARNINGS_SHOWN]:

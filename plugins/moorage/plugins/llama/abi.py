@@ -100,7 +100,7 @@ def backend_of(context: int, device: int) -> int | None:
 
 
 def cell_positions(memory: int | None) -> Iterator[tuple[int, int]]:
-    """Each layer's tensor of keys, with the address of its cells' positions, which lasts as long as the memory.
+    """Each layer's tensor of keys, with the address of its cells' positions, which never move.
 
     It gives nothing for a kind of memory that is not known here.
     """

@@ -63,7 +63,10 @@ def attention_over(cache_type: str) -> str:
 
 
 def matrices_in(files: Sequence[str]) -> Iterator[Tensor]:
-    """The tensors that are multiplied. With no output layer of its own, a model's embeddings serve as that."""
+    """The tensors that are multiplied.
+
+    With no output layer of its own, a model's embeddings serve as that.
+    """
     tensors = {tensor.name: tensor for path in files for tensor in tensors_of(path)}
     for name, tensor in tensors.items():
         tied = name == "token_embd.weight" and "output.weight" not in tensors

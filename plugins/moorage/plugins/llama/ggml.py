@@ -128,5 +128,8 @@ def type_named(name: str) -> int:
 
 
 def operation_named(name: str) -> int:
-    """The `ggml_op` that a name such as `MUL_MAT` stands for. There must be one: nothing says where they end."""
+    """The `ggml_op` that a name such as `MUL_MAT` stands for.
+
+    There must be one: nothing says where they end.
+    """
     return next(number for number in count() if _operation_name(number) == name.encode())

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from moorage.plugins.llama import abi, engine_log
 from moorage.plugins.llama.arrangement import Sight
+from moorage.plugins.llama.cpu_kernels import tensors_of
 from moorage.plugins.llama.devices import describe
 from moorage.plugins.llama.failures import explain, ran_out_of_memory
 from moorage.plugins.llama.native import import_bindings, llama
-from moorage.plugins.llama.placement import tensors_of
 from moorage.plugins.llama.session import Session, batch_size, flash_attention
 from moorage.plugins.llama.tally import Tally
 from moorage.plugins.llama.tiles import Cutter, Tile

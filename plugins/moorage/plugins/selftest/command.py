@@ -29,7 +29,7 @@ from moorage.sdk import (
     format_bytes,
 )
 from moorage.sdk.backends import ENGINE, ENGINE_PACKAGE, engine_version
-from moorage.sdk.terminal import print_json
+from moorage.sdk.terminal import describe_kernels, print_json
 from moorage.sdk.testing.hollow import Blueprint
 from moorage.sdk.testing.random_model import write_random
 
@@ -59,7 +59,7 @@ async def selftest(invocation: Invocation) -> int:
 
     results = []
     async with invocation.host() as host:
-        inventory = await host.inventory()
+        inventory = await host.inventory(kernels=True)
         for line in _heading(inventory):
             say(line)
         with tempfile.TemporaryDirectory(prefix="moorage-selftest-") as folder:
@@ -108,6 +108,9 @@ class _Suite:
     async def _check_device(self, backend: Backend, device: Device) -> AsyncIterator[Result]:
         yield await self._compare("logits", backend, (device,))
         yield await self._compare("q8_0 cache", backend, (device,), kv_cache="q8_0")
+        if device.id == CPU and any(kernel.by == "moorage" for kernel in self._inventory.kernels):
+            for kv_cache in ("f16", "q8_0"):
+                yield await self._compare("kernels", backend, (device,), kv_cache, kernels="moorage")
         yield await self._compare("resize", backend, (device,), resize_to=4 * _CONTEXT)
         subject = _subject(backend, (device,))
         if (shared := device.kind != "discrete") or not device.provider:
@@ -127,15 +130,16 @@ class _Suite:
         devices: tuple[Device, ...],
         kv_cache: CacheType = "f16",
         resize_to: int | None = None,
+        kernels: str = "engine",
     ) -> Result:
+        """The engine's own CPU kernels give the reference."""
         subject, gpus = _subject(backend, devices), [device for device in devices if device.id != CPU]
         shares = tuple(Share(gpu.id, _LAYERS // len(gpus)) for gpu in gpus)
         layout = Layout(gpus=shares, context=_CONTEXT, kv_cache=kv_cache)
         try:
             model = await self._host.resolve(str(self._small), self._caller)
-            model = structs.replace(
-                model, settings=ModelSettings(speculation=False), draft=None, projector=None
-            )
+            settings = ModelSettings(speculation=False, extra={"kernels": kernels})
+            model = structs.replace(model, settings=settings, draft=None, projector=None)
             seconds = _TIMEOUTS * self._host.config.backends.probe_timeout
             replies = await self._host.in_child(
                 run_trial, Trial(backend, devices, model, layout, resize_to), seconds=seconds
@@ -150,6 +154,10 @@ class _Suite:
             return Result(subject, check, "skipped", "the CPU gave nothing to compare it with")
         gap = difference(replies, reference or replies)
         detail = f"within {gap:.3f} of the CPU's log-probabilities (at most {_TOLERANCE})"
+        if kernels != "engine":
+            detail = (
+                f"Moorage's are within {gap:.3f} of the engine's (at most {_TOLERANCE}), cache {kv_cache}"
+            )
         return judged(
             subject, check, gap <= _TOLERANCE, detail if reference else "finite; the reference for the rest"
         )
@@ -170,4 +178,5 @@ def _heading(inventory: Inventory) -> Iterator[str]:
         build = [backend.details.get(key, "") for key in ("flavour", "toolkit", "architectures")]
         if any(build):
             yield f"backend {backend.name}: {', '.join(filter(None, build))}"
+    yield from (f"CPU kernels: {line}" for line in describe_kernels(inventory.kernels))
     yield ""

@@ -1,4 +1,4 @@
-"""The `kernels` plugin: CPU kernels that Moorage generates for this processor, and that run inside llama.cpp."""
+"""The `kernels` plugin: CPU kernels that are generated for this processor, and run inside llama.cpp."""
 
 from collections.abc import Generator
 from importlib import import_module

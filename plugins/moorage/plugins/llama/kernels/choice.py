@@ -55,7 +55,7 @@ class GeneratedKernels(CpuKernels):
             linking.activate([linking.link(verdict.code) for verdict in verdicts])
 
     def prepare_context(self, context: int) -> None:
-        """Attention finds the position of each cell through the keys' `extra`, which the CPU has no use for."""
+        """Attention finds the position of each cell through the keys' `extra`, which the CPU leaves unused."""
         for address, positions in abi.cell_positions(llama.llama_get_memory(context)):
             keys = Tensor.from_address(address)
             if keys.buffer and ggml.buffer_is_host(keys.buffer) and not keys.extra:
@@ -87,8 +87,10 @@ class GeneratedKernels(CpuKernels):
         if verdict is None:
             return Kernel(work=work, detail="Moorage has none")
         if verdict.failure:
-            message = f"Moorage's {self._instructions} kernel for {work} {verdict.failure}, so the engine's is used."
-            problem = Problem(code="kernel_failed", message=message, remedy=_REMEDY)
+            message = f"Moorage's {self._instructions} kernel for {work} {verdict.failure}."
+            problem = Problem(
+                code="kernel_failed", message=f"{message} The engine's is used.", remedy=_REMEDY
+            )
             return Kernel(work=work, detail="Moorage's failed its proof", problem=problem)
         if timed and (verdict.speedup or 0) <= 1:
             return Kernel(work=work, detail="timed the quicker")

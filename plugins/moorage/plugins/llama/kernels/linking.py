@@ -1,7 +1,8 @@
 """Loads compiled kernels into this process, and has ggml's CPU backend ask them about each node.
 
-The backend keeps a list of extra buffer types, each of which may take a node over, on the backend's own threads.
-A kernel joins that list as a buffer type that never holds a buffer: it reads weights wherever they lie.
+The backend keeps a list of extra buffer types, each of which may take a node over, on the backend's own
+threads. A kernel joins that list as a buffer type that never holds a buffer: it reads weights wherever they
+lie.
 """
 
 import ctypes
@@ -35,7 +36,11 @@ class LinkedKernel:
 
     def accepts(self, node: int) -> bool:
         """Whether it would compute this node of a graph."""
-        return bool(ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(self._tables[0][3])(self._objects, node))
+        return bool(
+            ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(self._find("get_tensor_traits"))(
+                self._objects, node
+            )
+        )
 
 
 link = cache(LinkedKernel)

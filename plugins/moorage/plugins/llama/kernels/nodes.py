@@ -100,7 +100,7 @@ class Product:
         weights = self.weights.values
         if self.experts is None:
             weights = np.repeat(weights, len(self.inputs) // len(weights), axis=0)
-            return np.einsum("mtc,mrc->mtr", self.inputs, weights)[None]
+            return np.asarray(np.einsum("mtc,mrc->mtr", self.inputs, weights)[None])
         inputs = np.broadcast_to(self.inputs, (*self.experts.shape, weights.shape[-1]))
         products = np.einsum("tec,terc->ter", inputs, weights[self.experts])
         return np.where(self.experts[..., None] < 0, 0, products)[None]

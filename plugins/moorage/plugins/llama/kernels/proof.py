@@ -10,7 +10,10 @@ from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.nodes import Attending, Graph, Product, Stored
 
 TOLERANCE = 1e-4
-"""Of a typical entry. The inputs lose nothing when they are rounded, so only the order of the sums may differ."""
+"""Of a typical entry.
+
+The inputs lose nothing when they are rounded, so only the order of the sums may differ.
+"""
 
 _TOKENS = range(1, 14)  # Each size of tile is code of its own.
 _THREADS = 2
@@ -49,7 +52,10 @@ def exact_inputs(random: np.random.Generator, *shape: int) -> NDArray[np.float32
 
 
 def _products(kind: str, random: np.random.Generator) -> Iterator[tuple[str, Product]]:
-    """The last panel is partly filled. The groups differ in size, so that every bit of their scales counts."""
+    """The last panel is partly filled.
+
+    The groups differ in size, so that every bit of their scales counts.
+    """
     values = random.standard_normal((3, 77, 512)) * np.repeat(
         random.uniform(0.05, 1, (3, 77, 32)), 16, axis=-1
     )

@@ -1,4 +1,4 @@
-"""Times a kernel against the engine's, on one thread and by that thread's own clock, so that a busy machine is fair."""
+"""Times a kernel against the engine's, on one thread and by its own clock."""
 
 import statistics
 import time

@@ -61,7 +61,7 @@ class Verdicts:
                 missing.remove(verdict.work)
                 self._known[verdict.work] = verdict
                 self._write(verdict)
-        return {each: verdict for each in work if (verdict := self._known[each])}
+        return {each: known for each in work if (known := self._known[each])}
 
     def _probe(self, work: Sequence[str], timed: bool) -> Iterator[Verdict]:
         order = msgspec.json.encode([self._instructions, work, timed])

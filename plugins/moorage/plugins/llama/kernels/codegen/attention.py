@@ -13,7 +13,6 @@ from moorage.plugins.llama.kernels.codegen.formats import FLOAT, FORMATS
 from moorage.plugins.llama.kernels.codegen.graph import Arena, Team, Tensor
 from moorage.plugins.llama.kernels.codegen.ir import (
     BOOL,
-    CACHE_LINE,
     F32,
     I64,
     POINTER,
@@ -28,17 +27,22 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     minimum,
     round_up,
     select,
-    vector,
     when,
 )
 from moorage.plugins.llama.kernels.codegen.keys import BLOCK, Columns, KeyOrder, Run
-from moorage.plugins.llama.kernels.codegen.products import LEAD, PanelRows, multiply_rows, prepare_slice
+from moorage.plugins.llama.kernels.codegen.products import (
+    multiply_rows,
+    prepare_slice,
+)
+from moorage.plugins.llama.kernels.codegen.strips import Strips
 from moorage.plugins.llama.kernels.codegen.targets import Target
 from moorage.plugins.llama.kernels.codegen.tiles import FloatArithmetic, Matrix, arithmetic_for
 
 _ROWS = 96
-"""The most rows in a piece of work, unless one token has more. Their state then fits the second level of cache."""
-_LEAD_LINES = LEAD // CACHE_LINE
+"""The most rows in a piece of work, unless one token has more.
+
+Their state then fits the second level of cache.
+"""
 _EMPTY_BLOCKS = 2
 """About as many are only the engine's padding of the mask."""
 _FEW_TOKENS = 16
@@ -158,13 +162,8 @@ class _Worker:
         self._scores, self._biases = matrix(rows, 4 * BLOCK), matrix(_ROWS, 4 * BLOCK)
         self._states, self.block_states = matrix(rows, sizes.state_bytes), matrix(rows, sizes.state_bytes)
         self._panel = arena.take(kernel.scoring.panel_bytes)
-        self._cells = arena.take(8 * (2 * BLOCK + kernel.strip + _LEAD_LINES))
-        """Of cache rows, in the order of their reading: a block's keys, its values, and the next keys."""
-        lines = self._lines(minimum(sizes.cache_heads, _ROWS), maximum(sizes.key_width, sizes.value_width))
-        self._strip, self._ahead = (
-            arena.take(8 * kernel.strip),
-            arena.take(8 * (lines + 4) * (kernel.strip + _LEAD_LINES)),
-        )
+        heads, bytes_for_32 = minimum(sizes.cache_heads, _ROWS), kernel.value_type.bytes_for_32
+        self._strips = Strips(sizes.keys, sizes.values, kernel.strip, heads, bytes_for_32, arena)
 
     @property
     def blocks(self) -> Value:
@@ -206,12 +205,12 @@ class _Worker:
         """Write the state of each of the piece's rows in one block, and return `states`."""
         kernel, sizes, node = self._kernel, self._sizes, self._sizes.node
         count = minimum(self._order.end - block * BLOCK, BLOCK)
-        self._find_rows(work.run, block)
+        self._strips.enter(self._order, block, work.run.slice, sizes.slices)
         self._order.read_biases(work.run, block, self._biases, kernel.target.lanes)
         clear_bytes(self._scores.start, work.heads * work.rows * self._scores.stride)
         clear_bytes(states.start, work.heads * work.rows * states.stride)
 
-        for key, head, rows in self._strips(work, sizes.keys, 0, count):
+        for key, head, rows in self._strips.of_keys(count, work.first_head, work.heads):
             scores = Matrix(self._scores[head * work.rows] + 4 * key, self._scores.stride)
             multiply_rows(
                 kernel.scoring, rows, self._queries[head * work.rows], work.rows, self._panel, scores
@@ -222,7 +221,7 @@ class _Worker:
             softmax.weigh(
                 kernel.target, self._scores[row], self._biases[token], slope, scale, cap, states[row]
             )
-        for key, head, rows in self._strips(work, sizes.values, BLOCK, count):
+        for key, head, rows in self._strips.of_values(count, work.first_head, work.heads):
             weights = Matrix(self._scores[head * work.rows] + 4 * key, self._scores.stride)
             totals = Matrix(states[head * work.rows] + softmax.VALUES, states.stride)
             keys = minimum(count - key, kernel.strip)
@@ -250,62 +249,6 @@ class _Worker:
         group = self._sizes.group
         for head in loop(0, work.heads):
             for token in loop(0, work.run.tokens):
+                first_row, first_head = head * work.rows + token * group, (work.first_head + head) * group
                 for member in loop(0, group):
-                    yield (
-                        head * work.rows + token * group + member,
-                        token,
-                        (work.first_head + head) * group + member,
-                    )
-
-    def _strips(
-        self, work: _Piece, cache: Tensor, start: int, count: Value
-    ) -> Iterator[tuple[Value, Value, PanelRows]]:
-        """A loop over the block's strips, and within each over the heads: its first key, the head, and its rows.
-
-        A cell has all of its heads side by side, so the next strip is prefetched cell by cell.
-        """
-        strip, head_bytes = self._kernel.strip, cache.strides[2]
-        lines = self._lines(work.heads, cache.shape[0])
-        for key in loop(0, count, strip):
-            following = select(key + strip < count, key + strip, BLOCK)
-            for place in loop(0, strip + ceil_div(as_value(_LEAD_LINES), lines)):
-                cell = self._cells.load(POINTER, start + following + place) + work.first_head * head_bytes
-                for line in loop(
-                    0, lines, 4
-                ):  # The last four may run into the next cell's, which then replace them.
-                    addresses = (
-                        constant(vector(I64, 4), range(0, 4 * CACHE_LINE, CACHE_LINE))
-                        + (cell + line * CACHE_LINE).address
-                    )
-                    (self._ahead + 8 * (place * lines + line)).store(addresses)
-            for head in loop(0, work.heads):
-                for place in loop(0, strip):
-                    cell = self._cells.load(POINTER, start + key + place)
-                    self._strip.store(cell + (work.first_head + head) * head_bytes, place)
-                yield (
-                    key,
-                    head,
-                    PanelRows(
-                        self._strip,
-                        cache.shape[0],
-                        self._ahead + 8 * (head * strip * lines // work.heads),
-                        scattered=True,
-                    ),
-                )
-
-    def _lines(self, heads: Value, width: Value) -> Value:
-        """The cache lines that so many heads take in a cell."""
-        return ceil_div(heads * width * self._kernel.value_type.bytes_for_32, 32 * CACHE_LINE)
-
-    def _find_rows(self, run: Run, block: Value) -> None:
-        sizes = self._sizes
-        key_rows, value_rows = (
-            each.row(0, 0, run.slice * each.shape[3] // sizes.slices) for each in (sizes.keys, sizes.values)
-        )
-        for place in loop(0, BLOCK):
-            cell = self._order.cell(block * BLOCK + place)
-            self._cells.store(key_rows + cell * sizes.keys.strides[1], place)
-            self._cells.store(value_rows + cell * sizes.values.strides[1], BLOCK + place)
-        for place in loop(0, self._kernel.strip + _LEAD_LINES):
-            cell = self._order.cell((block + 1) * BLOCK + place)
-            self._cells.store(key_rows + cell * sizes.keys.strides[1], 2 * BLOCK + place)
+                    yield first_row + member, token, first_head + member

@@ -1,4 +1,7 @@
-"""What a kernel knows of ggml: its tensors, its threads and their scratch memory. Check it at each upgrade."""
+"""What a kernel knows of ggml: its tensors, its threads and their scratch memory.
+
+Check it at each upgrade.
+"""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -59,7 +62,10 @@ class Tensor:
 
 
 class Arena:
-    """Lays arrays out one after another, each on a cache line. From the number 0, it only counts their bytes."""
+    """Lays arrays out one after another, each on a cache line.
+
+    From the number 0, it only counts their bytes.
+    """
 
     def __init__(self, start: Value) -> None:
         self._start = start

@@ -303,6 +303,11 @@ def prefetch(pointer: Value, *, level: int) -> None:
     call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, flag) for flag in (0, 4 - level, 1)))
 
 
+def touch(pointer: Value) -> None:
+    """Read a byte that nothing needs, and so wait for its line of cache."""
+    _builder.get().load_atomic(pointer.raw, "monotonic", 1, typ=I8)
+
+
 def copy_bytes(target: Value, source: Value, size: Index) -> None:
     call("llvm.memcpy.p0.p0.i64", VOID, target, source, as_value(size), constant(BOOL, 0))
 

@@ -1,8 +1,8 @@
 """Which cells of the cache a run of tokens attends to, and in what order.
 
-The engine scatters a sequence over whichever cells are free. A sum of floats depends on its order, so the cells
-are sorted by their position, and cut into blocks at fixed positions. A token's result is then the same to the
-bit wherever its keys lie and whatever shares its batch. No other sequence's cell is ever read.
+The engine scatters a sequence over whichever cells are free. A sum of floats depends on its order, so the
+cells are sorted by their position, and cut into blocks at fixed positions. A token's result is then the same
+to the bit wherever its keys lie and whatever shares its batch. No other sequence's cell is ever read.
 """
 
 from typing import NamedTuple
@@ -48,7 +48,10 @@ class Run(NamedTuple):
 
 
 class Columns:
-    """The columns of the mask. Each stands for a cell: that of its own number, or the one that a list names."""
+    """The columns of the mask.
+
+    Each stands for a cell: that of its own number, or the one that a list names.
+    """
 
     def __init__(self, node: Tensor) -> None:
         self.node, self._cells = node, node.source(_CELL_LIST)
@@ -182,7 +185,10 @@ def _is_masked(mask: Value, column: Value) -> Value:
 
 @subroutine
 def _read_cells(count: Value, listed: Value, cell_positions: Value, cells: Value, positions: Value) -> None:
-    """An unused column gets the position -1. With no positions to go by, the cells' order stands for theirs."""
+    """An unused column gets the position -1.
+
+    With no positions to go by, the cells' order stands for theirs.
+    """
     for column in loop(0, count):
         cell = Variable(column.to(I32))
         with when(~listed.is_null):

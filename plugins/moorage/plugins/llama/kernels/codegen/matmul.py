@@ -137,7 +137,10 @@ class _PanelScratch:
 
 
 class _Routes:
-    """The result's rows, sorted by their matrix of weights. Each thread sorts a copy, which spares a barrier."""
+    """The result's rows, sorted by their matrix of weights.
+
+    Each thread sorts a copy, which spares a barrier.
+    """
 
     def __init__(self, node: Tensor, arena: Arena) -> None:
         weights, rows = Tensor(node.source(0)), _result_rows(node)

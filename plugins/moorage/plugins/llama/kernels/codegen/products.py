@@ -19,14 +19,18 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     prefetch,
     select,
     subroutine,
+    touch,
     when,
 )
 from moorage.plugins.llama.kernels.codegen.rows import Rows
 from moorage.plugins.llama.kernels.codegen.tiles import Arithmetic, Matrix, Step, multiply_panel
 
-LEAD = 1024
+LEAD, SCATTERED_LEAD = 8192, 1024
 """Each line is prefetched twice, this many bytes apart. Zen drops a prefetch when its queue is full, and the
 load of that line would then wait for memory all alone."""
+_SWEPT_TOKENS, _SWEPT_BYTES = 2, 32768
+"""So few tokens outrun memory, and lose some lines twice. Rows that fit the first level of cache are then
+touched all over before the work begins, so that the missing lines come together."""
 _FIRST_LEVEL = 1 if llvm.get_host_cpu_name().startswith("znver") else 2
 """The cache that the first prefetch fills. Few other processors let the first level wait for many lines."""
 
@@ -44,7 +48,7 @@ class PanelRows(NamedTuple):
         return self._replace(ahead=self.ahead + (size // CACHE_LINE * 8 if self.scattered else size))
 
     def prefetch(self, offset: int) -> None:
-        for lead, level in ((LEAD, _FIRST_LEVEL), (0, 1)):
+        for lead, level in ((SCATTERED_LEAD if self.scattered else LEAD, _FIRST_LEVEL), (0, 1)):
             line = self.skip(offset + lead).ahead
             prefetch(line.load(POINTER) if self.scattered else line, level=level)
 
@@ -137,7 +141,7 @@ def _stream(
     scattered: bool,
     inputs: Value,
     totals: Value,
-    total_stride: int,
+    total_stride: Index,
 ) -> None:
     rows = PanelRows(addresses, columns, ahead, scattered)
     blocks = columns // arithmetic.block_columns
@@ -149,12 +153,21 @@ def _stream(
         start += (block % slice_blocks * arithmetic.block_steps + step) * arithmetic.step_input_bytes
         return [start + token * arithmetic.slice_bytes for token in range(tokens)]
 
+    if tokens <= _SWEPT_TOKENS and not scattered:
+        _sweep(addresses, arithmetic.target.lanes, blocks * arithmetic.block_bytes)
     for first in loop(0, blocks, span_blocks):
         sums = arithmetic.new_sums(tokens, 1)
         for block in loop(first, minimum(first + span_blocks, blocks)) if span_blocks > 1 else [first]:
             for step, weights in enumerate(_unpack(arithmetic, rows, block)):
                 arithmetic.step([weights], inputs_at(block, step), sums)
         arithmetic.add_up(sums, inputs_at(first, 0), Matrix(totals, total_stride))
+
+
+def _sweep(addresses: Value, lanes: int, row_bytes: Value) -> None:
+    with when(lanes * row_bytes <= _SWEPT_BYTES):
+        for offset in loop(0, row_bytes, CACHE_LINE):
+            for lane in range(lanes):
+                touch(addresses.load(POINTER, lane) + offset)
 
 
 def _unpack(arithmetic: Arithmetic, rows: PanelRows, block: Value) -> Iterator[Step]:

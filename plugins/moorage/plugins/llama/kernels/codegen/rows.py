@@ -33,7 +33,7 @@ class Rows:
         start = min(offset - offset % 16, self._size - 4 * _LEAST_WORDS)
         word, shift = divmod(8 * (offset - start) + first, 32)
         assert shift + count <= 32
-        return self._piece(start, _LEAST_WORDS)[word] >> shift & (2**count - 1)
+        return self._piece(start, _LEAST_WORDS)[word] >> shift & ((1 << count) - 1)
 
     def signed_byte(self, offset: int) -> Value:
         return (self.bits(offset, 0, 8) << 24).signed_shift(24)
@@ -55,7 +55,10 @@ def half_in(words: Value) -> Value:
 
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:
-    """Of `n` vectors, transpose each square of `n` lanes. Each shuffle is one instruction on x86 and on Arm."""
+    """Of `n` vectors, transpose each square of `n` lanes.
+
+    Each shuffle is one instruction on x86 and on Arm.
+    """
     lanes, result = vectors[0].lanes, list(vectors)
     evens = [lane - lane % 4 + 2 * (lane % 2) + lanes * (lane % 4 // 2) for lane in range(lanes)]
     for step in (2**power for power in range(len(vectors).bit_length() - 1)):

@@ -1,7 +1,7 @@
 """A softmax that is taken a block of keys at a time, in powers of two.
 
-A query's state is a record of floats: its largest score, the sum of its weights and, from `VALUES`, the weighted
-sum of its values. The last two are relative to the first.
+A query's state is a record of floats: its largest score, the sum of its weights and, from `VALUES`, the
+weighted sum of its values. The last two are relative to the first.
 """
 
 import math
@@ -34,7 +34,7 @@ VALUES = CACHE_LINE
 _LOG2_E = math.log2(math.e)
 _NO_SCORE = -1e30
 _NEGLIGIBLE = -60
-"""A weight under this power of two is 0, so that no product is subnormal, which is slow on some processors."""
+"""A weight under this power of two is 0, as a subnormal product is slow on some processors."""
 _EXP2_TERMS = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
@@ -49,7 +49,10 @@ def exp2(power: Value) -> Value:
 
 
 def alibi_slope(most_bias: Value, head: Value, heads: Value) -> Value:
-    """The factor on a head's biases. Heads beyond the last power of two take the slopes between the others'."""
+    """The factor on a head's biases.
+
+    Heads beyond the last power of two take the slopes between the others'.
+    """
     slope = Variable(constant(F32, 1))
     with when(most_bias > 0):
         power = (heads.to(F32).view(I32) & 0x7F800000).view(F32)
@@ -71,14 +74,14 @@ def begin(state: Value, size: Value, sink: Value) -> None:
 def weigh(
     target: Target, scores: Value, biases: Value, slope: Value, scale: Value, cap: Value, state: Value
 ) -> None:
-    """Replace a block's scores with their weights, and write the first two floats of the block's own state."""
+    """Replace a block's scores with their weights, and write the first two floats of its state."""
     count = BLOCK // target.lanes
     factor = Variable(scale)
     with when(~cap.equals(0)):
         factor.set(cap)
-        for index in loop(0, count):
-            doubled = scores.load(target.floats, index) * (scale / cap * (2 * _LOG2_E))
-            scores.store(1 - 2 / (exp2(minimum(-_NEGLIGIBLE, doubled)) + 1), index)  # This is tanh.
+        for part in loop(0, count):
+            doubled = scores.load(target.floats, part) * (scale / cap * (2 * _LOG2_E))
+            scores.store(1 - 2 / (exp2(minimum(-_NEGLIGIBLE, doubled)) + 1), part)  # This is tanh.
     powers = []
     for index in range(count):
         bias = biases.load(target.floats, index)

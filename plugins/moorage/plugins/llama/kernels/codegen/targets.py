@@ -1,4 +1,4 @@
-"""The instruction sets. Each says how wide its vectors are, what its dot product is, and how to fill its registers."""
+"""The instruction sets. Each has a width, a dot product, and tiles that fill its registers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

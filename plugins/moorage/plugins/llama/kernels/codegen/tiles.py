@@ -45,7 +45,10 @@ Step = Iterator[Value]
 
 
 class Arithmetic(ABC):
-    """A tile goes through the columns in steps. Weights are unpacked, and inputs prepared, a block at a time."""
+    """A tile goes through the columns in steps.
+
+    Weights are unpacked, and inputs prepared, a block at a time.
+    """
 
     target: Target
     shape: Shape
@@ -58,7 +61,7 @@ class Arithmetic(ABC):
     step_input_bytes: int = 4
     """What a step of one token takes."""
     span_steps: int = 0
-    """How many steps are summed before they join the total: those that share an input's scale. 0 for a panel's."""
+    """The steps that share an input's scale, and so are summed before the total. 0 for a whole panel's."""
     depth: int
     """The columns in a panel."""
 
@@ -99,7 +102,10 @@ class Arithmetic(ABC):
         return [[Variable(constant(self.target.floats, -0.0)) for _ in range(vectors)] for _ in range(tokens)]
 
     def add_up(self, sums: _Sums, inputs: Sequence[Value], totals: "Matrix") -> None:
-        """Add the sums of a span to the totals in memory. `inputs` has the address of each token's first step."""
+        """Add the sums of a span to the totals in memory.
+
+        `inputs` has the address of each token's first step.
+        """
         for token, row in enumerate(sums):
             for index, value in enumerate(row):
                 total = totals[token].load(self.target.floats, index)
@@ -152,7 +158,7 @@ class BfloatArithmetic(FloatArithmetic):
 
 
 class IntegerArithmetic(Arithmetic):
-    """Inputs are rounded to eight bits, with a scale for each block of the weights' length, as the engine's are.
+    """Inputs are rounded to eight bits, with a scale for each block of weights, as the engine's are.
 
     A step is a group. In the panel that is its codes, its scale and any bias. Among a token's inputs it is
     their codes, then their sum as the weights' zero or bias needs it, then their scale.
@@ -190,9 +196,12 @@ class IntegerArithmetic(Arithmetic):
         inverse = select(largest > 1e-35, 127 / largest, 0)
         rounder = constant(F32, ROUNDER).view(I32)
         codes = [fma(each, inverse, ROUNDER).view(I32) - rounder for each in floats]
-        each = self.step_columns // self.target.lanes
+        vectors = self.step_columns // self.target.lanes
         for step in range(self.span_steps):
-            record, group = prepared + step * self.step_input_bytes, codes[step * each : (step + 1) * each]
+            record, group = (
+                prepared + step * self.step_input_bytes,
+                codes[step * vectors : (step + 1) * vectors],
+            )
             total = reduce_lanes(add, reduce(add, group))
             record.store(concatenate(group).to(I8))
             record.store(total.to(F32) if self.weights.biased else total * -self._zero, self._words)
@@ -257,7 +266,10 @@ class Matrix:
 
 
 def for_each_tile(tokens: Value, most: int) -> Iterator[tuple[Value, int]]:
-    """A loop over the tiles for so many tokens. Its body is emitted for each size, and given the first token."""
+    """A loop over the tiles for so many tokens.
+
+    Its body is emitted for each size, and given the first token.
+    """
     for first in loop(0, tokens, most):
         rest = minimum(tokens - first, most)
         for size in range(most, 0, -1):
@@ -289,7 +301,7 @@ def _tile(
     steps: Value,
     inputs: Value,
     totals: Value,
-    total_stride: int,
+    total_stride: Index,
 ) -> None:
     vector_bytes = arithmetic.step_vectors * arithmetic.target.vector_bytes
 

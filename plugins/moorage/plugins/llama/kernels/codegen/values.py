@@ -1,4 +1,7 @@
-"""The weighted sum of a strip of the cache's values. Their columns are the lanes, so they are read as they lie."""
+"""The weighted sum of a strip of the cache's values.
+
+Their columns are the lanes, so they are read as they lie.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     F32,
     I8,
     POINTER,
+    Index,
     Value,
     loop,
     minimum,
@@ -77,9 +81,9 @@ def _tile(
     column: Value,
     count: Value,
     weights: Value,
-    weight_stride: int,
+    weight_stride: Index,
     totals: Value,
-    total_stride: Value,
+    total_stride: Index,
 ) -> None:
     """Lanes beyond the `width` repeat others."""
     lanes, rows = arithmetic.target.lanes, PanelRows(addresses, width, ahead, scattered)
