@@ -25,7 +25,7 @@ def timed(monkeypatch):
     """The types and widths that were timed. Q4_K is twice as quick as any other."""
     types = []
 
-    def time_weights(device, type_id, width, threads):
+    def time_weights(device, type_id, width, repacks, threads):
         types.append((type_id, width))
         return WeightRates(*[0.5e-10 if type_id == Q4_K else 1e-10] * 3)
 

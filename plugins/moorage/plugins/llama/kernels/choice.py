@@ -55,7 +55,7 @@ class GeneratedKernels(CpuKernels):
             linking.activate([linking.link(verdict.code) for verdict in verdicts])
 
     def prepare_context(self, context: int) -> None:
-        """Attention finds the position of each cell through the keys' `extra`, which the CPU leaves unused."""
+        """Attention finds the position of each cell through the keys' `extra`, which is free in RAM."""
         for address, positions in abi.cell_positions(llama.llama_get_memory(context)):
             keys = Tensor.from_address(address)
             if keys.buffer and ggml.buffer_is_host(keys.buffer) and not keys.extra:

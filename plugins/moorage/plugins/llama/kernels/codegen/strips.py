@@ -3,8 +3,20 @@
 from collections.abc import Iterator
 
 from moorage.plugins.llama.kernels.codegen.graph import Arena, Tensor
-from moorage.plugins.llama.kernels.codegen.ir import CACHE_LINE, I64, POINTER, Value, as_value, ceil_div,
-constant, loop, maximum, select, vector from moorage.plugins.llama.kernels.codegen.keys import BLOCK, KeyOrder
+from moorage.plugins.llama.kernels.codegen.ir import (
+    CACHE_LINE,
+    I64,
+    POINTER,
+    Value,
+    as_value,
+    ceil_div,
+    constant,
+    loop,
+    maximum,
+    select,
+    vector,
+)
+from moorage.plugins.llama.kernels.codegen.keys import BLOCK, KeyOrder
 from moorage.plugins.llama.kernels.codegen.products import SCATTERED_LEAD, PanelRows
 
 _LEAD_LINES = SCATTERED_LEAD // CACHE_LINE
@@ -17,7 +29,9 @@ It gives the first key, the head and its rows.
 
 
 class Strips:
-    def __init__(self, keys: Tensor, values: Tensor, length: int, most_heads: Value, bytes_for_32: int, arena: Arena) -> None:
+    def __init__(
+        self, keys: Tensor, values: Tensor, length: int, most_heads: Value, bytes_for_32: int, arena: Arena
+    ) -> None:
         self._keys, self._values, self._length, self._bytes_for_32 = keys, values, length, bytes_for_32
         self._cells = arena.take(8 * (2 * BLOCK + length + _LEAD_LINES))
         """Addresses in the order of their reading: a block's keys, its values, and the next keys."""
@@ -26,7 +40,9 @@ class Strips:
         self._ahead = arena.take(8 * (lines + 4) * (length + _LEAD_LINES))
 
     def enter(self, order: KeyOrder, block: Value, slice_index: Value, slices: Value) -> None:
-        keys, values = (each.row(0, 0, slice_index * each.shape[3] // slices) for each in (self._keys, self._values))
+        keys, values = (
+            each.row(0, 0, slice_index * each.shape[3] // slices) for each in (self._keys, self._values)
+        )
         for place in loop(0, BLOCK):
             cell = order.cell(block * BLOCK + place)
             self._cells.store(keys + cell * self._keys.strides[1], place)
@@ -48,9 +64,11 @@ class Strips:
             self._list_lines(following, first_head * head_bytes, lines)
             for head in loop(0, heads):
                 for place in loop(0, length):
-                    self._rows.store(cells.load(POINTER, key + place) + (first_head + head) * head_bytes,
-                    place) ahead = self._ahead + 8 * (head * length * lines // heads) yield key, head,
-                    PanelRows(self._rows, cache.shape[0], ahead, scattered=True)
+                    self._rows.store(
+                        cells.load(POINTER, key + place) + (first_head + head) * head_bytes, place
+                    )
+                ahead = self._ahead + 8 * (head * length * lines // heads)
+                yield key, head, PanelRows(self._rows, cache.shape[0], ahead, scattered=True)
 
     def _list_lines(self, cells: Value, offset: Value, lines: Value) -> None:
         """A cell has its heads side by side, so a strip is prefetched cell by cell, and not head by head."""
