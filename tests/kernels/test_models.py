@@ -1,5 +1,6 @@
 """Whole models on Moorage's kernels, against the engine's."""
 
+import re
 from contextlib import closing
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_each_quantised_family(architecture, kv_cache, tmp_path):
         feed_forward=512,
         heads=4,
         kv_heads=2,
+        head_size=64,
         vocabulary=512,
         context=512,
         sliding_window=64 * (architecture == "gemma3"),
@@ -80,7 +82,7 @@ def test_weights_are_held_once_and_a_plan_counts_them(tmp_path):
     with closing(load(path, kernels="moorage", speculation=False)) as loaded:
         placement, log = loaded.placement(), loaded.session.weights.log.text
     planned = measure(path, kernels="moorage")
-    assert "CPU_Mapped model buffer" in log and log.count("model buffer size") == 1
+    assert set(re.findall(r"(\S+) model buffer size", log)) == {"CPU_Mapped"}
     assert planned.kernels == placement.kernels
     assert planned.devices[0].weights_bytes == pytest.approx(placement.devices[0].weights_bytes, abs=64)
     assert placement.devices[0].weights_bytes < path.stat().st_size

@@ -5,8 +5,11 @@ import os
 
 import pytest
 
-from moorage.plugins.llama.kernels.catalog import WORK
+from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
+from moorage.plugins.llama.kernels.choice import runnable_instruction_sets
+from moorage.sdk import GIB
 from moorage.sdk.testing import LiveServer, run_cli
+from moorage.sdk.testing.rig import Card
 
 SABOTAGE = """
 import sys
@@ -103,7 +106,7 @@ def test_one_that_is_timed_the_slower_is_used_only_when_asked_for(chat_model, ho
         ask(server)
         assert kernels_of(server)["Q8_0"] == ("engine", "timed the quicker")
         plan = json.loads(server.cli("plan", "forced", "--json").stdout)
-        assert {kernel["by"] for kernel in plan["placement"]["kernels"]} == {"moorage"}
+        assert {kernel["by"] for kernel in plan["kernels"]} == {"moorage"}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,7 @@ def test_one_that_is_timed_the_slower_is_used_only_when_asked_for(chat_model, ho
     [
         (['kernels = "engine"'], 'kernels = "engine"'),
         (["kernel_trials = false"], "kernel_trials = false"),
-        (['kernels = "moorage"', "[plugins]", 'disable = ["kernels"]'], "plugin is not running"),
+        (["[plugins]", 'disable = ["kernels"]'], "plugin is not running"),
     ],
 )
 def test_where_they_are_not_wanted_nothing_is_compiled(lines, why, chat_model, home):
@@ -128,6 +131,24 @@ def test_without_trials_they_can_be_used_and_nothing_is_timed(chat_model, home):
         assert {by for by, _ in kernels_of(server).values()} == {"moorage"}
     assert not (home / "cache/timings").exists()
     assert all(b"\xa7speedup\xc0" in file.read_bytes() for file in home.glob("cache/kernels/*/*"))
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_not_passed_over_in_silence(tmp_path):
+    lacking = next(name for name in INSTRUCTION_SETS if name not in runnable_instruction_sets())
+    done = run_cli("doctor", home=tmp_path, config=f"[plugins.kernels]\ninstructions = '{lacking}'")
+    assert "kernels_unavailable" in done.stdout and f"this processor lacks {lacking}" in done.stdout
+
+
+@pytest.mark.parametrize(("gpu_layers", "work"), [(20, {"Q8_0", "F16 attention"}), (31, set())])
+def test_beside_a_simulated_card_they_compute_what_is_left_in_ram(
+    gpu_layers, work, rig, chat_model, tmp_path
+):
+    rig.plug(Card(total=8 * GIB))
+    rig.add_backend()
+    text = config(chat_model, f"gpu_layers = {gpu_layers}", rig.config)
+    with LiveServer(text, tmp_path, rig.environment) as server:
+        assert ask(server).headers["X-Moorage-Placement"] == f"{gpu_layers}/31"
+        assert {name for name, (by, _) in kernels_of(server).items() if by == "moorage"} == work
 
 
 def test_doctor_says_whose_kernel_does_each_kind_of_work(tmp_path):

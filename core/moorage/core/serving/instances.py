@@ -208,7 +208,7 @@ class RunnerInstance(ModelInstance):
         if part and self.plan.gpus_expected:
             summary = f'Model "{self.name}" runs {part} on the CPU.'
             yield Warned("cpu_fallback", " ".join([summary, *placement.reasons]))
-        for problem in filter(None, (kernel.problem for kernel in placement.kernels)):
+        for problem in dict.fromkeys(kernel.problem for kernel in placement.kernels if kernel.problem):
             yield Warned(problem.code, problem.message)
         yield from self._engine_warnings
 

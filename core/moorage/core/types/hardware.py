@@ -123,7 +123,7 @@ class Kernel(Struct, frozen=True, kw_only=True):
     detail: str = ""
     """The instruction set of Moorage's kernel, or why the engine's is used."""
     problem: Problem | None = None
-    """Why Moorage's kernel failed its proof."""
+    """Set where Moorage's kernel failed its proof, or was asked for and cannot run."""
 
 
 class Inventory(Struct, frozen=True, kw_only=True):

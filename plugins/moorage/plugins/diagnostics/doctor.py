@@ -1,7 +1,9 @@
 """`moorage doctor`: one screen of plain text, fit to paste into a bug report."""
 
+import asyncio
 import platform
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +26,7 @@ from moorage.sdk import (
 from moorage.sdk.terminal import describe_kernels, format_table, print_json
 
 _SERVER_SECONDS = 5
+_WAITING = "Still testing. The first time, the CPU's kernels are compiled, which may take a minute."
 
 
 class _Health(Struct):
@@ -32,7 +35,9 @@ class _Health(Struct):
 
 async def _doctor(invocation: Invocation) -> int:
     async with invocation.host() as host:
+        slow = asyncio.get_running_loop().call_later(4, lambda: print(_WAITING, file=sys.stderr))
         inventory = (await host.inventory(kernels=True)).including(host.status().problems)
+        slow.cancel()
     inventory = inventory.including(await _seen_only_by_server(invocation, inventory.all_problems()))
     if invocation.args.json:
         print_json(inventory)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from moorage.sdk import CPU, Alternative, Device, DeviceUse, Placement, format_bytes
+from moorage.sdk.terminal import describe_kernels
 
 _BAR_WIDTH = 60
 _NOTICEABLE = 1.2
@@ -44,6 +45,7 @@ def show_plan(model: str, placement: Placement, fits: bool, devices: Sequence[De
             console.print()
             for line in _device(device, uses[device.id], console):
                 console.print(line, soft_wrap=True)
+    _print_list(console, "CPU kernels", describe_kernels(placement.kernels))
     _print_list(console, "Why", placement.reasons)
     _print_list(console, "What would fit", [_offer(each, placement) for each in placement.alternatives])
 

@@ -15,7 +15,7 @@ from moorage.plugins.llama.kernels.layouts import Tensor
 from moorage.plugins.llama.kernels.settings import InstructionSet, KernelSettings, ModelKernelSettings
 from moorage.plugins.llama.kernels.verdicts import Verdict, Verdicts
 from moorage.plugins.llama.native import llama
-from moorage.sdk import Kernel, ModelSettings, Problem
+from moorage.sdk import Kernel, ModelSettings, Problem, notice
 from moorage.sdk.backends import engine_version
 
 _REMEDY = (
@@ -38,8 +38,18 @@ class GeneratedKernels(CpuKernels):
         self, work: Collection[str], settings: ModelSettings, *, retry: bool = False
     ) -> tuple[Kernel, ...]:
         mode = settings.plugin_settings(ModelKernelSettings).kernels
-        if not work or (obstacle := self._obstacle(mode, settings.kernel_trials)):
-            return tuple(Kernel(work=each, detail=obstacle) for each in work)
+        if mode == "engine":
+            return tuple(Kernel(work=each, detail='kernels = "engine"') for each in work)
+        if mode == "auto" and not settings.kernel_trials:
+            why = 'kernel_trials = false; kernels = "moorage" needs no trial'
+            return tuple(Kernel(work=each, detail=why) for each in work)
+        if obstacle := self._obstacle():
+            message = f"The config asks for Moorage's CPU kernels, but {obstacle}. The engine's are used."
+            unmet = notice(
+                "kernels_unavailable", message, "Remove `kernels` and `instructions` from the config."
+            )
+            problem = unmet if mode == "moorage" or self._wanted else None
+            return tuple(Kernel(work=each, detail=obstacle, problem=problem) for each in work)
         verdicts = self._verdicts.get(
             [each for each in work if each in WORK], timed=mode == "auto", retry=retry
         )
@@ -71,14 +81,10 @@ class GeneratedKernels(CpuKernels):
         machine = cpu.name, llvm.get_host_cpu_name(), cpu.features, engine_version(), llvmlite.__version__
         return Verdicts(self._home, self._instructions or "", machine, self._probe_seconds)
 
-    def _obstacle(self, mode: str, may_time: bool) -> str:
-        """Why none of Moorage's kernels is used, if none is."""
-        if mode == "engine":
-            return 'kernels = "engine"'
-        if mode == "auto" and not may_time:
-            return 'kernel_trials = false; kernels = "moorage" needs no trial'
+    def _obstacle(self) -> str:
+        """Why none of Moorage's kernels can run here, if none can."""
         if not linking.can_join():
-            return f"Moorage's cannot join the engine's build on {platform.system()}"
+            return f"the engine's build for {platform.system()} takes no other kernels"
         if self._instructions is None:
             return f"this processor lacks {self._wanted or 'AVX2, or the dot product of Arm'}"
         return ""

@@ -5,16 +5,20 @@ import signal
 import subprocess
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from moorage.sdk import log
 from moorage.sdk.files import write_atomically
 
 _VERSION = 1
+_MOST_PROBES = 4
 _FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT)
 
 
@@ -56,12 +60,19 @@ class Verdicts:
 
         self._known |= {each: self._read(each) for each in work if each not in self._known}
         missing = [each for each in work if not settled(self._known[each])]
-        while missing:  # A probe that a kernel brings down leaves the rest to the next.
-            for verdict in self._probe(list(missing), timed):
-                missing.remove(verdict.work)
+        if probes := min(len(missing), psutil.cpu_count(logical=False) or 1, _MOST_PROBES):
+            with ThreadPoolExecutor(probes) as pool:
+                list(
+                    pool.map(partial(self._settle, timed=timed), (missing[n::probes] for n in range(probes)))
+                )
+        return {each: known for each in work if (known := self._known[each])}
+
+    def _settle(self, work: list[str], *, timed: bool) -> None:
+        while work:  # A probe that a kernel brings down leaves the rest to the next.
+            for verdict in self._probe(list(work), timed):
+                work.remove(verdict.work)
                 self._known[verdict.work] = verdict
                 self._write(verdict)
-        return {each: known for each in work if (known := self._known[each])}
 
     def _probe(self, work: Sequence[str], timed: bool) -> Iterator[Verdict]:
         order = msgspec.json.encode([self._instructions, work, timed])

@@ -215,8 +215,8 @@ class IntegerArithmetic(Arithmetic):
                 row[index].set(fma(dots[token][index].to(F32), scale, row[index]))
         for index, part in enumerate(weights if self.weights.biased else ()):
             bias = next(part).view(F32)
-            for token, row in zip(inputs, sums, strict=True):
-                row[index].set(fma(bias, token.load(F32, self._words), row[index]))
+            for address, row in zip(inputs, sums, strict=True):
+                row[index].set(fma(bias, address.load(F32, self._words), row[index]))
 
     def _scaled_sum(self, total: Value, sums: Value, inputs: Value) -> Value:
         return fma(sums, inputs.load(F32, self._words + 1), total)
