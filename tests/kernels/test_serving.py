@@ -133,6 +133,12 @@ def test_without_trials_they_can_be_used_and_nothing_is_timed(chat_model, home):
     assert all(b"\xa7speedup\xc0" in file.read_bytes() for file in home.glob("cache/kernels/*/*"))
 
 
+def test_a_broken_llvmlite_is_named_and_the_model_still_answers(chat_model, home, tmp_path):
+    (tmp_path / "llvmlite.py").write_text("raise OSError('libllvmlite.so is cut short')")
+    with LiveServer(config(chat_model, "speculation = false"), home, sabotaged(tmp_path, "")) as server:
+        assert "libllvmlite.so is cut short" in ask(server).text
+
+
 def test_an_instruction_set_that_the_processor_lacks_is_not_passed_over_in_silence(tmp_path):
     lacking = next(name for name in INSTRUCTION_SETS if name not in runnable_instruction_sets())
     done = run_cli("doctor", home=tmp_path, config=f"[plugins.kernels]\ninstructions = '{lacking}'")

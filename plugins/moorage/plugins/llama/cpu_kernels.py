@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moorage.plugins.llama.settings import EngineSettings, adapters_of
-from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings
+from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings, Problem
 from moorage.sdk.gguf import Tensor, read_header, shards_of
 from moorage.sdk.gguf.kinds import TENSOR_TYPES
 
@@ -20,13 +20,18 @@ _HEAD_WIDTH_STEP = 16
 class CpuKernels:
     """Leaves all work to the engine."""
 
+    def __init__(
+        self, why: str = "the `kernels` plugin is not running", problem: Problem | None = None
+    ) -> None:
+        self._why, self._problem = why, problem
+
     def choose(self, work: Collection[str], settings: ModelSettings) -> tuple[Kernel, ...]:
         """Whose kernel is to do each kind of work. The first time, that may take seconds."""
-        return tuple(Kernel(work=each, detail="the `kernels` plugin is not running") for each in work)
+        return tuple(Kernel(work=each, detail=self._why, problem=self._problem) for each in work)
 
     def survey(self, settings: ModelSettings) -> tuple[Kernel, ...]:
         """The same for all the work that has a kernel. Any that failed is tried again."""
-        return ()
+        return self.choose(["all work"], settings)
 
     def activate(self, kernels: Sequence[Kernel]) -> None:
         """From now on, compute with those of these that are Moorage's, throughout the process."""

@@ -15,7 +15,7 @@ from moorage.plugins.llama.kernels.layouts import Tensor
 from moorage.plugins.llama.kernels.settings import InstructionSet, KernelSettings, ModelKernelSettings
 from moorage.plugins.llama.kernels.verdicts import Verdict, Verdicts
 from moorage.plugins.llama.native import llama
-from moorage.sdk import Kernel, ModelSettings, Problem, notice
+from moorage.sdk import Kernel, ModelSettings, Problem
 from moorage.sdk.backends import engine_version
 
 _REMEDY = (
@@ -32,6 +32,7 @@ def runnable_instruction_sets() -> list[InstructionSet]:
 
 class GeneratedKernels(CpuKernels):
     def __init__(self, home: str, settings: KernelSettings, probe_seconds: float) -> None:
+        super().__init__()
         self._home, self._wanted, self._probe_seconds = home, settings.instructions, probe_seconds
 
     def choose(
@@ -45,9 +46,8 @@ class GeneratedKernels(CpuKernels):
             return tuple(Kernel(work=each, detail=why) for each in work)
         if obstacle := self._obstacle():
             message = f"The config asks for Moorage's CPU kernels, but {obstacle}. The engine's are used."
-            unmet = notice(
-                "kernels_unavailable", message, "Remove `kernels` and `instructions` from the config."
-            )
+            remedy = "Remove `kernels` and `instructions` from the config."
+            unmet = Problem(code="kernels_unavailable", message=message, remedy=remedy, severity="notice")
             problem = unmet if mode == "moorage" or self._wanted else None
             return tuple(Kernel(work=each, detail=obstacle, problem=problem) for each in work)
         verdicts = self._verdicts.get(
@@ -85,6 +85,10 @@ class GeneratedKernels(CpuKernels):
         """Why none of Moorage's kernels can run here, if none can."""
         if not linking.can_join():
             return f"the engine's build for {platform.system()} takes no other kernels"
+        try:
+            llvm.check_jit_execution()
+        except OSError:
+            return "the system does not let this process run code that it has made"
         if self._instructions is None:
             return f"this processor lacks {self._wanted or 'AVX2, or the dot product of Arm'}"
         return ""
