@@ -1,6 +1,7 @@
 """Whole steps of a model on both sets of kernels, and how far each is from F32.
 
-Run with `python -m benchmarks.kernels.model MODEL...`. Each is a GGUF file, or a name to pull.
+Run with `python -m benchmarks.kernels.model MODEL...`. Each is a GGUF file, or a name to pull. The table goes
+to standard output, and the engine's log to standard error.
 """
 
 import argparse
@@ -19,7 +20,6 @@ from msgspec import structs
 
 from benchmarks.kernels import limits
 from benchmarks.peers.programs import CACHE, find_model
-from moorage.plugins.llama import engine_log
 from moorage.plugins.llama.engine import LlamaEngine
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.kernels.choice import GeneratedKernels, runnable_instruction_sets
@@ -126,8 +126,7 @@ def main() -> None:
     headings += ["KL", "the engine's KL"] * arguments.error
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for model in arguments.models:
-        with engine_log.capture(echo=False):
-            print(f"| {model} | {' | '.join(cells(engine, find_model(model), arguments))} |", flush=True)
+        print(f"| {model} | {' | '.join(cells(engine, find_model(model), arguments))} |", flush=True)
 
 
 if __name__ == "__main__":

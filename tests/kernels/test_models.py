@@ -2,18 +2,20 @@
 
 import re
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 
 from moorage.plugins.llama.quantize import quantize
-from moorage.sdk import Plain
+from moorage.sdk import Kernel, Plain
 from moorage.sdk.batcher.logprobs import log_softmax
 from moorage.sdk.testing.hollow import Blueprint
 from moorage.sdk.testing.random_model import write_random
 from tests.batcher.tiny import KINDS, write_tiny
 from tests.engine import tiny
-from tests.engine.loading import decode, load, measure
+from tests.engine.loading import cpu_engine, decode, load, measure
 
 TOKENS = np.random.default_rng(0).integers(3, 259, 200).tolist()
 
@@ -86,6 +88,39 @@ def test_weights_are_held_once_and_a_plan_counts_them(tmp_path):
     assert planned.kernels == placement.kernels
     assert planned.devices[0].weights_bytes == pytest.approx(placement.devices[0].weights_bytes, abs=64)
     assert placement.devices[0].weights_bytes < path.stat().st_size
+
+
+def test_a_type_that_the_engine_may_repack_is_not_reported_as_moorages(tmp_path):
+    shape = Blueprint(
+        architecture="llama",
+        blocks=2,
+        width=256,
+        feed_forward=512,
+        heads=2,
+        kv_heads=2,
+        vocabulary=512,
+        context=512,
+    )
+    path, kernels = write_random(tmp_path / "model.gguf", shape), cpu_engine().cpu_kernels
+    choose = kernels.choose
+    with mock.patch.object(
+        kernels, "choose", lambda work, settings: (Kernel(work=work[0]), *choose(work[1:], settings))
+    ):
+        main, other, _ = measure(path, kernels="moorage").kernels
+    assert (main.work, other.work, other.by) == ("Q4_K", "Q6_K", "engine")
+
+
+def test_rows_that_no_kernel_takes_are_reported(tmp_path):
+    def narrow(tensors):
+        tensors |= {name: each[:, :4] for name, each in tensors.items() if name.endswith("ssm_dt")}
+        tensors |= {name: each[12:] for name, each in tensors.items() if name.endswith("ssm_x")}
+
+    path = write_tiny(tmp_path / "model.gguf", "recurrent", edit=narrow)
+    GGUFReader(path, "r+").fields["mamba.ssm.time_step_rank"].parts[-1][0] = 4
+    assert [(each.work, each.by) for each in measure(path, kernels="moorage").kernels][:2] == [
+        ("F32", "moorage"),
+        ("some F32", "engine"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ if "moorage.plugins.llama.kernels.probe" in sys.orig_argv:
 
     {}
 """
-WRONG = 'formats.FORMATS["Q8_0"] = replace(formats.FORMATS["Q8_0"], zero=127)'
+WRONG = 'print("a stray line"); formats.FORMATS["Q8_0"] = replace(formats.FORMATS["Q8_0"], zero=127)'
 CRASHING = """compute = matmul.MatMul.compute
     matmul.MatMul.compute = lambda *all: (all[1].source(9).store(all[2].size), compute(*all))"""
 SLOW = """compute = matmul.MatMul.compute
@@ -131,6 +131,17 @@ def test_without_trials_they_can_be_used_and_nothing_is_timed(chat_model, home):
         assert {by for by, _ in kernels_of(server).values()} == {"moorage"}
     assert not (home / "cache/timings").exists()
     assert all(b"\xa7speedup\xc0" in file.read_bytes() for file in home.glob("cache/kernels/*/*"))
+
+
+@pytest.mark.slow
+def test_a_probe_that_hangs_costs_one_timeout_and_not_the_model(chat_model, home, tmp_path):
+    text = config(chat_model, "speculation = false", "[backends]", "probe_timeout = 8")
+    with LiveServer(
+        text, home, sabotaged(tmp_path, "print('a stray line'); import time; time.sleep(999)")
+    ) as server:
+        warnings = ask(server).text
+    assert "Q8_0 gave no answer in 8 s" in warnings and "F16 attention was not tried" in warnings
+    assert not any(home.glob("cache/kernels/*/*"))
 
 
 def test_a_broken_llvmlite_is_named_and_the_model_still_answers(chat_model, home, tmp_path):

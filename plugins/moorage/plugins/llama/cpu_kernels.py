@@ -13,8 +13,10 @@ from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings, Problem
 from moorage.sdk.gguf import Tensor, read_header, shards_of
 from moorage.sdk.gguf.kinds import TENSOR_TYPES
 
-_LOOKED_UP = re.compile(r"token_embd|position_embd|token_types")
-_HEAD_WIDTH_STEP = 16
+_NOT_MULTIPLIED = re.compile(
+    r"token_embd|position_embd|patch_embd|token_types|conv(1d)?\.|norm\.|\.bias$|ssm_[ad]$"
+)
+_WIDTH_STEP = 16
 
 
 class CpuKernels:
@@ -54,12 +56,9 @@ def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelC
         files += [*model.files, *(adapter.path for adapter in adapters_of(model))]
     if model.draft and model.settings.speculation and not layout.gpus:
         files += map(str, shards_of(Path(model.draft)))
-    sizes = Counter[str]()
-    for matrix in matrices_in(files):
-        sizes[TENSOR_TYPES[matrix.type_id].name] += math.prod(matrix.shape)
-    products = offered.choose([name for name, _ in sizes.most_common()], model.settings)
+    products, repacks = _products(offered, list(matrices_in(files)), model.settings)
     attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
-    return KernelChoice((*products, *attention), repacks=not products or products[0].by == "engine")
+    return KernelChoice((*products, *attention), repacks)
 
 
 def attention_over(cache_type: str) -> str:
@@ -75,7 +74,11 @@ def matrices_in(files: Sequence[str]) -> Iterator[Tensor]:
     tensors = {tensor.name: tensor for path in files for tensor in tensors_of(path)}
     for name, tensor in tensors.items():
         tied = name == "token_embd.weight" and "output.weight" not in tensors
-        if len(tensor.shape) > 1 and tensor.type_id in TENSOR_TYPES and (tied or not _LOOKED_UP.search(name)):
+        if (
+            len(tensor.shape) > 1
+            and tensor.type_id in TENSOR_TYPES
+            and (tied or not _NOT_MULTIPLIED.search(name))
+        ):
             yield tensor
 
 
@@ -83,6 +86,28 @@ def matrices_in(files: Sequence[str]) -> Iterator[Tensor]:
 def tensors_of(path: str) -> Sequence[Tensor]:
     """Remembered, as a plan asks again for each layout that it tries."""
     return read_header(path).tensors
+
+
+def _products(offered: CpuKernels, matrices: Sequence[Tensor], settings: ModelSettings) -> KernelChoice:
+    """The engine repacks all of a model's types or none, so where it has the main one, it gets them all."""
+    sizes, odd = Counter[str](), dict[str, Kernel]()
+    for matrix in matrices:
+        name = TENSOR_TYPES[matrix.type_id].name
+        if matrix.shape[0] % _WIDTH_STEP:
+            odd[name] = Kernel(
+                work=f"some {name}", detail=f"the rows' length is not a multiple of {_WIDTH_STEP}"
+            )
+        else:
+            sizes[name] += math.prod(matrix.shape)
+    kernels = offered.choose([name for name, _ in sizes.most_common()], settings)
+    if repacks := not kernels or kernels[0].by == "engine":
+        kernels = tuple(
+            each
+            if each.by == "engine"
+            else Kernel(work=each.work, detail=f"it has the main type, {kernels[0].work}")
+            for each in kernels
+        )
+    return KernelChoice((*kernels, *odd.values()), repacks)
 
 
 def _attention(
@@ -93,8 +118,8 @@ def _attention(
         return (Kernel(work=work, detail="flash_attention = false"),)
     if EngineSettings.of(model.settings).kv_cache_v not in (None, layout.kv_cache):
         return (Kernel(work=work, detail="its keys and values have different types"),)
-    if any(width % _HEAD_WIDTH_STEP for width in widths):
-        return (Kernel(work=work, detail=f"the heads' width is not a multiple of {_HEAD_WIDTH_STEP}"),)
+    if any(width % _WIDTH_STEP for width in widths):
+        return (Kernel(work=work, detail=f"the heads' width is not a multiple of {_WIDTH_STEP}"),)
     return offered.choose([work], model.settings)
 
 

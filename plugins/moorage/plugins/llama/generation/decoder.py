@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.generation.batch import Batch
-from moorage.plugins.llama.generation.kernels import plain_kernel_switch
 from moorage.plugins.llama.generation.mtp import MtpHead
+from moorage.plugins.llama.generation.plain_kernel import plain_kernel_switch
 from moorage.plugins.llama.generation.traits import describe
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session

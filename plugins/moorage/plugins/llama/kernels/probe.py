@@ -7,6 +7,7 @@ import sys
 
 import msgspec
 
+from moorage.plugins.llama import engine_log
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.codegen.compiler import compile_kernel
 from moorage.plugins.llama.kernels.proof import find_fault
@@ -22,14 +23,12 @@ def judge(work: str, instructions: str, timed: bool) -> Verdict:
     return Verdict(work=work, code=code, speedup=speedup(work, kernel) if timed else None)
 
 
-def main() -> None:
-    instructions, wanted, timed = msgspec.json.decode(
-        sys.stdin.buffer.read(), type=tuple[str, list[str], bool]
-    )
+def main(instructions: str, timed: str, *wanted: str) -> None:
     for work in wanted:
-        sys.stdout.buffer.write(msgspec.json.encode(judge(work, instructions, timed)) + b"\n")
-        sys.stdout.buffer.flush()
+        with engine_log.capture(echo=False):
+            verdict = judge(work, instructions, timed == "1")
+        print(msgspec.json.encode(verdict).decode(), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

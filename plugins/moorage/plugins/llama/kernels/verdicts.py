@@ -1,10 +1,13 @@
 """Each kernel's code, with what its proof and its trial found. They are kept in `cache/kernels`."""
 
 import hashlib
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Sequence
+import threading
+import time
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,7 +22,8 @@ from moorage.sdk.files import write_atomically
 
 _VERSION = 1
 _MOST_PROBES = 4
-_FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT)
+_FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGFPE)
+_OUTDATED_SECONDS = 90 * 86400
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -49,6 +53,7 @@ class Verdicts:
         self._folder = Path(home, "cache", "kernels", key.hexdigest()[:32]) if home else None
         self._instructions, self._probe_seconds = instructions, probe_seconds
         self._known: dict[str, Verdict | None] = {}
+        self._hung = threading.Event()
 
     def get(self, work: Collection[str], *, timed: bool, retry: bool = False) -> dict[str, Verdict]:
         """Have a probe find those that are missing. `retry` counts a failure as missing."""
@@ -61,6 +66,7 @@ class Verdicts:
         self._known |= {each: self._read(each) for each in work if each not in self._known}
         missing = [each for each in work if not settled(self._known[each])]
         if probes := min(len(missing), psutil.cpu_count(logical=False) or 1, _MOST_PROBES):
+            self._drop_outdated()
             with ThreadPoolExecutor(probes) as pool:
                 list(
                     pool.map(partial(self._settle, timed=timed), (missing[n::probes] for n in range(probes)))
@@ -68,33 +74,66 @@ class Verdicts:
         return {each: known for each in work if (known := self._known[each])}
 
     def _settle(self, work: list[str], *, timed: bool) -> None:
-        while work:  # A probe that a kernel brings down leaves the rest to the next.
-            for verdict in self._probe(list(work), timed):
+        """A probe that a kernel brings down leaves the rest to the next, unless it hung."""
+        while work:
+            untried = Verdict(work=work[0], failure="was not tried, as another's probe hung", lasting=False)
+            for verdict in [untried] if self._hung.is_set() else self._probe(list(work), timed):
                 work.remove(verdict.work)
                 self._known[verdict.work] = verdict
                 self._write(verdict)
 
-    def _probe(self, work: Sequence[str], timed: bool) -> Iterator[Verdict]:
-        order = msgspec.json.encode([self._instructions, work, timed])
-        command, seconds = (
-            [sys.executable, "-P", "-m", f"{__package__}.probe"],
-            self._probe_seconds * len(work),
-        )
+    def _probe(self, work: list[str], timed: bool) -> Iterator[Verdict]:
+        """The verdicts of one probe. If it ends early, the last is that of the kernel that it was at."""
+        log.info("kernels_tried", work=work, instructions=self._instructions, timed=timed)
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            f"{__package__}.probe",
+            self._instructions,
+            str(int(timed)),
+            *work,
+        ]
         try:
-            done = subprocess.run(command, input=order, capture_output=True, timeout=seconds, check=False)
-            output, failure, lasting = done.stdout, _how_it_ended(done), -done.returncode in _FAULTS
-        except subprocess.TimeoutExpired as error:
-            output, failure, lasting = error.stdout or b"", f"gave no answer in {seconds:g} s", False
-        verdicts = [msgspec.json.decode(line, type=Verdict) for line in output.split(b"\n")[:-1]]
-        log.info(
-            "kernels_tried",
-            work=[each.work for each in verdicts],
-            instructions=self._instructions,
-            timed=timed,
-        )
-        yield from verdicts
-        if len(verdicts) < len(work):
-            yield Verdict(work=work[len(verdicts)], failure=failure, lasting=lasting)
+            probe = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+        except OSError as error:
+            yield Verdict(work=work[0], failure=f"got no probe ({error.strerror})", lasting=False)
+            return
+        hung, last_words = threading.Event(), ""
+        with probe:
+            while work and (line := self._next_line(probe, hung)):
+                try:
+                    verdict = msgspec.json.decode(line, type=Verdict)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    last_words = line.decode(errors="replace").strip()
+                else:
+                    del work[0]
+                    yield verdict
+            if not work:
+                probe.kill()
+                return
+        if hung.is_set():
+            self._hung.set()
+            yield Verdict(work=work[0], failure=f"gave no answer in {self._probe_seconds:g} s", lasting=False)
+        else:
+            cause = signal.strsignal(-probe.returncode) if probe.returncode < 0 else last_words
+            yield Verdict(
+                work=work[0], failure=f"ended its probe ({cause})", lasting=-probe.returncode in _FAULTS
+            )
+
+    def _next_line(self, probe: subprocess.Popen[bytes], hung: threading.Event) -> bytes:
+        def give_up() -> None:
+            hung.set()
+            probe.kill()
+
+        assert probe.stdout
+        deadline = threading.Timer(self._probe_seconds, give_up)
+        deadline.start()
+        line: bytes = probe.stdout.readline()
+        deadline.cancel()
+        return line
 
     def _read(self, work: str) -> Verdict | None:
         """Damaged code must never run, so a file that fails its digest is made again."""
@@ -117,9 +156,9 @@ class Verdicts:
     def _path(self, work: str) -> Path:
         return Path(self._folder or "", work.lower().replace(" ", "-"))
 
-
-def _how_it_ended(probe: subprocess.CompletedProcess[bytes]) -> str:
-    if probe.returncode < 0:
-        return f"ended its probe ({signal.strsignal(-probe.returncode)})"
-    last_words = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return f"ended its probe ({last_words or f'status {probe.returncode}'})"
+    def _drop_outdated(self) -> None:
+        """The folders of earlier versions. Another machine that shares this home makes its own again."""
+        for folder in self._folder.parent.glob("*") if self._folder else ():
+            with suppress(OSError):
+                if folder != self._folder and folder.stat().st_mtime < time.time() - _OUTDATED_SECONDS:
+                    shutil.rmtree(folder)

@@ -29,7 +29,7 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     select,
     when,
 )
-from moorage.plugins.llama.kernels.codegen.keys import BLOCK, Columns, KeyOrder, Run
+from moorage.plugins.llama.kernels.codegen.keys import BLOCK, MASK, SINKS, Columns, KeyOrder, Run
 from moorage.plugins.llama.kernels.codegen.products import (
     multiply_rows,
     prepare_slice,
@@ -48,7 +48,6 @@ _EMPTY_BLOCKS = 2
 _FEW_TOKENS = 16
 _MOST_SHARED_BYTES = 32 << 20
 _SCALE, _ALIBI, _SOFT_CAP = range(3)  # The node's parameters.
-_MASK, _SINKS = 3, 4  # Among its sources.
 
 
 class Attention:
@@ -73,8 +72,8 @@ class Attention:
                 & keys.shape[2].equals(cached.shape[2])
                 & ((keys.shape[0] | cached.shape[0]) % self.scoring.block_columns).equals(0)
             )
-            with when(~node.source(_MASK).is_null):
-                accepted.set(accepted & Tensor(node.source(_MASK)).shape[2].equals(1))
+            with when(~node.source(MASK).is_null):
+                accepted.set(accepted & Tensor(node.source(MASK)).shape[2].equals(1))
         return accepted
 
     def scratch_bytes(self, node: Tensor, threads: Value) -> Value:
@@ -233,8 +232,8 @@ class _Worker:
         target, sizes, node = self._kernel.target, self._sizes, self._sizes.node
         for row, _, head in self._rows(work):
             sink = Variable(constant(POINTER, 0))
-            with when(~node.source(_SINKS).is_null):
-                sink.set(Tensor(node.source(_SINKS)).data + 4 * head)
+            with when(~node.source(SINKS).is_null):
+                sink.set(Tensor(node.source(SINKS)).data + 4 * head)
             softmax.begin(self._states[row], sizes.state_bytes, sink)
         for block in loop(0, self.blocks):
             states = states_of(block)

@@ -36,7 +36,7 @@ BLOCK = 128
 """The keys in a block."""
 
 _MASKED = -1024  # The bits of minus infinity as an F16.
-_MASK, _CELL_LIST = 3, 5  # Among the node's sources.
+MASK, SINKS, _CELL_LIST = 3, 4, 5  # Among the node's sources.
 
 
 class Run(NamedTuple):
@@ -91,11 +91,11 @@ class KeyOrder:
                     positions.set(cache.extra)
             self._has_positions.set((~positions.is_null).to(I8))
             _read_cells(self._count, listed, positions, self._cells, self._positions)
-            with when(node.source(_MASK).is_null):
+            with when(node.source(MASK).is_null):
                 clear_bytes(self._no_mask, 2 * self._count)
                 self._mask.set(self._no_mask)
-            with when(~node.source(_MASK).is_null):
-                mask = Tensor(node.source(_MASK))
+            with when(~node.source(MASK).is_null):
+                mask = Tensor(node.source(MASK))
                 self._mask.set(mask.row(0, 0, slice_index % mask.shape[3]))
                 self._mask_stride.set(mask.strides[1])
 
