@@ -91,7 +91,9 @@ def cells(engine: LlamaEngine, path: Path, arguments: argparse.Namespace) -> Ite
         for tokens in _BATCHES:
             steps = [partial(subject.step, _DEPTH, tokens) for subject in both]
             ours, theirs, memory = in_turns([*steps, read], arguments.rounds if tokens <= _ROWS else 1)
-            if tokens == 1:
+            if tokens == 1 and both[0].loaded.session.weights.has_experts:  # A token reads few of them.
+                yield from (f"{1000 * statistics.median(ours):.1f}", "", "")
+            elif tokens == 1:
                 yield from (
                     f"{1000 * statistics.median(ours):.1f}",
                     f"{statistics.median(memory / ours):.0%}",

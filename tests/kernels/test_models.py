@@ -110,6 +110,14 @@ def test_a_type_that_the_engine_may_repack_is_not_reported_as_moorages(tmp_path)
     assert (main.work, other.work, other.by) == ("Q4_K", "Q6_K", "engine")
 
 
+def test_a_model_and_its_draft_each_get_the_kernels_for_their_own_type(tmp_path):
+    source = str(tiny.write_model(tmp_path / "f32.gguf"))
+    for kind in ("Q5_0", "Q4_0"):
+        quantize(source, str(tmp_path / f"{kind}.gguf"), kind)
+    kernels = measure(tmp_path / "Q5_0.gguf", draft=tmp_path / "Q4_0.gguf", kernels="moorage").kernels
+    assert {"Q5_0", "Q4_0"} <= {kernel.work for kernel in kernels if kernel.by == "moorage"}
+
+
 def test_rows_that_no_kernel_takes_are_reported(tmp_path):
     def narrow(tensors):
         tensors |= {name: each[:, :4] for name, each in tensors.items() if name.endswith("ssm_dt")}

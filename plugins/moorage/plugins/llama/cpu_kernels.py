@@ -51,12 +51,14 @@ class KernelChoice(NamedTuple):
 def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelChoice:
     blocks, head_widths = _dimensions(model.files[0], model.digest)
     has_layers = sum(share.layers for share in layout.gpus) <= blocks
-    files = [model.projector] if model.projector and layout.projector == CPU else []
+    parts = [[model.projector]] if model.projector and layout.projector == CPU else []
     if has_layers or layout.cpu_experts:
-        files += [*model.files, *(adapter.path for adapter in adapters_of(model))]
+        parts += [list(model.files), *([adapter.path] for adapter in adapters_of(model))]
     if model.draft and model.settings.speculation and not layout.gpus:
-        files += map(str, shards_of(Path(model.draft)))
-    products, repacks = _products(offered, list(matrices_in(files)), model.settings)
+        parts.append(list(map(str, shards_of(Path(model.draft)))))
+    products, repacks = _products(
+        offered, [matrix for files in parts for matrix in matrices_in(files)], model.settings
+    )
     attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
     return KernelChoice((*products, *attention), repacks)
 
@@ -67,7 +69,7 @@ def attention_over(cache_type: str) -> str:
 
 
 def matrices_in(files: Sequence[str]) -> Iterator[Tensor]:
-    """The tensors that are multiplied.
+    """The tensors of one model that are multiplied.
 
     With no output layer of its own, a model's embeddings serve as that.
     """
