@@ -25,7 +25,8 @@ from moorage.sdk.store.settings import StoreSettings
 CHECKOUT = Path(__file__).parents[2]
 
 _TOOLS = ("pip", "pytest", "scikit-build-core", "nvidia-nvml-dev==13.0.*")
-_LEFT_OUT = (ENGINE_PACKAGE, "hf-xet")  # one is compiled there, and the other only downloads
+_LEFT_OUT = (ENGINE_PACKAGE, "hf-xet", "llvmlite")
+"""The first is compiled there, the second only downloads, and the third is large and for the CPU."""
 _GLIBC = 31
 
 _ENGINE_FILES = (

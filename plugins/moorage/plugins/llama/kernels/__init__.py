@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from moorage.plugins.llama.kernels.settings import KernelSettings, ModelKernelSettings
@@ -33,6 +34,8 @@ def _open(config: Config) -> "CpuKernels":
     """A broken llvmlite must not cost the engine its own kernels."""
     from moorage.plugins.llama.cpu_kernels import CpuKernels
 
+    if find_spec("llvmlite") is None:
+        return CpuKernels("llvmlite is not installed")
     try:
         from moorage.plugins.llama.kernels.choice import GeneratedKernels
     except (ImportError, OSError) as error:
