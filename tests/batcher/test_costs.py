@@ -66,7 +66,7 @@ def test_guesses_follow_the_measured_curve(reshape, most_sizes):
 
 
 def test_the_engine_changes_kernels_and_leaves_the_next_decoder_the_tiled_one(tmp_path):
-    loaded = load(write_tiny(tmp_path / "model.gguf", "full"), flash_attention=False)
+    loaded = load(write_tiny(tmp_path / "model.gguf", "full"), flash_attention=False, kernels="engine")
     results = []
     for plain in (False, True, False):
         decoder = LlamaDecoder(loaded.session)

@@ -34,6 +34,7 @@ def config(rpc_config, model, workers, server=""):
         [models.local]
         source = "{model}"
         placement = "cpu"
+        kernels = "engine"  # as a worker has
     """
 
 
