@@ -13,7 +13,7 @@ from moorage.core import hookspecs
 from moorage.core.plugins import HOOKS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def page(name):
@@ -66,7 +66,7 @@ def test_each_limit_is_stated():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [path.name for path in PAGES[2:] if f"docs/{path.name}" not in readme] == []
+    assert [path.name for path in PAGES[3:] if f"docs/{path.name}" not in readme] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -17,15 +17,18 @@ import httpx
 import psutil
 
 from benchmarks.soak.dialects import DIALECTS, ViolationError, chat, embed, embed_poison, show_images
+from benchmarks.soak.hostility import fill_cache, meet_hostile_upstream, meet_wayward_plugin
 from benchmarks.soak.log_pipe import LogPipe
 from benchmarks.soak.site import MODELS, POISON, Site
 from moorage.sdk import MIB
+from moorage.sdk.quantities import parse_bytes
 from moorage.sdk.testing import LiveServer, wait_until
 
 _TEXTS = [f"Text number {n}: {word}" for n, word in enumerate(("harbour", "piano", "glacier", "invoice"))]
-_MEMORY_SLACK = 8 * MIB
-_WARM_UP = 0.25
-"""Of the run. The first reading follows it, and so holds every lazy import and the allocator's high water."""
+_MEMORY_SLACK = 4 * MIB
+_PARTS = 4
+"""A reading follows each part of the run. By the second, every lazy import and the allocator's high water
+are in it, so the last is held against that."""
 _RENEWAL_SECONDS = 60
 
 
@@ -37,11 +40,11 @@ class Soak:
         self._markers: set[str] = set()
         self._vectors: dict[str, list[float]] = {}
 
-    async def run(self, seconds: float, clients: int) -> None:
+    async def run(self, seconds: float, clients: int, part: int) -> None:
         end = time.monotonic() + seconds
         faults = asyncio.create_task(self._inject_faults())
         await asyncio.gather(
-            *(self._client(random.Random(f"{self._seed} {n} {seconds}"), end) for n in range(clients))
+            *(self._client(random.Random(f"{self._seed} {n} {part}"), end) for n in range(clients))
         )
         faults.cancel()
         with suppress(asyncio.CancelledError):
@@ -64,6 +67,10 @@ class Soak:
 
     async def _request(self, client: httpx.AsyncClient, chance: random.Random) -> str:
         model = chance.choice(MODELS)
+        if model == "heavy":
+            return await fill_cache(client, model, chance)
+        if model == "upstream" and chance.random() < 0.5:
+            return await chance.choice((meet_hostile_upstream, meet_wayward_plugin))(client, model, chance)
         if model == "seeing":
             return await show_images(client, model, chance, flood=chance.random() < 0.3)
         if model == "embedder" and chance.random() < 0.3:
@@ -140,7 +147,10 @@ def at_rest(server: LiveServer, site: Site) -> dict[str, int]:
     process = psutil.Process(server.process.pid)
     return {
         "memory": process.memory_info().rss,
-        "descriptors": process.num_fds(),
+        # Each unloaded model may or may not have a file of cached prefixes.
+        "descriptors": sum(
+            "memfd:" not in str(fd.readlink()) for fd in Path(f"/proc/{process.pid}/fd").iterdir()
+        ),
         "children": len(process.children(recursive=True)),
         "bytes on the simulated cards": sum(use.bytes for use in site.rig.ledger().values()),
     }
@@ -153,28 +163,35 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--limit", type=parse_bytes, default="1.5GiB", help="the simulated limit on RAM")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        site, log = Site(home := Path(folder), args.chat, args.embedding), LogPipe(home)
+        site, log = Site(home := Path(folder), args.chat, args.embedding, args.limit), LogPipe(home)
         server = stack.enter_context(
-            LiveServer(site.config(512), home, site.rig.environment, preexec_fn=log.attach)
+            LiveServer(site.config(512), home, site.environment, preexec_fn=log.attach)
         )
         soak = Soak(server, site, log, args.seed)
-        asyncio.run(soak.run(60 * args.minutes * _WARM_UP, args.clients))
-        before = at_rest(server, site)
-        asyncio.run(soak.run(60 * args.minutes * (1 - _WARM_UP), args.clients))
-        after = at_rest(server, site)
+        stack.callback(site.ram.follow(server).close)
+        readings = []
+        for part in range(_PARTS):
+            asyncio.run(soak.run(60 * args.minutes / _PARTS, args.clients, part))
+            readings.append(at_rest(server, site))
         soak.counts["evictions"] = sum(line["cause"] == "evicted" for line in server.log("model_unloaded"))
         soak.counts["log lines dropped"] = server.http.get("/moorage/status").json()["log_lines_dropped"]
         soak.violations += [
-            str(line) for line in server.log() if "exception" in line or line["event"] == "output"
+            str(line)
+            for line in server.log()
+            if ("exception" in line and line.get("plugin") != "wayward") or line["event"] == "output"
         ]
     for name, count in sorted(soak.counts.items()):
         print(f"{count:7,}  {name}")
-    for name, start in before.items():
-        print(f"{name}: {start:,} before, {after[name]:,} after")
-        if after[name] > start + (_MEMORY_SLACK if name == "memory" else 0):
+    for name, start in readings[1].items():
+        print(f"{name}, at rest after each part: {'; '.join(f'{each[name]:,}' for each in readings)}")
+        if readings[-1][name] > start + (_MEMORY_SLACK if name == "memory" else 0):
             soak.violations.append(f"{name} grew")
+    print(f"RAM of all processes at its peak: {site.ram.peak // MIB:,} of {args.limit // MIB:,} MiB")
+    if site.ram.peak > args.limit:
+        soak.violations.append("The limit on RAM was passed.")
     print(f"{len(soak.violations)} violations", *soak.violations[:20], sep="\n")
     return int(bool(soak.violations))
 

@@ -72,12 +72,12 @@ async def chat(
         raise ViolationError(
             f"{dialect.path} did not end with exactly one terminal event: {response.text[-300:]!r}"
         )
-    return None if _is_error(response, events[-1]) else "".join(map(dialect.text, events))
+    return None if is_error(response, events[-1]) else "".join(map(dialect.text, events))
 
 
 async def embed(client: httpx.AsyncClient, model: str, text: str) -> list[float] | None:
     response = await client.post("/v1/embeddings", json={"model": model, "input": text})
-    if _is_error(response, response.json()):
+    if is_error(response, response.json()):
         return None
     vector: list[float] = response.json()["data"][0]["embedding"]
     if not math.isclose(math.hypot(*vector), 1, abs_tol=1e-3):
@@ -90,7 +90,7 @@ async def embed_poison(client: httpx.AsyncClient, model: str, texts: list[str]) 
     response = await client.post("/v1/embeddings", json={"model": model, "input": texts})
     if f"no usable numbers for input {len(texts) - 1}." in response.text:
         return "poisoned inputs refused"
-    if _is_error(response, response.json()):
+    if is_error(response, response.json()):
         return "errors"
     raise ViolationError("A poisoned input got an embedding.")
 
@@ -103,14 +103,14 @@ async def show_images(client: httpx.AsyncClient, model: str, chance: random.Rand
     response = await client.post("/api/generate", json=body)
     if flood and response.status_code == 400 and "With its images" in response.text:
         return "image floods refused"
-    if _is_error(response, response.json()):
+    if is_error(response, response.json()):
         return "errors"
     if flood:
         raise ViolationError("A flood of images was answered.")
     return "replies about an image"
 
 
-def _is_error(response: httpx.Response, last: Event) -> bool:
+def is_error(response: httpx.Response, last: Event) -> bool:
     """The only errors that a soak should meet are a killed runner and a server that is busy."""
     if not last.get("error") and response.is_success:
         return False

@@ -7,14 +7,13 @@ import openai
 import pytest
 
 from moorage.core.config.keys import with_key_file
-from moorage.plugins.auth.quotas import Quotas
+from moorage.plugins.auth.quotas import RateLimiter
 from moorage.sdk import ApiKey, Config, ConfigError, RateLimitError, ServerSettings
 from moorage.sdk.testing import LiveServer, install_plugin
 from tests.core import talk
 from tests.dialects.clients import GENERATING, HELLO
 from tests.toy import Toy
 
-DAY = 86400
 KEYS = """
 api_keys = [
   { key = "unnamed", requests_per_minute = 2 },
@@ -100,26 +99,15 @@ def test_a_key_for_metrics_reads_nothing_else(server):
     assert server.http.post("/api/chat", json=talk.body("m", "hi"), headers=key("scraper")).status_code == 403
 
 
-def test_a_minute_slides_and_a_refusal_is_not_counted(tmp_path):
+def test_a_minute_slides_and_a_refusal_is_not_counted():
     limited, now, waits = ApiKey(key="", name="a", requests_per_minute=2), 0, []
-    quotas = Quotas(tmp_path / "usage.json", lambda: now)
+    rates = RateLimiter(lambda: now)
     for now in (0, 30, 31, 59, 60, 61, 90):
         try:
-            waits.append(quotas.admit(limited, str(now)))
+            waits.append(rates.admit(limited, str(now)))
         except RateLimitError as error:
             waits.append(error.details["retry_after"])
     assert waits == [None, None, 29, 1, None, 29, None]
-
-
-async def test_a_day_ends_at_midnight_utc(tmp_path):
-    limited, now = ApiKey(key="", name="a", tokens_per_day=10), 5 * DAY - 100
-    quotas = Quotas(tmp_path / "usage.json", lambda: now)
-    quotas.spend(limited, 10)
-    with pytest.raises(RateLimitError) as raised:
-        quotas.admit(limited, "1")
-    assert raised.value.details["retry_after"] == 100
-    now += 100
-    assert quotas.admit(limited, "2") is None
 
 
 def read_keys(tmp_path, text):

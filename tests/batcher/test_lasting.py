@@ -150,8 +150,8 @@ def test_parked_prefixes_are_bounded_and_give_way_oldest_first():
     for model in "abc":
         with parked.filling(model, room=250) as path, open(path, "wb") as file:  # noqa: PTH123
             file.write(b"x" * 100)
-    assert parked.size == 200
-    parked.trim(150)
+    assert parked.size == 250
+    parked.trim(100)
     with parked.taking("b") as gone, parked.taking("c") as kept:
         assert (gone, bool(kept)) == (None, True)
     assert parked.size == 0

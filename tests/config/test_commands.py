@@ -23,7 +23,7 @@ def test_each_example_passes_before_its_models_are_pulled(tmp_path, name):
     issued.cert_chain_pems[0].write_to_path(tmp_path / "server.crt")
     (tmp_path / "keys.txt").write_text("secret")
     config = (EXAMPLES / f"deployments/{name}.toml").read_text()
-    checked = run_cli("config", "check", home=tmp_path, config=config)
+    checked = run_cli("config", "check", home=tmp_path, config=config, env={"MOORAGE_API_KEYS": "secret"})
     assert checked.returncode == 0, checked.stdout + checked.stderr
     assert checked.stdout.endswith("No faults.\n")
 

@@ -45,8 +45,8 @@ def loaded(server):
     return {model["name"]: model for model in status(server)["models"]}
 
 
-def wait_for_requests(server, count):
-    wait_until(lambda: len(status(server)["requests"]) == count)
+def wait_for_requests(server, count, headers=None):
+    wait_until(lambda: len(status(server, headers)["requests"]) == count)
 
 
 def problem_codes(server):

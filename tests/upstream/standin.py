@@ -1,15 +1,20 @@
 """A stand-in for a program that speaks OpenAI's API. It says what it was sent, or what a message scripts.
 
 `standin.py PORT [WORD ...]`: `loading` is never ready; `take=BYTES` holds that much of the first simulated
-card; `brood` starts a detached process, and `brood-stubborn` one that ignores SIGTERM.
+card; `brood` starts a detached process, and `brood-stubborn` one that ignores SIGTERM; `strict` refuses
+fields that OpenAI lacks; `say=LINE` prints a line; `weights=BYTES` is the size that it lists for its model.
+A message `hostile KIND` gets one of the streams in `HOSTILE`.
 """
 
 import fcntl
+import itertools
 import json
 import os
 import struct
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -28,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             self.answer(503 if "loading" in WORDS else 200, b"{}")
+        elif self.path == "/v1/models" and "weights" in VALUES:
+            self.answer(200, json.dumps({"data": [{"meta": {"size": int(VALUES["weights"])}}]}).encode())
         else:
             self.do_POST()
 
@@ -35,6 +42,10 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         sent = {"path": self.path, "headers": dict(self.headers), "body": body.decode("latin-1")}
         sent |= {"environment": dict(os.environ), "brood": brood}
+        if kind := next((kind for kind in HOSTILE if f'"hostile {kind}"' in sent["body"]), None):
+            return self.stream(500 if kind == "verbose" else 200, HOSTILE[kind]())
+        if "strict" in WORDS and b"cache_salt" in body:
+            return self.answer(400, b'{"error": {"message": "Unrecognized request argument: cache_salt"}}')
         if self.path == "/v1/score":
             return self.answer(200, b'{"data": [], "usage": {"prompt_tokens": 70, "completion_tokens": 7}}')
         if self.path == "/v1/embeddings":
@@ -55,6 +66,12 @@ class Handler(BaseHTTPRequestHandler):
         choice = {"delta": {"content": json.dumps(sent)}, "finish_reason": "stop"}
         return self.answer(200, event({"choices": [choice]}) + b"data: [DONE]\n\n")
 
+    def stream(self, status, chunks):
+        self.answer(status, b"")
+        with suppress(OSError):
+            for chunk in chunks:
+                self.wfile.write(chunk)
+
     def answer(self, status, body):
         self.send_response(status)
         self.send_header("Content-Type", "application/x-standin")
@@ -67,6 +84,29 @@ def event(value):
     return b"data: %b\r\n\r\n" % json.dumps(value, ensure_ascii=False).encode()
 
 
+def text(content, reason=None):
+    return event({"choices": [{"delta": {"content": content}, "finish_reason": reason}]})
+
+
+def pings(*first):
+    yield from first
+    for _ in range(600):
+        yield b": ping\n\n" + event({"choices": [{"delta": {}}]})
+        time.sleep(0.1)
+
+
+HOSTILE = {
+    "flood": lambda: itertools.repeat(text("x" * 2**16), 4096),
+    "endless": lambda: itertools.repeat(text("on "), 10**6),
+    "unbroken": lambda: itertools.repeat(b"x" * 2**16, 640),
+    "verbose": lambda: itertools.repeat(b"x" * 2**16, 640),
+    "pinging": pings,
+    "lingering": lambda: pings(text("Whole", "stop"), b"data: [DONE]\n\n"),
+    "lingering undone": lambda: pings(text("Whole", "stop")),
+}
+VALUES = dict(word.split("=") for word in WORDS if "=" in word)
+
+print(VALUES.get("say", ""), flush=True)
 brood = None
 for word in WORDS:
     if word.startswith("brood"):

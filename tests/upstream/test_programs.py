@@ -145,3 +145,23 @@ def test_one_that_is_never_ready_shows_and_holds_up_only_those_that_need_its_sim
             patience.close()
             assert list(events)[-1]["type"] == "finished"
     assert len(psutil.Process(server.process.pid).children()) == 2
+
+
+def test_one_that_is_only_partly_on_its_simulated_card_is_caught_where_that_can_be_known(serve, rig):
+    rig.plug(Card())
+    words = {
+        "logged": "say=load_tensors: offloaded 20/33 layers to GPU",
+        "large": f"weights={8 * GIB}",
+        "whole": "say=load_tensors: offloaded 33/33 layers to GPU",
+        "silent": f"weights={2 * GIB}",
+    }
+    tables = (
+        standin(name, f"take={3 * GIB}", word, keys='placement = "gpu"') for name, word in words.items()
+    )
+    server = serve(
+        talk.LEAN + "[plugins]\ndisable = ['llama']\n" + rig.config + "".join(tables), rig.environment
+    )
+    first = {name: talk.chat(server, name, "hi")[0] for name in words}
+    assert "20 of its 33 layers" in first["logged"]["remedy"]
+    assert "Its weights alone are 8.0 GiB" in first["large"]["remedy"]
+    assert first["whole"]["type"] == "started" and first["silent"]["code"] == "placement_unknown"

@@ -1,5 +1,6 @@
 """Failures that a user is meant to read. Each has a cause, then a remedy, and needs no traceback."""
 
+import errno
 import traceback
 from typing import ClassVar, Literal
 
@@ -13,6 +14,8 @@ class Problem(Struct, frozen=True, kw_only=True):
     message: str
     remedy: str
     severity: Literal["fault", "notice"] = "fault"
+    model: str = ""
+    """The one model that it is about, if any. Keys that may use that model may read it."""
 
 
 def notice(code: str, message: str, remedy: str) -> Problem:
@@ -153,6 +156,25 @@ def locate(error: Exception) -> str:
     return f"{describe(error)} ({frame.filename}, line {frame.lineno})"
 
 
+def exhaustion(error: BaseException) -> OverloadedError | None:
+    """The true cause, where the process had no file descriptor left."""
+    if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+        return None
+    remedy = "Try again, or raise the limit: `ulimit -n`, or LimitNOFILE under systemd."
+    return OverloadedError("There are no free file descriptors.", remedy, retry_after=1)
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Call it once an error has been dealt with.
+
+    Its traceback holds the frames that it passed, and so the request. Those often hold the error in turn,
+    through a task or a future, and then nothing is freed until the collector runs.
+    """
+    while error and error.__traceback__:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
+
+
 def unexpected(error: BaseException, **details: int | str) -> MoorageError:
     """What a user is told of an exception that was not meant for them. Its traceback must reach the log."""
-    return MoorageError(describe(error), "The log, on standard error, has the traceback.", **details)
+    remedy = "The log, on standard error, has the traceback."
+    return exhaustion(error) or MoorageError(describe(error), remedy, **details)

@@ -5,6 +5,14 @@ import secrets
 import sys
 from pathlib import Path
 
+from moorage.core.errors import exhaustion
+
+
+def check_not_exhausted(error: OSError) -> None:
+    """Call it before taking a file that cannot be opened for an absent one: the fault may be the server's."""
+    if overloaded := exhaustion(error):
+        raise overloaded from error
+
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
     """Readers see the old content or the new. If `durable`, so does the machine after a power cut."""

@@ -53,7 +53,8 @@ def moorage_wrap_request(
     Runs on the event loop for every request that needs a model, from any dialect or command, before the
     model is resolved. It may be async. `call_next` hands a request, changed or not, to the next plugin and
     at last to the model; a second call waits for the first to end. Raise a `MoorageError` to refuse. Any
-    other exception fails this request, and is reported as `plugin_failed`. Added in 0.2.
+    other exception, or making no progress for `stall_timeout`, fails this request and is reported as
+    `plugin_failed`. Added in 0.2.
     """
 
 

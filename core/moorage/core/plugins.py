@@ -12,13 +12,14 @@ import pluggy
 
 from moorage.core import SDK_VERSION, SDK_VERSIONS, hookspecs
 from moorage.core.errors import MoorageError, Problem, describe
+from moorage.core.files import check_not_exhausted
+from moorage.core.guards import GUARD_HOOKS, may_guard
 from moorage.core.logs import log
 from moorage.core.types.extensions import Manifest, PluginInfo
 from moorage.core.types.settings import ModelSettings
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("moorage_"))
 
-_AWAITED = ("moorage_authenticate", "moorage_wrap_request")
 _WRAPPABLE = (
     "moorage_load_backend",
     "moorage_load_tokenizer",
@@ -29,6 +30,9 @@ _WRAPPABLE = (
     "moorage_check_template",
 )
 """Those that go through `call_first`. The rest are called a plugin at a time: a wrapper would see nothing."""
+
+PLUGIN_FAULTS = (Exception, SystemExit)
+"""A plugin, or a library that it uses, may call `sys.exit`. That is a fault like any other."""
 
 _MAX_PROBLEMS = 100  # an observer that raises something new each time must not fill memory
 
@@ -43,6 +47,7 @@ class PluginManager:
         self.manifests: dict[str, Manifest] = {}
         self.states: dict[str, object] = {}
         """What each plugin's lifespan yielded."""
+        self._failed_modules: dict[str, str] = {}
         # The last to register is called first, so other people's plugins get their say before the built-ins.
         found = sorted(entry_points(group="moorage"), key=lambda p: (_owner(p.dist)[0] != "moorage", p.name))
         self.installed = [self._load(entry, entry.name in disabled) for entry in found]
@@ -55,6 +60,11 @@ class PluginManager:
             return getattr(entry_points(group="moorage")[name].load(), "manifest", None)
         return self.manifests.get(name)
 
+    def failed_guards(self) -> list[str]:
+        """Other people's plugins that did not load, and that may authenticate or wrap requests."""
+        failed = self._failed_modules.items()
+        return [name for name, module in failed if name not in self.built_in and may_guard(module)]
+
     def implementers(self, hook: str) -> list[str]:
         """The plugins that implement `hook`, in calling order."""
         return [impl.plugin_name for impl in reversed(getattr(self._pluggy.hook, hook).get_hookimpls())]
@@ -64,20 +74,28 @@ class PluginManager:
         if (caller := self._callers.get((plugin, hook))) is None:
             others = self._pluggy.get_plugins() - {self._pluggy.get_plugin(plugin)}
             caller = self._callers[plugin, hook] = self._pluggy.subset_hook_caller(hook, others)
-        answer = caller(**arguments, state=self.states.get(plugin))
+        try:
+            answer = caller(**arguments, state=self.states.get(plugin))
+        except OSError as error:
+            check_not_exhausted(error)
+            raise
         return answer if caller.spec and caller.spec.opts.get("firstresult") else next(iter(answer), None)
 
     def call_first(self, hook: str, **arguments: object) -> Any:
         """The first answer that is not None. An exception reaches the caller."""
         return getattr(self._pluggy.hook, hook)(**arguments)
 
-    def call_each(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
-        """Each plugin's name and answer. One that raises is recorded in `problems` and passed over."""
+    def call_each(
+        self, hook: str, raising: type[Exception] | tuple[()] = (), **arguments: object
+    ) -> Iterator[tuple[str, Any]]:
+        """Each plugin's name and answer. An exception is recorded in `problems`, unless it is a `raising`."""
         for plugin in self.implementers(hook):
             try:
                 if (answer := self.call(plugin, hook, **arguments)) is not None:
                     yield plugin, answer
-            except Exception as error:
+            except raising:
+                raise
+            except PLUGIN_FAULTS as error:
                 self.report_exception(plugin, hook, error)
 
     @contextmanager
@@ -87,12 +105,12 @@ class PluginManager:
             yield
         except MoorageError:
             raise
-        except Exception as error:
+        except PLUGIN_FAULTS as error:
             self.report_exception(plugin, hook, error)
             cause = f'Plugin "{plugin}" failed in {hook}.'
             raise MoorageError(cause, "The server's log has the traceback.") from error
 
-    def report_exception(self, plugin: str, hook: str, error: Exception) -> None:
+    def report_exception(self, plugin: str, hook: str, error: BaseException) -> None:
         if self.report(plugin, f"failed in {hook}: {describe(error)}"):
             log.error("hook_failed", hook=hook, plugin=plugin, exc_info=error)
 
@@ -122,9 +140,9 @@ class PluginManager:
             return info(state="disabled")
         try:
             self._register(entry.name, entry.load())
-        except (Exception, SystemExit) as error:
+        except PLUGIN_FAULTS as error:
             problem = plugin_problem(entry.name, f"was not loaded: {describe(error)}")
-            self.problems[problem] = entry.name
+            self.problems[problem], self._failed_modules[entry.name] = entry.name, entry.module
             return info(state="failed", problem=problem)
         return info(state="loaded")
 
@@ -176,7 +194,7 @@ def _check_hook(plugin: object, attribute: str, options: pluggy.HookimplOpts | N
             return
         nearest = difflib.get_close_matches(hook, HOOKS, n=1, cutoff=0)[0]
         raise MoorageError(f"there is no hook {hook}.", f"Did you mean {nearest}?")
-    if inspect.iscoroutinefunction(function) and hook not in _AWAITED:
+    if inspect.iscoroutinefunction(function) and hook not in GUARD_HOOKS:
         raise MoorageError(f"{hook} is async, but that hook is never awaited.", "Use a plain def.")
     if (options.get("wrapper") or options.get("hookwrapper")) and hook not in _WRAPPABLE:
         raise MoorageError(

@@ -74,6 +74,10 @@ class Tokenizer:
         """Control tokens, and the text between them, joined across segments."""
         text = ""
         for segment in segments:
+            if isinstance(segment, sdk.Plain) and segment.literal:  # cut in two, it spells no token
+                yield text + segment.text[:1]
+                text = segment.text[1:]
+                continue
             parts = self._control.split(segment.text) if isinstance(segment, sdk.Control) else [segment.text]
             for before, control in zip(parts[::2], parts[1::2], strict=False):
                 yield from (text + before, self.vocabulary.controls[control])

@@ -117,6 +117,7 @@ from moorage.core.types.requests import (
     Tool,
     ToolCall,
     canonical_name,
+    estimate_prompt_tokens,
 )
 from moorage.core.types.settings import (
     ApiKey,
@@ -284,6 +285,7 @@ __all__ = [
     "Vocabulary",
     "Warned",
     "canonical_name",
+    "estimate_prompt_tokens",
     "format_bytes",
     "has_fault",
     "hookimpl",

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from moorage.core.files import move_durably, write_atomically
+from moorage.core.files import check_not_exhausted, move_durably, write_atomically
 
-__all__ = ["Stamp", "move_durably", "stamp_of", "write_atomically"]
+__all__ = ["Stamp", "check_not_exhausted", "move_durably", "stamp_of", "write_atomically"]
 
 Stamp = tuple[int, int, int, int]
 """Differs whenever a file has been written or replaced."""

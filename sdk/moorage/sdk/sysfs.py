@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from moorage.sdk.files import check_not_exhausted
+
 _GRAPHICS_CLASSES = ("0x03", "0x12")  # display controllers, and accelerators with no display
 
 
 def read(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
-    except OSError:
+    except OSError as error:
+        check_not_exhausted(error)
         return ""
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -169,6 +170,18 @@ def _event_loop(command: Command) -> Callable[[Coroutine[Any, Any, int]], int]:
         import asyncio
 
         return asyncio.run
+    return _run_server_loop
+
+
+def _run_server_loop(work: Coroutine[Any, Any, int]) -> int:
+    """A `sys.exit` in any task stops the event loop. It is only a plugin's fault, so the loop goes on."""
+    import asyncio
+
     import uvloop
 
-    return uvloop.run
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        task = runner.get_loop().create_task(work)
+        while not task.done():
+            with suppress(SystemExit):
+                runner.run(asyncio.wait([task]))
+        return task.result()

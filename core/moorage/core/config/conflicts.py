@@ -1,5 +1,6 @@
 """Settings that are each sound, and cannot all hold together."""
 
+import re
 from collections.abc import Iterator, Sequence
 from ipaddress import ip_network
 
@@ -8,6 +9,9 @@ from moorage.core.config.quantities import show_value
 from moorage.core.types.hardware import CPU
 from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import ApiKey, Config, ModelSettings, ServerSettings
+
+_PLACEHOLDER = re.compile(r"\$\{.*\}|\{\{.*\}\}|(\$|\$env:|env:|os\.environ/)[A-Z_][A-Z\d_]*|%\w+%", re.ASCII)
+"""A variable's name as shells and other servers spell it. As a key, anyone who saw the file would have it."""
 
 
 def find_conflicts(config: Config) -> Iterator[Fault]:
@@ -52,6 +56,11 @@ def _in_server(server: ServerSettings) -> Iterator[Fault]:
 
 
 def key_conflicts(keys: Sequence[str | ApiKey]) -> Iterator[Fault]:
+    for position, entry in enumerate(keys):
+        if _PLACEHOLDER.fullmatch(entry if isinstance(entry, str) else entry.key):
+            cause = "a key is the name of a variable, and not its value."
+            remedy = 'Give the secret itself; or, in the config file, write "${NAME}".'
+            yield Fault(("server", "api_keys", position), cause, remedy)
     quotas: dict[str, object] = {}
     for position, key in ((position, key) for position, key in enumerate(keys) if isinstance(key, ApiKey)):
         place, quota = ("server", "api_keys", position), (key.tokens_per_day, key.requests_per_minute)

@@ -13,6 +13,7 @@ from moorage.core.config.conflicts import find_conflicts
 from moorage.core.config.document import Document, read_document
 from moorage.core.config.environment import read_defaults, read_overrides
 from moorage.core.config.tables import build_config, check_model_keys, check_tables, disabled_plugins, merge
+from moorage.core.config.variables import expand_variables
 from moorage.core.errors import ConfigError, Problem, notice
 from moorage.core.plugins import PluginManager
 from moorage.core.types.settings import Config
@@ -35,14 +36,14 @@ def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Star
 
     Raises `ConfigError`, which lists every fault with its line.
     """
-    document = _find_document(path or environment.get("MOORAGE_CONFIG"))
+    document = _read(path or environment.get("MOORAGE_CONFIG"), environment)
     disabled = disabled_plugins(document.tables)
     return _assemble(document, PluginManager(disabled), disabled, dict(environment))
 
 
 def reload(first: Startup) -> Startup:
     """Read the file again, keeping the plugins. Raises as `start` does, having changed nothing."""
-    document, was = _find_document(first.config.path), first.config
+    document, was = _read(first.config.path, first.environment), first.config
     fresh = _assemble(document, first.plugins, was.disabled_plugins, first.environment)
     changed = [key for key in _FIXED_KEYS if getattr(was.server, key) != getattr(fresh.config.server, key)]
     changed += ["tls_certificate"] if bool(was.server.tls_key) != bool(fresh.config.server.tls_key) else []
@@ -60,6 +61,14 @@ def default_path() -> Path:
     from platformdirs import user_config_path
 
     return user_config_path("moorage", appauthor=False) / "moorage.toml"
+
+
+def _read(path: str | None, environment: Mapping[str, str]) -> Document:
+    document = _find_document(path)
+    tables, faults = expand_variables(document.tables, environment)
+    if faults:
+        raise document.error(faults)
+    return structs.replace(document, tables=tables)
 
 
 def _find_document(path: str | None) -> Document:

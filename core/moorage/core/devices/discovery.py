@@ -5,7 +5,7 @@ from typing import TypeVar
 from msgspec import Struct, ValidationError, convert, structs, to_builtins
 
 from moorage.core.devices.matching import claim_id
-from moorage.core.errors import MoorageError, Problem, locate, notice
+from moorage.core.errors import MoorageError, OverloadedError, Problem, locate, notice
 from moorage.core.plugins import PluginManager, plugin_problem
 from moorage.core.process.context import ChildContext
 from moorage.core.types.hardware import Backend, Device, Discovery
@@ -65,6 +65,8 @@ def discover(plugins: PluginManager, config: Config, plugin: str, ids: dict[str,
     try:
         answer = plugins.call(plugin, DISCOVER, config=config) or Discovery()
         discovery = _checked(answer, Discovery, "a Discovery")
+    except OverloadedError:  # no fault of the plugin, and no sign that its devices are lost
+        raise
     except Exception as error:
         return Discovery(problems=(plugin_problem(plugin, f"failed in {DISCOVER}: {locate(error)}"),))
     devices = tuple(

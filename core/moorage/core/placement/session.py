@@ -179,8 +179,6 @@ class PlanningSession:
         failed = [f'Backend "{name}" failed while planning: {error}' for name, error in self._failed.items()]
         missing = [*unusable_gpus(self.inventory), *failed]
         reasons = [*placement.reasons, *(missing if short else ())]
-        if chosen.victims:
-            reasons.append(f"To make room, {', '.join(chosen.victims)} must be unloaded first.")
         plan = structs.replace(chosen.plan, placement=structs.replace(placement, reasons=tuple(reasons)))
         expected = (limit is None or short) and (bool(missing) or has_gpus(chosen.offered))
         return structs.replace(chosen, plan=plan, gpus_expected=expected)

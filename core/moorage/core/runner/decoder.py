@@ -9,7 +9,7 @@ from typing import NoReturn
 from moorage.core.process.context import failure
 from moorage.core.runner.embeddings import PoolingQueue, Work
 from moorage.core.runner.outbox import Outbox
-from moorage.core.runner.protocol import LOAD, Measured, MovePrefixes, Outgrown
+from moorage.core.runner.protocol import LOAD, Cached, Measured, MovePrefixes, Outgrown
 from moorage.core.runner.watchdog import Watchdog
 from moorage.core.types.engine import Floats, Generation, LoadedModel
 
@@ -30,6 +30,7 @@ class Decoder:
         self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._generations: dict[int, Generation] = {}
         self._resizes: deque[tuple[int, int]] = deque()
+        self._cached_bytes = 0
         self._outgrown = 0
         """The size of the context that the server has been asked to enlarge, until it answers."""
 
@@ -54,6 +55,7 @@ class Decoder:
             elif not self._outgrown and (wanted := self._loaded.wanted_context()):
                 self._outgrown = self.placement.context
                 self._outbox.send(LOAD, Outgrown(wanted))
+            self._report_cache()
             self._outbox.flush()
 
     def start(self, task: int, generation: Generation) -> None:
@@ -83,6 +85,11 @@ class Decoder:
         else:
             self._outbox.send(task, Measured(self.placement))
 
+    def limit_cache(self, task: int, size: int) -> None:
+        self._loaded.limit_cache(size)
+        self._report_cache()
+        self._outbox.send(task, Measured(self.placement))
+
     def cancel(self, task: int) -> None:
         if generation := self._generations.pop(task, None):
             generation.cancel()
@@ -94,10 +101,16 @@ class Decoder:
             return self._posted.get(timeout=_IDLE_SECONDS)
         while self._posted.empty() and self._loaded.tidy():
             self._watchdog.steps += 1
+        self._report_cache()
         self._watchdog.idle = True
         action = self._posted.get()
         self._watchdog.idle = False
         return action
+
+    def _report_cache(self) -> None:
+        if (size := self._loaded.cached_bytes()) != self._cached_bytes:
+            self._cached_bytes = size
+            self._outbox.send(LOAD, Cached(size))
 
     def _resize(self, task: int, context: int) -> None:
         try:

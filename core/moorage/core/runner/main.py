@@ -35,7 +35,7 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
     except Exception as error:
         outbox.send(LOAD, failure(error))
         os._exit(1)
-    abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second
+    abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second, bool(loaded.generator)
     outbox.send(LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities))
     gc.freeze()  # or each full collection would walk the vocabulary and every module, in mid-reply
     dispatcher = _Dispatcher(preparer, decoder, outbox, watchdog)

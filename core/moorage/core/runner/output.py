@@ -1,6 +1,7 @@
 """Passes one generation through its parser, on the way to the server."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
 import msgspec
 from msgspec import structs
@@ -9,7 +10,17 @@ from moorage.core.errors import Failed
 from moorage.core.process.context import failure
 from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.prompt import Prompt
-from moorage.core.types.events import Finished, Logprob, Piece, Text, ToolArguments, ToolCallStarted, Warned
+from moorage.core.types.events import (
+    Finished,
+    Logprob,
+    Piece,
+    Text,
+    Thinking,
+    ToolArguments,
+    ToolCallStarted,
+    Warned,
+)
+from moorage.core.types.prompts import Tokenizer
 
 _TEXT_ONLY = Warned(
     "logprobs_incomplete",
@@ -21,11 +32,22 @@ class OutputProcessor:
     """Its `emit` is what the engine calls, on the decode thread."""
 
     def __init__(
-        self, task: int, prompt: Prompt, outbox: Outbox, *, return_tokens: bool, on_end: Callable[[], None]
+        self,
+        task: int,
+        prompt: Prompt,
+        tokenizer: Tokenizer,
+        outbox: Outbox,
+        *,
+        return_tokens: bool,
+        on_end: Callable[[], None],
     ) -> None:
         self._task = task
         self._prompt = prompt
         self._parser = prompt.rendered.parser
+        self._tokenizer = tokenizer
+        self._fed_bytes = self._parsed_bytes = 0
+        self._thinking: list[range] = []
+        """The bytes of the reply that the parser has taken for thinking."""
         self._outbox = outbox
         self._return_tokens = return_tokens
         self._on_end = on_end
@@ -43,6 +65,7 @@ class OutputProcessor:
         try:
             if isinstance(event, Text):
                 self._logprobs += event.logprobs
+                self._fed_bytes += len(event.text.encode())
                 self._pass(self._parser.feed(event.text) if self._parser else (event,))
             elif isinstance(event, Warned):
                 self._outbox.add(self._task, event)
@@ -58,10 +81,24 @@ class OutputProcessor:
             elif isinstance(piece, ToolArguments) and self._arguments is not None:
                 self._arguments.append(piece.text)
             if not isinstance(piece, Warned):
+                self._note_bytes(piece)
                 piece = self._with_logprobs(piece) if self._logprobs else piece
                 self._in_text = isinstance(piece, Text)
             self._outbox.add(self._task, piece, urgent=self._silent)
             self._silent = False
+
+    def _note_bytes(self, piece: Piece) -> None:
+        """All that was fed since the last piece belongs to this one."""
+        start, self._parsed_bytes = self._parsed_bytes, self._fed_bytes
+        if isinstance(piece, Thinking):
+            goes_on = self._thinking and self._thinking[-1].stop == start
+            self._thinking.append(range(self._thinking.pop().start if goes_on else start, self._fed_bytes))
+
+    def _reasoning_tokens(self, tokens: Sequence[int]) -> int:
+        markers, controls = self._prompt.rendered.markers, self._tokenizer.vocabulary.controls
+        silent = {token for spelling, token in controls.items() if spelling not in markers}
+        lengths = (0 if token in silent else len(self._tokenizer.piece(token)) for token in tokens[:-1])
+        return sum(any(start in span for span in self._thinking) for start in accumulate(lengths, initial=0))
 
     def _with_logprobs(self, piece: Piece) -> Piece:
         """Text takes those that have gathered, less any of the tags that closed thinking or a call."""
@@ -86,6 +123,9 @@ class OutputProcessor:
         tokens: tuple[int, ...] = ()
         if self._return_tokens:
             tokens = (*(item for item in self._prompt.items if isinstance(item, int)), *finished.tokens)
+        if self._thinking and finished.tokens:
+            usage = structs.replace(finished.usage, reasoning_tokens=self._reasoning_tokens(finished.tokens))
+            finished = structs.replace(finished, usage=usage)
         if finished.reason == "stop" and self._arguments is not None:
             # Every API takes `length` to mean that the last call is not whole, whatever cut it.
             finished = structs.replace(

@@ -17,7 +17,7 @@ from moorage.core.types.requests import (
 )
 
 LOAD = 0
-"""The number under which a runner answers for its load, and later asks for a larger context."""
+"""The number under which a runner answers for its load, and later speaks of its own needs."""
 
 
 class Generate(Struct, frozen=True, tag=True):
@@ -46,12 +46,17 @@ class MovePrefixes(Struct, frozen=True, tag=True):
     folder: str
 
 
+class LimitCache(Struct, frozen=True, tag=True):
+    size: int
+
+
 class Cancel(Struct, frozen=True, tag=True):
     pass
 
 
 Unstreamed = EmbedRequest | RerankRequest | CountTokensRequest | TokenizeRequest | DetokenizeRequest
-Task = Generate | Unstreamed | DryRun | Resize | Answered | MovePrefixes
+Chore = DryRun | Resize | Answered | MovePrefixes | LimitCache
+Task = Generate | Unstreamed | Chore
 
 
 class Measured(Struct, frozen=True, tag=True):
@@ -60,6 +65,13 @@ class Measured(Struct, frozen=True, tag=True):
     resizes_live: bool = False
     saves_prefixes: bool = False
     tokens_per_second: float = 0
+    generates: bool = False
+
+
+class Cached(Struct, frozen=True, tag=True):
+    """The host RAM that the cached prefixes now take."""
+
+    size: int
 
 
 class Outgrown(Struct, frozen=True, tag=True):
@@ -71,6 +83,6 @@ class Outgrown(Struct, frozen=True, tag=True):
 Outcome = Finished | Failed | Embeddings | Scores | Measured | Outgrown | Tokens
 """Exactly one ends each task that is not cancelled."""
 
-Report = Event | Outcome
+Report = Event | Outcome | Cached
 Batch = list[tuple[int, Report]]
 """Reports by task number. An empty batch is a heartbeat: the runner is idle, or making progress."""

@@ -84,6 +84,8 @@ class Preparer:
                 return partial(decoder.resize_soon, number, context)
             case protocol.Answered():
                 return partial(decoder.end_wait, number)
+            case protocol.LimitCache(size):
+                return partial(decoder.limit_cache, number, size)
             case protocol.MovePrefixes():
                 return partial(decoder.move_prefixes, number, task)
 
@@ -131,7 +133,7 @@ class Preparer:
         request, rendered = task.request, prompt.rendered
         on_end = partial(self._decoder.post, partial(self._decoder.cancel, number))
         output = OutputProcessor(
-            number, prompt, self._outbox, return_tokens=request.return_tokens, on_end=on_end
+            number, prompt, self._tokenizer, self._outbox, return_tokens=request.return_tokens, on_end=on_end
         )
         job = Job(
             prompt=prompt.items,
@@ -141,7 +143,8 @@ class Preparer:
             grammar=rendered.grammar,
             markers=rendered.markers,
             logprobs=request.logprobs,
-            scope=task.scope,
+            scope=f"{task.scope}\0{request.cache_salt}" if request.cache_salt else task.scope,
+            cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
         )

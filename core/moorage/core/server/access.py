@@ -10,35 +10,47 @@ from msgspec import structs
 from starlette.requests import Request
 
 from moorage.core.errors import ConfigError, ForbiddenError, MoorageError, UnauthorizedError
+from moorage.core.guards import AUTHENTICATE
 from moorage.core.plugins import PluginManager
+from moorage.core.serving.containment import run_contained
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
 from moorage.core.types.requests import Caller
 from moorage.core.types.settings import Config
 
-_HOOK = "moorage_authenticate"
 _CLIENT_CHARACTERS = 100
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-def is_open(host: CoreHost) -> bool:
+def is_open(config: Config, plugins: PluginManager) -> bool:
     """Whether nobody has asked for authentication, so that anyone is an admin."""
-    return not host.config.server.api_keys and host.plugins.built_in.issuperset(
-        host.plugins.implementers(_HOOK)
-    )
+    return not config.server.api_keys and plugins.built_in.issuperset(plugins.implementers(AUTHENTICATE))
 
 
-def check_guards(config: Config, plugins: PluginManager, already_required: tuple[str, ...] = ()) -> None:
-    """Raise unless the plugins that the config relies on are running, and have had no fault."""
-    for name in set(config.required_plugins) - set(already_required):
+def check_guards(config: Config, plugins: PluginManager, before: Config | None = None) -> None:
+    """Raise unless every guard is running. At a reload, `before` is the config that is in force."""
+    if is_open(config, plugins) and before and not is_open(before, plugins):
+        remedy = "Put a key back. To run without keys, restart the server."
+        raise ConfigError("The config has no API key any more, so it would open the server to all.", remedy)
+    if is_open(config, plugins) and config.server.require_key:
+        remedy = "Set MOORAGE_API_KEYS to a long random string, or add `api_keys` under [server]."
+        raise ConfigError("The config has `require_key`, and there is no API key.", remedy)
+    for name in plugins.failed_guards():
+        cause = next(problem.message for problem, plugin in plugins.problems.items() if plugin == name)
+        remedy = f'Mend it, or add "{name}" to `disable` under [plugins].'
+        raise ConfigError(
+            f"{cause.removesuffix('.')}. It may guard requests, so the server does not run without it.",
+            remedy,
+        )
+    for name in set(config.required_plugins) - set(before.required_plugins if before else ()):
         faults = [problem.message for problem, plugin in plugins.problems.items() if plugin == name]
         if faults or name in config.disabled_plugins:
             cause = " ".join(faults) or f'Plugin "{name}" is disabled.'
             raise ConfigError(
                 cause, "It is under `require` in [plugins], so the server does not run without it."
             )
-    if config.server.api_keys and not plugins.implementers(_HOOK):
-        raise plugins.missing(_HOOK, "check the API keys that the config has")
+    if config.server.api_keys and not plugins.implementers(AUTHENTICATE):
+        raise plugins.missing(AUTHENTICATE, "check the API keys that the config has")
 
 
 def client_address(request: Request, proxies: Sequence[str]) -> str:
@@ -55,10 +67,13 @@ async def authenticate(host: CoreHost, request: Request, route: Route | None) ->
     """None for a stranger. On a route that is open to all, one who is refused is only a stranger."""
     address = request.client.host if request.client else ""
     try:
-        for plugin in host.plugins.implementers(_HOOK):
-            with host.plugins.blaming(plugin, _HOOK):
-                answer = host.plugins.call(plugin, _HOOK, host=host, headers=request.headers, address=address)
-                caller = await answer if inspect.isawaitable(answer) else answer
+        for plugin in host.plugins.implementers(AUTHENTICATE):
+            with host.plugins.blaming(plugin, AUTHENTICATE):
+                caller = host.plugins.call(
+                    plugin, AUTHENTICATE, host=host, headers=request.headers, address=address
+                )
+                if inspect.isawaitable(caller):
+                    caller = await run_contained(caller, host.config.server.stall_timeout)
                 if isinstance(caller, Caller):
                     return caller
                 if caller is not None:
@@ -67,7 +82,7 @@ async def authenticate(host: CoreHost, request: Request, route: Route | None) ->
         if route and route.access == "open":
             return None
         raise
-    return Caller(admin=True) if is_open(host) else None
+    return Caller(admin=True) if is_open(host.config, host.plugins) else None
 
 
 def authorize(

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from starlette import routing
 from starlette.requests import ClientDisconnect, Request
@@ -11,13 +12,16 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moorage.core import VERSION
-from moorage.core.errors import MoorageError, NotFoundError, UnauthorizedError
+from moorage.core.errors import MoorageError, NotFoundError, UnauthorizedError, exhaustion, release_frames
 from moorage.core.logs import log, request_id
+from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.server.access import authenticate, authorize, client_address
 from moorage.core.server.body import BoundedBody
 from moorage.core.server.health import Health
+from moorage.core.server.heap import HeapTrimmer
 from moorage.core.server.origins import Cors, check_sender
 from moorage.core.server.preloads import Preloader
+from moorage.core.serving.access import asking
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
 
@@ -39,6 +43,9 @@ class Application:
         self._host = host
         self._health = Health(host, preloader)
         self._bodies: set[BoundedBody] = set()
+        self._admitted: dict[str, Request] = {}
+        """The requests under way, by id."""
+        self._heap = HeapTrimmer()
         self._on_loopback = on_loopback
         self._routes = self._gather_routes()
         wildcards_last = sorted(self._routes, key=lambda path: ("{" in path, -path.find("{")))
@@ -48,6 +55,25 @@ class Application:
 
     async def serve(self, routes: Sequence[Route], scope: Scope, receive: Receive, send: Send) -> None:
         request_id.set(identifier := secrets.token_hex(6))
+        try:
+            await self._serve(identifier, routes, scope, receive, send)
+        finally:
+            self._admitted.pop(identifier, None)
+            self._host.revised.pop(identifier, None)
+            self._heap.trim_soon()
+
+    async def authenticate_again(self) -> None:
+        """Hold the requests under way against a new config, which may have revoked or narrowed their keys."""
+        for identifier, request in list(self._admitted.items()):
+            caller = None
+            with suppress(MoorageError):
+                caller = await authenticate(self._host, request, None)
+            if caller != request.state.identity and identifier in self._admitted:
+                self._host.revise(identifier, caller)
+
+    async def _serve(
+        self, identifier: str, routes: Sequence[Route], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         route = _pick(routes, scope["method"], Request(scope).headers)
         any_size = route is not None and route.uploads
         with BoundedBody(receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
@@ -62,10 +88,11 @@ class Application:
                 response = await route.handler(request)
             except ClientDisconnect:
                 return
-            except Exception as error:
+            except PLUGIN_FAULTS as error:
                 response = _failure(
                     error, route or self._nearest(scope["path"], request.headers), request, address
                 )
+                release_frames(error)
             if not isinstance(response, StreamingResponse):  # which may still be reading the body
                 await body.discard()
             response.raw_headers += [*_IDENTITY, (b"x-request-id", identifier.encode())]
@@ -77,6 +104,8 @@ class Application:
             check_sender(request.headers, self._host.config.server, on_loopback=self._on_loopback)
             request.state.identity = await authenticate(self._host, request, route)
         request.state.caller = authorize(request.state.identity, request.headers, route, identifier, address)
+        asking.set(request.state.caller)
+        self._admitted[identifier] = request
 
     def _nearest(self, path: str, headers: Mapping[str, str]) -> Route | None:
         """Whose shape the refusal of a path with no route should take: that of a route beside it."""
@@ -104,7 +133,7 @@ class Application:
                     else:
                         owners.update(dict.fromkeys(claims, plugin))
                         by_path[route.path].append(route)
-            except Exception as error:
+            except PLUGIN_FAULTS as error:
                 plugins.report_exception(plugin, "moorage_register_routes", error)
         return by_path
 
@@ -156,8 +185,8 @@ def _no_route(request: Request, routes: Sequence[Route]) -> MoorageError:
     )
 
 
-def _failure(error: Exception, route: Route | None, request: Request, address: str) -> Response:
-    if not isinstance(error, MoorageError):
+def _failure(error: BaseException, route: Route | None, request: Request, address: str) -> Response:
+    if not isinstance(error := exhaustion(error) or error, MoorageError):
         log.error("route_raised", exc_info=error)
         error = MoorageError("The server failed.", "Its log has the traceback, under this request's id.")
     report = log.warning if error.status in (401, 403) else log.info

@@ -106,6 +106,12 @@ class _Connection(TCPServer):
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
+            # TLS has no half-close. After its end, each write would only put a line on standard error.
+            if self.writer.is_closing() or (
+                self.reader.at_eof() and self.writer.get_extra_info("ssl_object")
+            ):
+                await asyncio.sleep(0)  # the reply's own task is yet to learn that the client has left
+                return
             self._written += len(event.data)
         await super().protocol_send(event)
 
@@ -125,6 +131,8 @@ class _Connection(TCPServer):
         self._idle.cancel()
         if not task.cancelled() and (error := task.exception()):
             log.warning("http_trouble", message="A connection failed.", exc_info=error)
+        # Some of these refer back to the connection, and would keep its buffers until a collection.
+        del self.protocol, self.app, self.task, self.reader, self.writer
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watched_send(message: Message) -> None:

@@ -27,7 +27,7 @@ class Health:
         obstacles = {
             "draining": "draining" in problems,
             "starting": not self._host.has_inventory,
-            "model_down": self._preloader.down and problems.get("preload"),
+            "model_down": (self._preloader.down and problems.get("preload")) or self._preloader.stalled(),
             "preloading": self._preloader.down,
         }
         status = next((name for name, stands in obstacles.items() if stands), "ready")
@@ -35,6 +35,6 @@ class Health:
 
     async def _health(self, request: Request) -> Response:
         await self._host.devices_known()
-        problems, caller = self._host.all_problems(), request.state.identity
+        problems, caller = self._host.all_problems(request.state.caller), request.state.identity
         shown = msgspec.to_builtins(problems) if caller and not caller.scope else ()
         return JSONResponse({"status": "degraded" if has_fault(problems) else "ok", "problems": shown})

@@ -36,12 +36,12 @@ async def run_server(startup: Startup, address: str) -> None:
         ip, port = listener.getsockname()[:2]
         async with CoreHost(structs.replace(startup, config=config), serving=True) as host:
             host.dropped_lines, preloader = lambda: stream.dropped, Preloader(host)
-            app = Application(host, preloader, on_loopback=is_loopback(ip)).asgi
+            app = Application(host, preloader, on_loopback=is_loopback(ip))
             check_guards(config, host.plugins)
             async with serving(
-                app, listener, hypercorn_config(), tls, lambda: host.config.limits.slow_client
+                app.asgi, listener, hypercorn_config(), tls, lambda: host.config.limits.slow_client
             ):
-                lifecycle = _Lifecycle(host, preloader, ip, tls)
+                lifecycle = _Lifecycle(host, app, preloader, ip, tls)
                 url = f"{'https' if tls else 'http'}://{format_address(ip, port)}"
                 log.info("listening", url=url, version=VERSION, config=config.path)
                 await lifecycle.stopped()
@@ -49,7 +49,10 @@ async def run_server(startup: Startup, address: str) -> None:
 
 
 class _Lifecycle:
-    def __init__(self, host: CoreHost, preloader: Preloader, ip: str, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, host: CoreHost, app: Application, preloader: Preloader, ip: str, tls: ssl.SSLContext | None
+    ) -> None:
+        self._app = app
         self._host, self._preloader, self._ip, self._tls, self._first = host, preloader, ip, tls, host.startup
         self._stops: asyncio.Queue[None] = asyncio.Queue()
         self._reloading = asyncio.Lock()
@@ -95,7 +98,7 @@ class _Lifecycle:
             try:
                 startup = reload(self._first)
                 config = with_key_file(startup.config)
-                check_guards(config, host.plugins, host.config.required_plugins)
+                check_guards(config, host.plugins, host.config)
                 if self._tls and tls_context(config.server):  # a bad pair must not reach the one in use
                     tls_context(config.server, self._tls)
             except MoorageError as error:
@@ -105,7 +108,9 @@ class _Lifecycle:
                 return
             set_log_level(config.server.log_level)
             host.problems["reload"] = []
-            await host.reconfigure(structs.replace(startup, config=config))
+            host.configure(structs.replace(startup, config=config))
+            await self._app.authenticate_again()
+            await host.unload_changed()
             log.info("config_reloaded", path=config.path)
         await self._apply()
 
@@ -114,9 +119,11 @@ class _Lifecycle:
         host, ip = self._host, self._ip
         message = f"The server listens on {ip} with no API key: whoever reaches it can use or delete models."
         exposure = notice("no_api_key", message, "Set `api_keys` under [server], or listen on 127.0.0.1.")
-        host.problems["exposure"] = [exposure] if is_open(host) and not is_loopback(ip) else []
+        host.problems["exposure"] = (
+            [exposure] if is_open(host.config, host.plugins) and not is_loopback(ip) else []
+        )
         await host.models()
-        for problem in host.all_problems():
+        for problem in host.status().problems:
             log.warning("problem", code=problem.code, message=problem.message, remedy=problem.remedy)
         await self._preloader.load_all()
 

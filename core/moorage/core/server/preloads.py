@@ -4,9 +4,12 @@ import asyncio
 import math
 import time
 
+from msgspec import structs
+
 from moorage.core.errors import CancelledRequestError, Problem, describe
 from moorage.core.logs import log
 from moorage.core.scheduler import backoff_seconds
+from moorage.core.serving.access import SERVER
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import ModelSettings
@@ -38,6 +41,12 @@ class Preloader:
             self._report(key, None)
         for name in names.values():
             await self._load(name)
+
+    def stalled(self) -> bool:
+        """Whether a preloaded model has stopped answering, and is yet to be replaced."""
+        problems = self._host.all_problems(SERVER)
+        silent = {canonical_name(p.model) for p in problems if p.code in ("runner_stalled", "model_down")}
+        return not silent.isdisjoint(self._preloaded())
 
     def close(self) -> None:
         self._host.runtime.observers.remove(self._observe)
@@ -90,7 +99,7 @@ class Preloader:
         self._problems.pop(key, None)
         self.down.discard(key)
         if problem:
-            self._problems[key] = problem
+            self._problems[key] = structs.replace(problem, model=key)
             self.down |= {key} & self._preloaded().keys()
         self._host.problems["preload"] = list(self._problems.values())
 

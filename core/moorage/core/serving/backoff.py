@@ -50,5 +50,6 @@ class CrashBackoff:
     def problems(self) -> list[Problem]:
         remedy = "The server's log has its last lines. Mend or replace the model, then request it again."
         return [
-            Problem(code="load_crashed", message=c.message, remedy=remedy) for c in self._crashes.values()
+            Problem(code="load_crashed", message=c.message, remedy=remedy, model=name)
+            for name, c in self._crashes.items()
         ]

@@ -21,8 +21,12 @@ from moorage.core.errors import (
     describe,
     notice,
 )
+from moorage.core.guards import GUARD_HOOKS
+from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.process.child import Child
+from moorage.core.progress import reporting
 from moorage.core.serving import options
+from moorage.core.serving.access import SERVER, asking, check_revised, visible_problems
 from moorage.core.serving.catalog import Catalog
 from moorage.core.serving.instances import same_load
 from moorage.core.serving.models import ModelManager
@@ -42,9 +46,7 @@ from moorage.core.types.status import Status
 _A = TypeVar("_A")
 _R = TypeVar("_R")
 
-_SERVER = Caller(request_id="server", client="moorage", admin=True)
 _CONCURRENT_PLANS = 2  # each is a process that holds memory on every card
-_GUARDS = ("moorage_authenticate", "moorage_wrap_request")
 
 
 class CoreHost:
@@ -59,7 +61,7 @@ class CoreHost:
         self._catalog = Catalog(self, self.runtime)
         self._models = ModelManager(self, self.runtime)
         self._requests = RequestHandler(self, self.runtime, self._catalog, self._models)
-        self._tracker = self._requests.tracker
+        self._tracker, self.revised = self._requests.tracker, self._requests.revised
         self._refresh: asyncio.Task[None] | None = None
         self.has_inventory = False
         self._planning = asyncio.Semaphore(_CONCURRENT_PLANS)
@@ -116,6 +118,10 @@ class CoreHost:
                 self._models.cancel_pending(name, stopped)
         elif self._catalog.resolver.settings_for(name).keep_alive == math.inf:
             return [f'Model "{name}" stays loaded: the config has keep_alive = "forever" for it.']
+        elif not self._models.let_go(self._models.instances[name], caller):
+            return [
+                f'Model "{name}" stays loaded: others are using it, and only an admin may unload it then.'
+            ]
         else:
             await self._models.unload(name, "stopped")
         return []
@@ -123,7 +129,8 @@ class CoreHost:
     async def resolve(self, reference: str, caller: Caller) -> Model:
         return await self._catalog.resolve(reference, caller)
 
-    async def models(self, caller: Caller = _SERVER) -> Sequence[Model]:
+    async def models(self, caller: Caller | None = None) -> Sequence[Model]:
+        caller = caller or asking.get()
         models, self.problems["catalog"] = await asyncio.to_thread(self._catalog.resolver.list_models)
         self._models.backoff.keep_only(models)
         return [model for model in models if caller.may_use(model.name, *model.settings.aliases)]
@@ -134,16 +141,8 @@ class CoreHost:
     def fetch(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
         return self._catalog.fetch(reference, caller)
 
-    async def prepare(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
-        steps: asyncio.Queue[Progress | None] = asyncio.Queue()
-        task = asyncio.ensure_future(self._catalog.loadable(reference, caller, steps.put_nowait))
-        task.add_done_callback(lambda _: steps.put_nowait(None))
-        try:
-            while step := await steps.get():
-                yield step
-            task.result()
-        finally:
-            task.cancel()
+    def prepare(self, reference: str, caller: Caller) -> AsyncIterator[Progress]:
+        return reporting(partial(self._catalog.loadable, reference, caller))
 
     async def plan(
         self,
@@ -171,22 +170,24 @@ class CoreHost:
     async def validate(self, backend: Backend) -> Inventory:
         return await self.runtime.devices.try_backend(backend)
 
-    def status(self) -> Status:
-        return Status(
+    def status(self, caller: Caller | None = None) -> Status:
+        caller = caller or asking.get()
+        status = Status(
             devices=self.runtime.devices.inventory.devices,
             models=self._models.status(),
             loading=self._models.loading(),
             requests=self._tracker.requests(),
             warnings=tuple(reversed(self._tracker.warnings.values())),
             usage=dict(self._tracker.usage),
-            problems=self.all_problems(),
+            problems=self.all_problems(caller),
             tokens_per_second=self._tracker.tokens_per_second(),
             log_lines_dropped=self.dropped_lines(),
         )
+        return status.visible_to(caller)
 
-    def all_problems(self) -> tuple[Problem, ...]:
+    def all_problems(self, caller: Caller) -> tuple[Problem, ...]:
+        """Those of the machine name no model or key, and explain where every caller's models run."""
         problems = [
-            *self.runtime.devices.inventory.all_problems(),
             *self.plugins.problems,
             *self.startup.problems,
             *(problem for topic in self.problems.values() for problem in topic),
@@ -195,7 +196,8 @@ class CoreHost:
         if lines := self.dropped_lines():
             remedy = "See that whatever takes the server's standard error is running, and has room."
             problems.append(notice("log_lines_dropped", f"The log has lost {lines:,} lines.", remedy))
-        return tuple(dict.fromkeys(problems))
+        machine = self.runtime.devices.inventory.all_problems()
+        return tuple(dict.fromkeys([*machine, *visible_problems(problems, caller)]))
 
     def cancel(self, request_id: str, caller: Caller) -> bool:
         own = (state for state in self._tracker.active if caller.admin or state.caller.key == caller.key)
@@ -228,12 +230,24 @@ class CoreHost:
         return self.has_inventory
 
     async def preload(self, name: str) -> None:
-        await self._requests.handle(Preload(model=name), _SERVER)
+        await self._requests.handle(Preload(model=name), SERVER)
 
-    async def reconfigure(self, startup: Startup) -> None:
-        """Put new settings in force, unloading only the models that they change."""
+    def configure(self, startup: Startup) -> None:
         self.startup = startup
         self.runtime.configure(startup.config)
+
+    def revise(self, request_id: str, caller: Caller | None) -> None:
+        """A new config has made `caller` of a request's sender. What is not running yet must suit that."""
+        self.revised[request_id] = caller
+        for state in self._models.waiting():
+            try:
+                if state.caller.request_id == request_id:
+                    check_revised(caller, state.load.model)
+            except MoorageError as error:
+                state.abort(error)
+
+    async def unload_changed(self) -> None:
+        """Unload the models that the settings in force would load differently, and no others."""
         for pending in self._models.pending():
             if not await self._unchanged(pending):
                 self._models.cancel_pending(pending.name, None)
@@ -242,7 +256,7 @@ class CoreHost:
                 self._models.replace(instance, "config")
             elif model.settings.keep_alive != instance.model.settings.keep_alive:
                 instance.model = model
-                self._models.keep_alive(instance, model, self.config.server.default_keep_alive)
+                self._models.keep_alive(instance, model, SERVER, self.config.server.default_keep_alive)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give those under way `seconds` to finish, and end the rest with an error."""
@@ -278,7 +292,7 @@ class CoreHost:
     async def _unchanged(self, model: Model) -> Model | None:
         """The model under the settings in force, unless they need it loaded anew."""
         with suppress(MoorageError):
-            fresh = await self._catalog.loadable(model.name, _SERVER)
+            fresh = await self._catalog.loadable(model.name, SERVER)
             return fresh if same_load(fresh, model) else None
         return None
 
@@ -290,9 +304,9 @@ class CoreHost:
             if (life := self.plugins.call(plugin, hook, host=self, serving=self._serving)) is not None:
                 life = asynccontextmanager(lambda: life)() if inspect.isasyncgen(life) else life
                 self.plugins.states[plugin] = await stack.enter_async_context(life)
-        except Exception as error:
+        except PLUGIN_FAULTS as error:
             self.plugins.report_exception(plugin, hook, error)
-            if self._serving and any(plugin in self.plugins.implementers(guard) for guard in _GUARDS):
+            if self._serving and any(plugin in self.plugins.implementers(guard) for guard in GUARD_HOOKS):
                 cause = f'Plugin "{plugin}" guards requests, and could not start: {describe(error)}'
                 raise MoorageError(cause) from error
             self.plugins.unregister(plugin)
@@ -301,5 +315,5 @@ class CoreHost:
         finally:
             try:
                 await stack.aclose()
-            except Exception as error:
+            except PLUGIN_FAULTS as error:
                 self.plugins.report_exception(plugin, hook, error)

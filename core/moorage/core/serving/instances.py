@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import structs
@@ -15,13 +16,24 @@ from msgspec import structs
 from moorage.core.errors import MoorageError, OutOfMemoryError, Problem, UnavailableError, locate
 from moorage.core.logs import log
 from moorage.core.placement.plans import LoadPlan, annotated, memory_cost
-from moorage.core.runner.protocol import Answered, DryRun, Generate, Measured, MovePrefixes, Outgrown, Resize
+from moorage.core.runner.protocol import (
+    Answered,
+    DryRun,
+    Generate,
+    LimitCache,
+    Measured,
+    MovePrefixes,
+    Outgrown,
+    Resize,
+)
 from moorage.core.scheduler import ScheduledModel
+from moorage.core.serving.access import KeepAlives
+from moorage.core.serving.containment import Relay, StalledError
 from moorage.core.serving.pace import Pace
 from moorage.core.serving.parking import prefix_folder
 from moorage.core.serving.runner_client import RunnerClient
 from moorage.core.serving.runtime import Runtime
-from moorage.core.serving.streams import Emit, Outcome, emit_all
+from moorage.core.serving.streams import Emit, Outcome
 from moorage.core.types.events import Finished, Warned
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import CPU
@@ -35,6 +47,8 @@ from moorage.core.types.status import ContextResized
 _STALL_NOTICE_SECONDS = 10
 _CONTEXT_STEP = 256
 _SAVE_SECONDS = 30
+_EXTERNAL_STALL_TIMEOUTS = 10
+"""A long prompt is read in silence. A runner that only burns CPU time gets as long."""
 
 
 @dataclass
@@ -48,6 +62,8 @@ class LoadRequest:
     caller: Caller = field(compare=False)
     cause: str = field(default="request", compare=False)
     keep_alive: float | None = field(default=None, compare=False)
+    keep_alives: KeepAlives = field(default_factory=dict, compare=False)
+    """Those of the instance that it replaces."""
     external: ExternalModel | None = field(default=None, compare=False)
     warnings: list[Warned] = field(default_factory=list, compare=False)
     """For the requests that wait for it."""
@@ -69,17 +85,23 @@ class ModelInstance(ScheduledModel, ABC):
     pid: int
     ended: asyncio.Future[MoorageError]
     """Why it serves no more."""
+    cached_bytes = wanted_cache_bytes = 0
+    """The host RAM that its cached prefixes take, and the most that they may."""
     _fallback_remedy = "`moorage plan {}` shows what would put it wholly on GPUs."
 
     def __init__(self, load: LoadRequest, placement: Placement) -> None:
         super().__init__(load.model.name, load.model.settings.parallel)
         self.load = load
         self.model = load.model
+        self.keep_alives = load.keep_alives
         self.placement = placement
         """The one measurement that every report is made from."""
 
     @abstractmethod
     async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome: ...
+
+    async def limit_cache(self, size: int) -> None:
+        """Return once its cached prefixes take no more than `size`."""
 
     async def save_prefixes(self, *, in_memory: bool) -> None:
         """Keep what it has cached for its next load. Called before an orderly `stop`."""
@@ -105,17 +127,33 @@ class ModelInstance(ScheduledModel, ABC):
 class ExternalInstance(ModelInstance):
     _fallback_remedy = "Check that the program that serves {} is built for these GPUs, and told to use them."
 
-    def __init__(self, load: LoadRequest, external: ExternalModel, placement: Placement) -> None:
+    def __init__(
+        self, load: LoadRequest, external: ExternalModel, placement: Placement, runtime: Runtime
+    ) -> None:
         super().__init__(load, placement)
         self.pid, self.ended, self._external = external.pid, asyncio.Future(), external
+        self._runtime = runtime
+        self._relays: set[Relay] = set()
         self._watcher = asyncio.create_task(self._watch())
 
     async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
-        return await emit_all(self._external.serve(request, caller), emit)
+        seconds = _EXTERNAL_STALL_TIMEOUTS * self._runtime.config.server.stall_timeout
+        self._relays.add(relay := Relay(emit, seconds))
+        try:
+            outcome = await relay.run(self._external.serve(request, caller))
+        except StalledError:
+            cause = f'Model "{self.name}" stopped answering: it sent nothing for {seconds:g} s.'
+            raise UnavailableError(cause, "If it is only slow, raise `stall_timeout`.") from None
+        finally:
+            self._relays.remove(relay)
+        assert outcome
+        return outcome
 
     def stop(self, error: MoorageError) -> None:
         if not self.ended.done():
             self.ended.set_result(error)
+            for relay in self._relays:
+                relay.stop(error)
 
     async def close(self) -> None:
         self._watcher.cancel()
@@ -123,6 +161,10 @@ class ExternalInstance(ModelInstance):
 
     def warnings(self) -> Iterator[Warned]:
         return iter(self._external.warnings)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        yield from self._external.problems
 
     async def _watch(self) -> None:
         try:
@@ -142,12 +184,17 @@ class RunnerInstance(ModelInstance):
         self._pace = Pace(self.placement.tokens_per_second or measured.tokens_per_second)
         self._begun = self._replying = 0
         self._resizes_live, self._saves_prefixes = measured.resizes_live, measured.saves_prefixes
+        self.grows = plan.shape.has_kv_cache or measured.generates
+        """Whether a larger context would let it take more. An encoder's is its longest input."""
+        self._cache_limit = plan.model.settings.prefix_cache_ram
+        self.wanted_cache_bytes = wanted_cache_bytes(load.model) if measured.saves_prefixes else 0
+        runner.on_cached = partial(setattr, self, "cached_bytes")
         runner.on_outgrown = lambda needed: runtime.spawn(self._grow_for_replies(needed))
 
     @property
     def max_context(self) -> int:
         """How far the context may grow."""
-        fixed = self.model.settings.context is not None or not self.plan.shape.has_kv_cache
+        fixed = self.model.settings.context is not None or not self.grows
         return max(self.placement.context, 0 if fixed else self.plan.shape.trained_context)
 
     async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
@@ -172,13 +219,25 @@ class RunnerInstance(ModelInstance):
             task = structs.replace(task, may_refuse=False)  # grown or not, it must now make do
         return outcome
 
+    async def limit_cache(self, size: int) -> None:
+        if size != self._cache_limit:
+            shrinks, self._cache_limit = size < self._cache_limit, size
+            done = self._runtime.spawn(self._send_limit(size))
+            if shrinks:  # one that has stalled adds nothing to its cache, and must not hold up every load
+                await asyncio.wait([done], timeout=_SAVE_SECONDS)
+
+    async def _send_limit(self, size: int) -> None:
+        with suppress(MoorageError):  # it has ended, and so holds nothing
+            await self._runner.measure(LimitCache(size))
+
     async def restore_prefixes(self) -> None:
-        with self._runtime.parked.taking(self.name) as memory:
+        with self._runtime.ram.parked.taking(self.name) as memory:
             await self._move_prefixes("restore", memory)
 
     async def save_prefixes(self, *, in_memory: bool) -> None:
-        room = self.model.settings.prefix_cache_ram if in_memory and self._saves_prefixes else 0
-        with self._runtime.parked.filling(self.name, room) as memory:
+        with self._runtime.ram.parked.filling(
+            self.name, self.wanted_cache_bytes if in_memory else 0
+        ) as memory:
             await self._move_prefixes("save", memory)
 
     async def _move_prefixes(self, direction: Literal["save", "restore"], memory: str | None) -> None:
@@ -254,27 +313,47 @@ class RunnerInstance(ModelInstance):
         origin = origin_of(caller)
         contexts = self._contexts_that_fit(needed, cause)
         async with self._between_replies(math.inf), self._runtime.memory, aclosing(contexts):
-            async for context in contexts:
+            async for context, more_ram in contexts:
                 with suppress(OutOfMemoryError):
+                    await self._runtime.ram.share_out(more_ram)
                     before, measured = self.placement, await self._runner.measure(Resize(context))
                     self.placement = annotated(measured, self.plan.backend.name, before)
                     facts: dict[str, Any] = {"model": self.name, "cause": cause}
                     log.info("context_resized", **facts, before=before.context, context=context)
                     self._runtime.observe(ContextResized(**facts, placement=self.placement, **origin))
-                    return
+                    break
+            await self._runtime.ram.share_out()
 
-    async def _contexts_that_fit(self, needed: int, cause: str) -> AsyncGenerator[int, None]:
-        """A prompt or a reply gets a power of two if it can, so that it seldom asks again."""
+    async def _contexts_that_fit(self, needed: int, cause: str) -> AsyncGenerator[tuple[int, int], None]:
+        """Each with the RAM that it takes beyond the present one's.
+
+        A prompt or a reply gets a power of two if it can, so that it seldom asks again.
+        """
         ample = min(1 << (needed - 1).bit_length(), self.max_context)
         snug = min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, self.max_context)
         devices = await self._runtime.devices.read(self.plan.devices)
         held = memory_cost(self.placement.bytes_by_device, devices)
         room = {device.id: device.free_bytes + held.get(device.id, 0) for device in devices}
+        self._runtime.ram.measure(devices)
+        room[CPU] += self._runtime.ram.cached_bytes
+        copies = self._running_bytes(needed, cause)
         for context in dict.fromkeys([snug] if cause == "num_ctx" else [ample, snug]):
             sizes = (await self._runner.measure(DryRun(context))).bytes_by_device
             need = memory_cost(sizes, devices, self.model.settings.reserve)
+            need[CPU] += copies
             if context > self.placement.context and all(size <= room.get(d, 0) for d, size in need.items()):
-                yield context
+                yield context, need[CPU] - held[CPU]
+
+    def _running_bytes(self, needed: int, cause: str) -> int:
+        """The most that the running replies take in RAM, where they wait while the context is rebuilt."""
+        if not self._resizes_live or self._replying <= (cause == "prompt"):
+            return 0
+        kv_bytes, context = sum(use.kv_bytes for use in self.placement.devices), self.placement.context
+        return kv_bytes * needed // context if cause == "reply" else kv_bytes
+
+
+def wanted_cache_bytes(model: Model) -> int:
+    return model.settings.prefix_cache_ram if model.settings.prefix_cache else 0
 
 
 def origin_of(caller: Caller) -> dict[str, Any]:
@@ -298,7 +377,7 @@ def same_load(first: Model, second: Model) -> bool:
             "overflow": None,
         }
         settings = structs.replace(m.settings, **per_request)
-        return m.digest, m.files, m.projector, m.adapters, m.draft, m.template, settings
+        return m.digest, m.stamps, m.files, m.projector, m.adapters, m.draft, m.template, settings
 
     return identity(first) == identity(second)
 

@@ -20,7 +20,9 @@ from moorage.core.serving.instances import (
     ModelInstance,
     RunnerInstance,
     load_refusal,
+    wanted_cache_bytes,
 )
+from moorage.core.serving.ram import PROCESS_BYTES
 from moorage.core.serving.runner_client import RunnerClient
 from moorage.core.serving.runtime import Runtime
 from moorage.core.types.events import Warned
@@ -76,7 +78,17 @@ class Loader:
             return Plan(layout=Layout(context=0), placement=placement, fits=True)
         async with self._session() as session:
             session.may_time = True
-            return (await self._choose(session, load, held, evictable)).plan
+            chosen = await self._choose(session, load, held, evictable)
+        if not chosen.victims:
+            return chosen.plan
+        names = dict.fromkeys(
+            name if load.caller.may_use(name) else "other models" for name in chosen.victims
+        )
+        reasons = (
+            *chosen.plan.placement.reasons,
+            f"To make room, {', '.join(names)} must be unloaded first.",
+        )
+        return structs.replace(chosen.plan, placement=structs.replace(chosen.plan.placement, reasons=reasons))
 
     async def try_load(self, load: LoadRequest, room: Room) -> ModelInstance | Evict | Defer | Launch:
         """Call it under the memory lock. Nothing is evicted until the model is known to fit."""
@@ -98,7 +110,7 @@ class Loader:
                 raise load_refusal(
                     load.model, *placement.reasons, 'To use it as it is, set placement = "auto".'
                 )
-            return ExternalInstance(load, load.external, placement)
+            return ExternalInstance(load, load.external, placement, self._runtime)
         except BaseException:
             await load.external.close()
             raise
@@ -132,9 +144,11 @@ class Loader:
     async def _start_runner(
         self, session: PlanningSession, load: LoadRequest, chosen: LoadPlan, undo: AsyncExitStack
     ) -> RunnerInstance:
+        ram = self._runtime.ram
+        ram.measure(session.inventory.devices)
+        share = await ram.share_out(_cost(chosen)[CPU] + PROCESS_BYTES, wanted_cache_bytes(load.model))
         child, environment = await session.child_for(chosen)
-        self._runtime.parked.trim(spare := _spare_ram(chosen))
-        runner = RunnerClient(child, _with_cache_of(chosen, spare), environment)
+        runner = RunnerClient(child, _with_cache_of(chosen, share), environment)
         undo.push_async_callback(runner.close)
         measured = await runner.loaded()
         if mismatch := placement_mismatch(chosen.plan.placement, measured.placement):
@@ -186,8 +200,11 @@ class Loader:
         if rival := _rival(devices, {CPU: ram}, room):
             return Defer(rival)
         load.claim = _claim((gpu.id for gpu in gpus), ram)
-        if victims := _make_room(load, need, gpus or devices, room.evictable) or room.surplus:
+        reclaimable = 0 if gpus else self._runtime.ram.cached_bytes
+        if victims := _make_room(load, need, gpus or devices, room.evictable, reclaimable) or room.surplus:
             return Evict(victims)
+        self._runtime.ram.measure(inventory.devices)
+        await self._runtime.ram.share_out(ram)
         return Launch(devices, environment_for(gpus, inventory.devices))
 
     def _session(self) -> PlanningSession:
@@ -197,7 +214,7 @@ class Loader:
         self, session: PlanningSession, load: LoadRequest, held: Sizes, evictable: Evictable
     ) -> LoadPlan:
         model = structs.replace(load.model, settings=load.settings)
-        held = {**held, CPU: held.get(CPU, 0) - self._runtime.parked.size}  # they give way to a load
+        held = {**held, CPU: held.get(CPU, 0) + PROCESS_BYTES - self._runtime.ram.cached_bytes}
         try:
             return await session.choose(model, load.context, held, evictable)
         except NoBackendError as error:
@@ -227,7 +244,9 @@ def _rival_of(chosen: LoadPlan, room: Room) -> str | None:
     return _rival(chosen.devices if whole else chosen.offered, _cost(chosen), room)
 
 
-def _make_room(load: LoadRequest, need: int | None, devices: list[Device], evictable: Evictable) -> list[str]:
+def _make_room(
+    load: LoadRequest, need: int | None, devices: list[Device], evictable: Evictable, reclaimable: int
+) -> list[str]:
     """The models to evict for an external one. If its size is unknown, it gets its cards to itself."""
     ids = {device.id for device in devices}
     holders = {
@@ -237,20 +256,13 @@ def _make_room(load: LoadRequest, need: int | None, devices: list[Device], evict
     }
     if need is None:
         return [] if CPU in ids else list(holders)
-    free = sum(device.free_bytes for device in devices)
+    free = reclaimable + sum(device.free_bytes for device in devices)
     if need > (most := free + sum(held["all"] for held in holders.values())):
         sizes = f"It needs {format_bytes(need)}, and at most {format_bytes(most)} can be freed"
         raise load_refusal(load.model, f"{sizes} on {', '.join(sorted(ids))}.")
     return choose_victims({"all": need}, {"all": free}, holders)
 
 
-def _spare_ram(chosen: LoadPlan) -> int:
-    """No plan counts cached prefixes, which gather slowly; so they get half of the RAM that it leaves."""
-    free = next(device.free_bytes for device in chosen.devices if device.id == CPU)
-    return max(free - _cost(chosen)[CPU], 0) // 2
-
-
-def _with_cache_of(chosen: LoadPlan, most: int) -> LoadPlan:
-    settings = chosen.model.settings
-    settings = structs.replace(settings, prefix_cache_ram=min(settings.prefix_cache_ram, most))
+def _with_cache_of(chosen: LoadPlan, share: int) -> LoadPlan:
+    settings = structs.replace(chosen.model.settings, prefix_cache_ram=share)
     return structs.replace(chosen, model=structs.replace(chosen.model, settings=settings))

@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
 
+from msgspec import structs
+
 from moorage.core.errors import (
     CHILD_FAILURES,
     MoorageError,
@@ -22,6 +24,7 @@ from moorage.core.logs import log
 from moorage.core.placement.plans import Sizes, with_contexts
 from moorage.core.process.child import with_log_tail
 from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Scheduler, Unload
+from moorage.core.serving.access import keep_alives_after
 from moorage.core.serving.backoff import CrashBackoff
 from moorage.core.serving.instances import (
     LoadRequest,
@@ -38,6 +41,7 @@ from moorage.core.types.external import ExternalModel
 from moorage.core.types.host import Host
 from moorage.core.types.models import Model
 from moorage.core.types.placement import Plan
+from moorage.core.types.requests import Caller
 from moorage.core.types.status import LoadedStatus, LoadingStatus, ModelLoaded, ModelUnloaded
 
 _FAR_FUTURE = 100 * 365 * 86400
@@ -48,6 +52,7 @@ class ModelManager:
         self._host, self._runtime, self._loader = host, runtime, Loader(runtime)
         self._scheduler: Scheduler[RequestState, ModelInstance] = Scheduler()
         self.instances = self._scheduler.models
+        runtime.ram.holders = self.instances
         self.backoff = CrashBackoff()
         self._loading: dict[str, tuple[LoadRequest, asyncio.Task[None]]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
@@ -73,7 +78,7 @@ class ModelManager:
         try:
             self._step()
             if instance := await state.admitted:
-                self.keep_alive(instance, state.load.model, state.load.keep_alive)
+                self.keep_alive(instance, state.load.model, state.caller, state.load.keep_alive)
             yield instance
         finally:
             self._scheduler.release(state, time.monotonic())
@@ -110,13 +115,20 @@ class ModelManager:
             load, {d: held.get(d, 0) - own.get(d, 0) for d in {*held, *own}}, others
         )
 
-    def keep_alive(self, instance: ModelInstance, model: Model, asked: float | None) -> None:
+    def keep_alive(self, instance: ModelInstance, model: Model, caller: Caller, asked: float | None) -> None:
         """Apply a request's `keep_alive`. The config overrides it, and naming none shortens nothing."""
-        configured = model.settings.keep_alive
-        unasked = max(instance.keep_alive, self._runtime.config.server.default_keep_alive)
-        instance.keep_alive = next(value for value in (configured, asked, unasked) if value is not None)
+        configured, default = model.settings.keep_alive, self._runtime.config.server.default_keep_alive
+        instance.keep_alives = keep_alives_after(instance.keep_alives, caller, asked, default)
+        instance.keep_alive = max(instance.keep_alives.values()) if configured is None else configured
         instance.pinned = configured == math.inf
         self._step()
+
+    def let_go(self, instance: ModelInstance, caller: Caller) -> bool:
+        """Drop the caller's wish that a model stay loaded, and return whether nobody else has one."""
+        if not any(keep_alives_after(instance.keep_alives, caller, 0, 0).values()):
+            return True
+        self.keep_alive(instance, instance.model, caller, 0)
+        return False
 
     def unload(self, name: str, cause: str, *, serve_waiting: bool = True) -> asyncio.Future[None]:
         """Unload a model once its work is done. The result is ready when it has gone."""
@@ -124,12 +136,13 @@ class ModelManager:
         self._step()
         return asyncio.shield(self._reapers[name])
 
-    def replace(self, instance: ModelInstance, cause: str) -> float | None:
-        """Have an instance make way for a new one. Returns its keep-alive, for the new one to inherit."""
-        if self.instances.get(instance.name) is not instance:
-            return None
-        self.unload(instance.name, cause, serve_waiting=False)
-        return instance.keep_alive
+    def replace(self, instance: ModelInstance, cause: str) -> None:
+        """Have an instance make way for a new one."""
+        if self.instances.get(instance.name) is instance:
+            self.unload(instance.name, cause, serve_waiting=False)
+
+    def waiting(self) -> list[RequestState]:
+        return self._scheduler.waiting()
 
     def pending(self) -> list[Model]:
         """The models that are being loaded or waited for, as they were resolved."""
@@ -165,14 +178,16 @@ class ModelManager:
         )
 
     def problems(self) -> list[Problem]:
-        return [*self.backoff.problems(), *(p for each in self.instances.values() for p in each.problems())]
+        loaded = self.instances.items()
+        own = (structs.replace(problem, model=name) for name, each in loaded for problem in each.problems())
+        return [*self.backoff.problems(), *own]
 
     async def close(self, error: MoorageError) -> None:
         """Unload every model, and load no more."""
         self._closed = True
         for name in list(self._loading):
             self._cancel_load(name)
-        self._runtime.parked.trim(0)
+        self._runtime.ram.parked.trim(0)
         saves = (each.save_prefixes(in_memory=False) for each in self.instances.values())
         await asyncio.gather(*saves, return_exceptions=True)
         for name, instance in self.instances.items():
@@ -300,7 +315,7 @@ class ModelManager:
             seconds=round(event.seconds, 3),
         )
         self._runtime.observe(event)
-        self.keep_alive(instance, instance.model, instance.load.keep_alive)
+        self.keep_alive(instance, instance.model, instance.load.caller, instance.load.keep_alive)
 
     async def _reap(self, instance: ModelInstance) -> None:
         """Wait for an instance's end, asked for or not, and take it off the books once its memory is free."""
@@ -319,7 +334,13 @@ class ModelManager:
         self._runtime.observe(ModelUnloaded(model=name, cause=cause))
         if not self._closed:
             self._runtime.children.hasten_spare()
+            self._runtime.spawn(self._share_ram())
         self._step()
+
+    async def _share_ram(self) -> None:
+        """Give the caches what a model has left, or what was set aside for one that did not load."""
+        async with self._runtime.memory:
+            await self._runtime.ram.share_out()
 
     def _cause_of_end(self, instance: ModelInstance, error: MoorageError) -> str:
         if instance.unload_cause and not isinstance(error, CHILD_FAILURES):
@@ -350,6 +371,7 @@ class ModelManager:
         for state in self._scheduler.load_failed(model.name, lambda state: state.load == load):
             _refuse(state, error)
         self._runtime.on_load_failed(model.name)
+        self._runtime.spawn(self._share_ram())
 
     def _describe(self, instance: ModelInstance) -> LoadedStatus:
         left = instance.keep_alive if instance.running else instance.expires - time.monotonic()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec import structs
 
 from moorage.core.errors import BadRequestError, TooLargeError
 from moorage.core.placement.candidates import has_gpus
+from moorage.core.serving.access import load_options
 from moorage.core.serving.instances import LoadRequest, ModelInstance, RunnerInstance
 from moorage.core.types.events import Warned
 from moorage.core.types.models import Model
@@ -25,6 +27,8 @@ from moorage.core.types.requests import (
     images_of,
 )
 from moorage.core.types.settings import Config, Limits
+
+_ONLY_A_VALUE = re.compile(r"\s*\{\{[^{}]*\}\}\s*")
 
 
 def drop_old_images(request: Request, limit: int) -> Request:
@@ -67,10 +71,10 @@ def check_limits(request: Request, limits: Limits) -> None:
             )
 
 
-def resolve(request: Request, model: Model) -> Request:
+def resolve(request: Request, model: Model, caller: Caller) -> Request:
     """The request with the model's options, system prompt and opening turns, and the config's `overflow`."""
-    overflow = model.settings.overflow
-    changes: dict[str, Any] = {"options": request.options.over(model.settings.options.over(model.options))}
+    overflow, asked = model.settings.overflow, load_options(request.options, caller)
+    changes: dict[str, Any] = {"options": asked.over(model.settings.options.over(model.options))}
     if isinstance(request, GenerateRequest):
         changes["overflow"] = overflow or request.overflow
         if isinstance(chat := request.input, Chat) and (model.system or model.messages):
@@ -98,7 +102,7 @@ def load_request(model: Model, options: Options, config: Config, caller: Caller)
 
 
 def warnings(
-    asked: Request, model: Model, instance: ModelInstance, *, waited_for_load: bool
+    asked: Request, model: Model, instance: ModelInstance, caller: Caller, *, waited_for_load: bool
 ) -> Iterator[Warned]:
     """All that is known to be amiss before a request runs."""
     yield from instance.load.warnings if waited_for_load else ()
@@ -106,11 +110,29 @@ def warnings(
     yield from instance.warnings()
     yield from (Warned(problem.code, f"{problem.message} {problem.remedy}") for problem in model.problems)
     if isinstance(instance, RunnerInstance):
-        yield from _overridden_load_options(asked.options, model, instance)
+        yield from _overridden_load_options(load_options(asked.options, caller), model, instance)
+        if load_options(asked.options, caller) != asked.options:
+            why = "they would set the speed for every key, so only an admin key may give them"
+            yield Warned("option_overridden", f"num_thread and num_batch have no effect: {why}.")
+    if isinstance(asked, EmbedRequest | RerankRequest) and _has_own_template(model):
+        message = f'The template of model "{model.name}" has no effect: texts are read as they are sent.'
+        yield Warned("option_overridden", f"{message} Put any prefix in each text.")
     wanted, pinned = asked.keep_alive, model.settings.keep_alive
     if pinned is not None and wanted is not None and (wanted > pinned or not wanted):
-        shown = ["forever" if math.isinf(each) else f"{each:g} s" for each in (wanted, pinned)]
-        yield _overridden("keep_alive", shown[0], shown[1], key="keep_alive")
+        yield _overridden("keep_alive", _duration(wanted), _duration(pinned), key="keep_alive")
+    elif pinned is None and wanted is not None and wanted != instance.keep_alive and not caller.admin:
+        why = "only an admin key may shorten another key's, or exceed the server's default"
+        message = f"keep_alive is {_duration(instance.keep_alive)}, not {_duration(wanted)}: {why}."
+        yield Warned("option_overridden", message)
+
+
+def _has_own_template(model: Model) -> bool:
+    """A stored template that holds nothing but the prompt would change nothing."""
+    return bool(model.settings.template or (model.template and not _ONLY_A_VALUE.fullmatch(model.template)))
+
+
+def _duration(seconds: float) -> str:
+    return "forever" if math.isinf(seconds) else f"{seconds:g} s"
 
 
 def _overridden_load_options(asked: Options, model: Model, instance: RunnerInstance) -> Iterator[Warned]:
@@ -118,7 +140,7 @@ def _overridden_load_options(asked: Options, model: Model, instance: RunnerInsta
     if asked.num_ctx and asked.num_ctx > placement.context:
         if settings.context:
             yield _overridden("num_ctx", asked.num_ctx, placement.context, key="context")
-        elif instance.plan.shape.has_kv_cache:
+        elif instance.grows:
             why = "the model was trained on no more"
             yield Warned("option_overridden", f"num_ctx is {placement.context}, not {asked.num_ctx}: {why}.")
     layers = min(asked.num_gpu, placement.layers) if asked.num_gpu is not None else -1

@@ -27,9 +27,14 @@ class ParkedPrefixes:
     def size(self) -> int:
         return sum(parked.size for parked in self._files.values())
 
+    @property
+    def wanted(self) -> int:
+        """All of them together stay within the most `room` that one was given."""
+        return min(self.size, max((parked.room for parked in self._files.values()), default=0))
+
     @contextmanager
     def filling(self, model: str, room: int) -> Iterator[str | None]:
-        """The path of a new file. All of them together stay within the most `room` that one was given."""
+        """The path of a new file, for the most recently used prefixes first."""
         if not room or not hasattr(os, "memfd_create"):
             yield None
             return
@@ -41,7 +46,7 @@ class ParkedPrefixes:
             self._files[model] = _Parked(descriptor, os.fstat(descriptor).st_size, room)
             if not self._files[model].size:
                 self._drop(model)
-            self.trim(max((parked.room for parked in self._files.values()), default=0))
+            self.trim(self.wanted)
 
     @contextmanager
     def taking(self, model: str) -> Iterator[str | None]:
@@ -52,8 +57,13 @@ class ParkedPrefixes:
             self._drop(model)
 
     def trim(self, size: int) -> None:
-        while self._files and self.size > size:
-            self._drop(next(iter(self._files)))
+        """Cut the oldest files short, which costs their least recently used prefixes."""
+        for model, parked in list(self._files.items()):
+            if (kept := parked.size - max(self.size - size, 0)) <= 0:
+                self._drop(model)
+            elif kept < parked.size:
+                os.ftruncate(parked.descriptor, kept)
+                self._files[model] = parked._replace(size=kept)
 
     def _drop(self, model: str) -> None:
         if parked := self._files.pop(model, None):

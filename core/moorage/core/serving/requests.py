@@ -1,27 +1,33 @@
 """The path of a request: through the plugins that wrap it, to its model, and back. Read it from the top."""
 
 import asyncio
-import inspect
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from functools import partial
 
 from msgspec import structs
 
-from moorage.core.errors import BadRequestError, ChildCrashedError, MoorageError, OverloadedError
+from moorage.core.errors import (
+    BadRequestError,
+    CancelledRequestError,
+    ChildCrashedError,
+    MoorageError,
+    OverloadedError,
+)
+from moorage.core.guards import AUTHENTICATE, WRAP_REQUEST
 from moorage.core.serving import options
+from moorage.core.serving.access import KeepAlives, check_revised
 from moorage.core.serving.catalog import Catalog
+from moorage.core.serving.containment import Relay
 from moorage.core.serving.instances import ModelInstance
 from moorage.core.serving.models import ModelManager
 from moorage.core.serving.runtime import Runtime
-from moorage.core.serving.streams import Emit, EventStream, Outcome, emit_all
+from moorage.core.serving.streams import Emit, EventStream, Outcome
 from moorage.core.serving.tracker import RequestState, RequestTracker
 from moorage.core.types.events import Event, Piece, Result, Started, Tokens, Warned
 from moorage.core.types.host import Host
 from moorage.core.types.placement import UNMEASURED
 from moorage.core.types.requests import Caller, Request
 
-_WRAP = "moorage_wrap_request"
 _MAX_LEASES = 4
 _RELOADS = {
     "changed": "its files or its settings had changed",
@@ -40,6 +46,8 @@ class RequestHandler:
         self.tracker = RequestTracker(runtime.observe)
         self.refusal: MoorageError | None = None
         """Once set, it is the answer to every new request."""
+        self.revised: dict[str, Caller | None] = {}
+        """By request id: who its sender is now, where a reload has changed that."""
         self._host, self._runtime, self._catalog, self._models = host, runtime, catalog, models
 
     async def handle(self, request: Request, caller: Caller, emit: Emit = lambda _: None) -> Outcome:
@@ -62,7 +70,8 @@ class RequestHandler:
                         return
                     announced = True
                 elif not announced and isinstance(event, Piece):  # a plugin answers by itself
-                    deliver(Started(placement=UNMEASURED, prompt_tokens=0))
+                    announced = True
+                    emit(Started(placement=UNMEASURED, prompt_tokens=0))
                 emit(event)
 
             if not caller.may_use(request.model):  # a plugin may answer without ever resolving the model
@@ -78,8 +87,8 @@ class RequestHandler:
     def _wrappers(self, request: Request) -> list[str]:
         """Whoever authenticates callers also limits them, so no other plugin's `tryfirst` gets ahead."""
         plugins = self._runtime.plugins
-        guards = {name: name in plugins.built_in for name in plugins.implementers("moorage_authenticate")}
-        wrappers = [] if isinstance(request, Preload) else plugins.implementers(_WRAP)
+        guards = {name: name in plugins.built_in for name in plugins.implementers(AUTHENTICATE)}
+        wrappers = [] if isinstance(request, Preload) else plugins.implementers(WRAP_REQUEST)
         return sorted(wrappers, key=lambda name: (name in guards, guards.get(name)), reverse=True)
 
     async def _wrap(
@@ -88,35 +97,58 @@ class RequestHandler:
         """Offer the request to each plugin in turn. One that wraps it reaches the rest by `call_next`."""
         if not plugins:
             async with state.turn:
-                return await self._schedule(state, request, emit)
+                state.scheduled = True
+                try:
+                    return await self._schedule(state, request, emit)
+                finally:
+                    state.scheduled = False
         plugin, *rest = plugins
-        async with AsyncExitStack() as streams:
+        streams: list[EventStream] = []
+        is_over = False
 
-            def call_next(request: Request) -> EventStream:
-                stream = EventStream(partial(self._wrap, state, rest, request))
-                streams.push_async_callback(stream.aclose)
-                return stream
+        def call_next(request: Request) -> EventStream:
+            if is_over:
+                raise CancelledRequestError("The request has already ended.")
+            streams.append(EventStream(partial(self._wrap, state, rest, request)))
+            return streams[-1]
 
-            given = {"host": self._host, "request": request, "caller": state.caller, "call_next": call_next}
-            with self._runtime.plugins.blaming(plugin, _WRAP):
-                events = self._runtime.plugins.call(plugin, _WRAP, **given)
-                events = await events if inspect.isawaitable(events) else events
-                if events is not None:
-                    return await emit_all(events, emit)
+        def waits_for_a_model() -> bool:
+            """Through `call_next`, or in a request of the plugin's own for the same caller."""
+            return any(stream.is_producing for stream in streams) or self.tracker.has_scheduled_sibling(state)
+
+        given = {"host": self._host, "request": request, "caller": state.caller, "call_next": call_next}
+        try:
+            with self._runtime.plugins.blaming(plugin, WRAP_REQUEST):
+                if (answer := self._runtime.plugins.call(plugin, WRAP_REQUEST, **given)) is not None:
+                    relay = Relay(emit, self._runtime.config.server.stall_timeout, waits_for_a_model)
+                    if outcome := await relay.run(answer):
+                        return outcome
+        finally:
+            is_over = True
+            for stream in streams:
+                stream.close()
+            for stream in streams:
+                await stream.aclose()
         return await self._wrap(state, rest, request, emit)
 
     async def _schedule(self, state: RequestState, asked: Request, emit: Emit) -> Outcome:
         """Find the model, wait for a slot on it, and run there; after a reload, if it needs one."""
-        cause, keep_alive = "preload" if isinstance(asked, Preload) else "request", asked.keep_alive
+        cause, keep_alives = "preload" if isinstance(asked, Preload) else "request", KeepAlives()
         for _ in range(_MAX_LEASES):
             model = await self._catalog.loadable(asked.model, state.caller)
             state.model, state.running, state.started = model.name, False, False
+            if state.caller.request_id in self.revised:
+                check_revised(self.revised[state.caller.request_id], model)
             if fault := next((problem for problem in model.problems if problem.severity == "fault"), None):
                 raise BadRequestError(fault.message, fault.remedy)
-            request = options.resolve(asked, model)
+            request = options.resolve(asked, model, state.caller)
             state.takes_slot = request.takes_slot
             state.load = options.load_request(model, request.options, self._runtime.config, state.caller)
-            state.load.cause, state.load.keep_alive = cause, keep_alive
+            state.load.cause, state.load.keep_alive, state.load.keep_alives = (
+                cause,
+                asked.keep_alive,
+                keep_alives,
+            )
 
             before = self._models.instances.get(model.name)
             async with self._models.lease(state) as instance:
@@ -127,7 +159,9 @@ class RequestHandler:
                     if reason is None:
                         waited = instance is not before
                         state.load_seconds = state.seconds if waited else 0
-                        for warning in options.warnings(asked, model, instance, waited_for_load=waited):
+                        for warning in options.warnings(
+                            asked, model, instance, state.caller, waited_for_load=waited
+                        ):
                             emit(warning)
                         return await self._run(state, instance, request, emit)
                 except ChildCrashedError:
@@ -136,7 +170,8 @@ class RequestHandler:
                         raise
                     reason = "crashed"
                 emit(Warned("model_reloaded", f"The model was reloaded: {_RELOADS[reason]}."))
-                cause, keep_alive = reason, self._models.replace(instance, reason) or keep_alive
+                cause, keep_alives = reason, instance.keep_alives
+                self._models.replace(instance, reason)
         raise OverloadedError(f'Model "{asked.model}" keeps changing.', "Try again soon.", retry_after=1)
 
     async def _run(
@@ -157,8 +192,9 @@ class RequestHandler:
         only_loads = type(request) in (Request, Preload)
         try:
             outcome = Result() if only_loads else await instance.serve(request, state.caller, count)
-        except asyncio.CancelledError:
-            if instance.load.external and state.usage.prompt_tokens == earlier.prompt_tokens:
+        except (asyncio.CancelledError, MoorageError) as error:
+            began = state.started or isinstance(error, asyncio.CancelledError)
+            if began and instance.load.external and state.usage.prompt_tokens == earlier.prompt_tokens:
                 self.tracker.count(state, instance.load.external.estimate_prompt(request), 0)
             raise
         usage = structs.replace(outcome.usage, load_seconds=state.load_seconds, total_seconds=state.seconds)

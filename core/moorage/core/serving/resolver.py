@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 
 from msgspec import structs
 
-from moorage.core.errors import MoorageError, NotFoundError, Problem
-from moorage.core.plugins import PluginManager
+from moorage.core.errors import MoorageError, NotFoundError, OverloadedError, Problem
+from moorage.core.plugins import PLUGIN_FAULTS, PluginManager
+from moorage.core.serving.stamps import stamps_of
 from moorage.core.types.models import Model
 from moorage.core.types.requests import Caller, canonical_name
 from moorage.core.types.settings import Config, ModelSettings
@@ -40,9 +41,15 @@ class Resolver:
         for name in config.models:
             try:
                 listed[canonical_name(name)] = self._from_config(name)
+            except OverloadedError:
+                raise
             except MoorageError as error:
-                problems.append(Problem(code="model_missing", message=error.cause, remedy=error.remedy))
-        for _, models in self._plugins.call_each("moorage_list_models", config=config):
+                problems.append(
+                    Problem(code="model_missing", message=error.cause, remedy=error.remedy, model=name)
+                )
+        for _, models in self._plugins.call_each(
+            "moorage_list_models", config=config, raising=OverloadedError
+        ):
             for model in (model for model in models if canonical_name(model.name) not in listed):
                 listed[canonical_name(model.name)] = _with_settings(model, config.defaults)
         return list(listed.values()), problems
@@ -88,7 +95,8 @@ class Resolver:
                 cause = f'The draft model "{settings.draft}" is not on this machine.'
                 raise NotFoundError(cause, "Correct `draft`, or pull it.")
             model = structs.replace(model, draft=draft.files[0])
-        return _with_settings(model, settings)
+        model, tables = _with_settings(model, settings), self._plugins.manifests.values()
+        return structs.replace(model, stamps=stamps_of(model, (table.model_settings for table in tables)))
 
     def _ask_plugins(self, reference: str, allow_paths: bool) -> Model | None:
         """A resolver that is broken, unlike one that refuses a model, must not hide the others' models."""
@@ -100,7 +108,7 @@ class Resolver:
                     return model
             except MoorageError:
                 raise
-            except Exception as error:
+            except PLUGIN_FAULTS as error:
                 self._plugins.report_exception(plugin, _RESOLVE, error)
         return None
 

@@ -43,6 +43,7 @@ class RunnerClient:
         self.ended: asyncio.Future[MoorageError] = asyncio.Future()
         self.on_outgrown: Callable[[int], object] = lambda _: None
         """Is given the context that the running replies need. It must have `Answered` sent, in the end."""
+        self.on_cached: Callable[[int], object] = lambda _: None
         self._child = child
         self._name = plan.model.name
         self._remote = ", ".join(f"{d.id} ({d.name})" for d in plan.devices if d.kind == "remote")
@@ -96,9 +97,7 @@ class RunnerClient:
             release(to=lambda _: None)
         return outcome
 
-    async def measure(
-        self, task: protocol.DryRun | protocol.Resize | protocol.Answered | protocol.MovePrefixes
-    ) -> Placement:
+    async def measure(self, task: protocol.Chore) -> Placement:
         """Never held back by a pause."""
         measured: protocol.Measured = await self._run(task)
         return measured.placement
@@ -163,6 +162,9 @@ class RunnerClient:
     def _deliver(self, number: int, report: Any) -> None:
         if number == protocol.LOAD and isinstance(report, protocol.Outgrown):
             self.on_outgrown(report.context)
+            return
+        if isinstance(report, protocol.Cached):
+            self.on_cached(report.size)
             return
         outcome, emit = self._pending.get(number, (None, None))
         if outcome is None or outcome.done():

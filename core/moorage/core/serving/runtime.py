@@ -9,7 +9,8 @@ from moorage.core.config.loading import Startup
 from moorage.core.devices.manager import DeviceManager
 from moorage.core.logs import request_id
 from moorage.core.process.pool import ChildPool
-from moorage.core.serving.parking import ParkedPrefixes
+from moorage.core.serving.access import SERVER, asking
+from moorage.core.serving.ram import RamBudget
 from moorage.core.types.settings import Config
 from moorage.core.types.status import Observation
 
@@ -22,7 +23,7 @@ class Runtime:
         self.plugins = startup.plugins
         self.children = ChildPool(self.config)
         self.devices = DeviceManager(self.config, self.plugins)
-        self.parked = ParkedPrefixes()
+        self.ram = RamBudget()
         self.memory = asyncio.Lock()
         """Held from reading free memory until it is allocated, so that no byte is promised twice."""
         self.observers: list[Callable[[Observation], None]] = []
@@ -34,10 +35,15 @@ class Runtime:
         self.config = self.children.config = self.devices.config = config
 
     def observe(self, event: Observation) -> None:
-        for observer in self.observers:
-            observer(event)
-        for _ in self.plugins.call_each("moorage_observe", event=event):
-            pass
+        """Observers speak for the server, even of an event that a caller brought about."""
+        caller = asking.set(SERVER)
+        try:
+            for observer in self.observers:
+                observer(event)
+            for _ in self.plugins.call_each("moorage_observe", event=event):
+                pass
+        finally:
+            asking.reset(caller)
 
     def spawn(self, work: Coroutine[Any, Any, _T], for_request: str | None = None) -> asyncio.Task[_T]:
         """Start work that outlives whoever asked for it, until `cancel_background`."""

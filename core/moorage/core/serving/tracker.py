@@ -34,6 +34,8 @@ class RequestState(ScheduledRequest):
     admitted: asyncio.Future[ModelInstance | None] = field(init=False)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A plugin may pass a request on more than once, and each pass waits for the one before."""
+    scheduled: bool = False
+    """Whether it has passed the plugins, and waits for its model or runs on it."""
     running: bool = False
     started: bool = False
     """Whether its reply has begun, after which it cannot be tried again."""
@@ -41,7 +43,8 @@ class RequestState(ScheduledRequest):
     first_token_seconds: float | None = None
     load_seconds: float = 0
     warnings: list[Warned] = field(default_factory=list)
-    scope: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
+    scope: asyncio.Timeout | None = None
+    """Set while it runs. It holds the request's task, whose exception may hold this state."""
     abort_error: MoorageError | None = None
 
     @property
@@ -50,7 +53,7 @@ class RequestState(ScheduledRequest):
 
     def abort(self, error: MoorageError) -> None:
         """End the request from outside."""
-        if self.abort_error is None:
+        if self.scope and self.abort_error is None:
             self.abort_error = error
             self.scope.reschedule(0)
 
@@ -72,7 +75,7 @@ class RequestTracker:
         outcome, started_at = "failed", datetime.now(UTC)
         try:
             try:
-                async with state.scope:
+                async with asyncio.timeout(None) as state.scope:
                     self.active.add(state)
                     self.idle.clear()
                     yield state
@@ -83,6 +86,7 @@ class RequestTracker:
             outcome = error.code if isinstance(error, MoorageError) else "cancelled"
             raise
         finally:
+            state.scope = None
             self._end(state, outcome, started_at)
 
     def warn(self, state: RequestState, warning: Warned) -> None:
@@ -118,6 +122,11 @@ class RequestTracker:
             self._tokens.append([second, 0])
         self._tokens[-1][1] += completion_tokens
 
+    def has_scheduled_sibling(self, state: RequestState) -> bool:
+        """Whether another request of the same HTTP exchange is at a model."""
+        request_id = state.caller.request_id
+        return any(s.scheduled and s.caller.request_id == request_id for s in self.active if s is not state)
+
     def tokens_per_second(self) -> float:
         now = int(time.monotonic())
         recent = sum(tokens for second, tokens in self._tokens if now - _RATE_SECONDS <= second < now)
@@ -151,6 +160,7 @@ class RequestTracker:
         tokens = {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
         }
+        tokens |= {"estimated": True} if usage.estimated else {}
         log.info(
             "request_ended", **facts, **tokens, seconds=round(state.seconds, 3), address=state.caller.address
         )

@@ -75,6 +75,8 @@ class Job(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     scope: str = ""
     """Jobs share a cached prefix only within one scope."""
+    cache_prompt: bool = True
+    """False: compute the whole prompt, whatever is cached."""
     thinking_budget: ThinkingBudget | None = None
     max_context: int = 0
     """How far the context may grow for it, where the model `resizes_live`."""
@@ -138,7 +140,7 @@ class LoadedModel(ABC):
     resizes_live: bool = False
     """Whether `resize` may be called between any two steps, and the started jobs then go on."""
     saves_prefixes: bool = False
-    """Whether `save_prefixes` and `restore_prefixes` do anything."""
+    """Whether `save_prefixes`, `restore_prefixes` and `limit_cache` do anything."""
 
     tokens_per_second: float = 0
     """Of one reply, if the load timed that. It stands in for a prediction where the plan has none."""
@@ -168,11 +170,18 @@ class LoadedModel(ABC):
         """Keep the cached prefixes for the model's next load. Called on the decode thread, before its end.
 
         `memory` is the path of an empty file in RAM, if there is room for one. `folder` is on disk, and
-        is this model's alone; it may not exist yet.
+        is this model's alone; it may not exist yet. The file in RAM may later be cut short.
         """
 
     def restore_prefixes(self, memory: str | None, folder: str) -> None:  # noqa: B027
         """Take up what `save_prefixes` kept, if it suits this load. The path `memory` is valid only now."""
+
+    def cached_bytes(self) -> int:
+        """The host RAM that its cached prefixes take, outside the context. Asked after each step."""
+        return 0
+
+    def limit_cache(self, size: int) -> None:  # noqa: B027
+        """Hold those to `size` from now on, in place of `prefix_cache_ram`. Called on the decode thread."""
 
     def tidy(self) -> bool:
         """Do one short chore that a later request would wait for, and return whether there was any.

@@ -63,7 +63,10 @@ class ToolArguments(Struct, frozen=True, kw_only=True, tag="tool_arguments"):
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """Counts, and durations in seconds. `prompt_tokens` includes `cached_tokens`."""
+    """Counts, and durations in seconds.
+
+    `prompt_tokens` includes `cached_tokens`, and `completion_tokens` includes `reasoning_tokens`.
+    """
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -72,6 +75,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     completion_seconds: float = 0
     load_seconds: float = 0
     total_seconds: float = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
+    """Whether the counts are guesses, because the program that serves the model gave none."""
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag="finished"):

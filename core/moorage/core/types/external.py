@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from moorage.core.errors import MoorageError
+from moorage.core.errors import MoorageError, Problem
 from moorage.core.types.events import Event, Result, Warned
 from moorage.core.types.hardware import Device
 from moorage.core.types.placement import UNMEASURED, Placement
-from moorage.core.types.requests import Caller, Request
+from moorage.core.types.requests import Caller, Request, estimate_prompt_tokens
 
 
 class ExternalModel(ABC):
@@ -18,6 +18,8 @@ class ExternalModel(ABC):
     pid: int = 0
     warnings: Sequence[Warned] = ()
     """What every reply must say of it."""
+    problems: Sequence[Problem] = ()
+    """What is wrong with it now, for `/health`."""
 
     async def start(self, devices: Sequence[Device], environment: Mapping[str, str]) -> Placement:
         """Return once it is ready, with what it was measured to hold.
@@ -32,12 +34,13 @@ class ExternalModel(ABC):
         """A reply's events, from `Started` to `Finished`; or the `Result` of a request that has no stream.
 
         The model's options and system prompt are in the request. Raise `BadRequestError` for a kind of
-        request that it cannot serve. The iterator is closed if the caller leaves.
+        request that it cannot serve. The iterator is closed if the caller leaves, or if it yields
+        nothing for ten times `stall_timeout`. It is not advanced while the caller is far behind.
         """
 
     def estimate_prompt(self, request: Request) -> int:
         """The tokens to charge for a request that is abandoned before its prompt has been counted."""
-        return 0
+        return estimate_prompt_tokens(request)
 
     async def wait(self) -> MoorageError:
         """Return only if it ends unasked, with the reason. The next request then opens it again."""

@@ -85,15 +85,15 @@ class Host(Protocol):
     async def load(self, request: Request, caller: Caller) -> Result: ...
 
     async def unload(self, model: str, caller: Caller) -> Sequence[str]:
-        """Unload a model once its running requests end. Returns warnings, as for one that is pinned."""
+        """Unload a model once its running requests end. If it must stay, returns warnings that say why."""
         ...
 
     async def resolve(self, reference: str, caller: Caller) -> Model:
         """Find a model by name, alias or (for a local caller) path, with its settings filled in."""
         ...
 
-    async def models(self, caller: Caller = ...) -> Sequence[Model]:
-        """Those that `caller` may use; with none, all."""
+    async def models(self, caller: Caller | None = None) -> Sequence[Model]:
+        """Those that `caller` may use. The default is as for `status`."""
         ...
 
     async def check_template(self, template: str) -> None:
@@ -132,7 +132,9 @@ class Host(Protocol):
         """Try a backend that is not installed on every device that it shows. Nothing is remembered."""
         ...
 
-    def status(self) -> Status: ...
+    def status(self, caller: Caller | None = None) -> Status:
+        """What `caller` may see. By default, the sender of the request being served; or else an admin."""
+        ...
 
     def cancel(self, request_id: str, caller: Caller) -> bool:
         """End a request with an error. False if there is none that `caller` may see."""

@@ -50,6 +50,8 @@ class Model(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...] = ()
     settings: ModelSettings = ModelSettings()
     """Core fills this in from the config."""
+    stamps: tuple[str, ...] = ()
+    """Core fills this in too. It differs once any file that the model is loaded from has changed."""
 
 
 class Progress(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,8 @@ class Plain(Struct, frozen=True):
     """Text that stays text, even where it spells a control token."""
 
     text: str
+    literal: bool = False
+    """Set where `text` spells one of the vocabulary's `added` tokens, and must not become that either."""
 
 
 class Control(Struct, frozen=True):

@@ -3,11 +3,14 @@
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage.core.types.events import Warned
 from moorage.core.types.options import Options
 from moorage.core.types.settings import Overflow
+
+_BYTES_PER_TOKEN = 4
+_PROMPT_FIELDS = ("input", "prefix", "inputs", "query", "documents", "json")
 
 
 class Image(Struct, frozen=True, tag="image"):
@@ -120,6 +123,10 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     """What the dialect's clients expect of a prompt that is too long. The config wins."""
     return_tokens: bool = False
     """Whether `Finished.tokens` should hold the prompt and the reply."""
+    cache_prompt: bool = True
+    """False computes the whole prompt, whatever the prefix cache holds."""
+    cache_salt: str = ""
+    """Divides a key's prefix cache: requests share prefixes only if their salts are equal."""
 
     takes_slot: ClassVar[bool] = True
 
@@ -183,6 +190,28 @@ class Caller(Struct, frozen=True, kw_only=True):
         return self.models is None or any(
             fnmatchcase(canonical_name(name), canonical_name(each)) for name in names for each in self.models
         )
+
+    def may_see_key(self, key: str) -> bool:
+        """Whether it may know of the requests, warnings and usage of the key that has this name."""
+        return self.admin or self.scope == "metrics" or key == self.key
+
+
+def estimate_prompt_tokens(request: Request) -> int:
+    """By the length of the request's text, for where no tokenizer is at hand. Images count for nothing."""
+    return -(-_text_bytes([getattr(request, name, None) for name in _PROMPT_FIELDS]) // _BYTES_PER_TOKEN)
+
+
+def _text_bytes(value: object) -> int:
+    match value:
+        case str() if not value.startswith("data:"):
+            return len(value) if value.isascii() else len(value.encode(errors="replace"))
+        case tuple() | list():
+            return sum(_BYTES_PER_TOKEN if type(item) is int else _text_bytes(item) for item in value)
+        case dict():
+            return sum(map(_text_bytes, value.values()))
+        case Struct():
+            return sum(map(_text_bytes, structs.astuple(value)))
+    return 0
 
 
 def images_of(source: Chat | Completion) -> list[Image]:

@@ -44,6 +44,8 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     """With any, every request needs one. A key given as plain text is an admin's."""
     api_keys_file: FilePath | None = None
     """More keys, one a line: `KEY`, `KEY NAME` or `KEY NAME admin`, and then any limits."""
+    require_key: bool = False
+    """Refuse to start unless there is a key, or a plugin that authenticates."""
     tls_certificate: FilePath | None = None
     """A PEM certificate chain. With `tls_key`, the server speaks HTTPS only."""
     tls_key: FilePath | None = None

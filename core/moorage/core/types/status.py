@@ -79,19 +79,14 @@ class Status(Struct, frozen=True, kw_only=True):
     """Since the server started, because its log was closed, full or not being read."""
 
     def visible_to(self, caller: Caller) -> "Status":
-        """What a caller may see: of other keys' requests, warnings and usage, nothing unless an admin."""
-        shown = structs.replace(
+        """Less the models, requests, warnings and usage that are not the caller's to see."""
+        return structs.replace(
             self,
             models=tuple(model for model in self.models if caller.may_use(model.name)),
             loading=tuple(model for model in self.loading if caller.may_use(model.name)),
-        )
-        if caller.admin:
-            return shown
-        return structs.replace(
-            shown,
-            requests=tuple(request for request in self.requests if request.key == caller.key),
-            warnings=tuple(warning for warning in self.warnings if warning.key == caller.key),
-            usage={key: usage for key, usage in self.usage.items() if key == caller.key},
+            requests=tuple(request for request in self.requests if caller.may_see_key(request.key)),
+            warnings=tuple(warning for warning in self.warnings if caller.may_see_key(warning.key)),
+            usage={key: usage for key, usage in self.usage.items() if caller.may_see_key(key)},
         )
 
 

@@ -41,6 +41,14 @@ _THINK = {"enabled": True, "disabled": False}
 """The other kinds leave it to the model."""
 
 
+def read_body(exchange: Exchange) -> wire.MessagesBody:
+    """Claude Code always sends a context edit that keeps all thinking, and so needs no warning."""
+    match exchange.body.get("context_management"):
+        case {"edits": [] | [{"keep": "all"}]}:
+            del exchange.body["context_management"]
+    return exchange.read(wire.MessagesBody)
+
+
 def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
     tools = tuple(_tools(exchange.fields, body.tools))
     turns = (

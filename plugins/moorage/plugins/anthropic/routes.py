@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from moorage.plugins.anthropic.errors import error_event, error_response
 from moorage.plugins.anthropic.replies import MessageWriter
-from moorage.plugins.anthropic.requests import request_of
+from moorage.plugins.anthropic.requests import read_body, request_of
 from moorage.plugins.anthropic.wire import MessagesBody
 from moorage.sdk import Host, Model, Route
 from moorage.sdk.web import SSE, Exchange, Stream, caller_of, json_response, json_route, reply_headers
@@ -32,7 +32,7 @@ def _is_anthropic_client(headers: Mapping[str, str]) -> bool:
 
 
 async def _create(exchange: Exchange) -> Response:
-    body = exchange.read(MessagesBody)
+    body = read_body(exchange)
     reader = exchange.generate(request_of(exchange, body))
     writer = MessageWriter(body.model, body.stop_sequences)
     if body.stream:
@@ -43,7 +43,7 @@ async def _create(exchange: Exchange) -> Response:
 
 
 async def _count_tokens(exchange: Exchange) -> Response:
-    request = request_of(exchange, exchange.read(MessagesBody))
+    request = request_of(exchange, read_body(exchange))
     result = await exchange.host.count_tokens(request, exchange.caller)
     reply = {"input_tokens": result.usage.prompt_tokens}
     return json_response(reply, reply_headers(result.placement, result.warnings))

@@ -150,9 +150,9 @@ class MessagesBody(Wire, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig = field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None
+    context_management: Annotated[Any, ignored("The model is shown the whole conversation.")] = None
     metadata: Harmless = None
     cache_control: Harmless = None
-    context_management: Harmless = None
     service_tier: Harmless = None
     speed: Harmless = None
     inference_geo: Harmless = None

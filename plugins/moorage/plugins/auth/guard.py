@@ -1,18 +1,22 @@
 """Finds a request's key. Keys are looked up by their hashes, so a comparison's timing says nothing of one."""
 
 import hashlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import structs
 
-from moorage.plugins.auth.quotas import Quotas
+from moorage.plugins.auth.ledger import Ledger
+from moorage.plugins.auth.quotas import RateLimiter, TokenQuotas
+from moorage.plugins.auth.usage import UsageCounter
 from moorage.sdk import ApiKey, Caller, Config, Host
 
 
 class Guard:
     def __init__(self, host: Host) -> None:
-        self.quotas = Quotas(Path(host.config.home, "usage.json"))
+        self.usage = UsageCounter(Ledger(Path(host.config.home)), time.time)
+        self.rates, self.quotas = RateLimiter(), TokenQuotas(self.usage, time.time)
         self._host = host
         self._indexed: Config | None = None
         self._by_digest: dict[str, ApiKey] = {}

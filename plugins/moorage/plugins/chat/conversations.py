@@ -1,16 +1,17 @@
 """Renders conversations through one template."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import msgspec
 from msgspec import structs
 
 from moorage.plugins.chat import history
-from moorage.plugins.chat.capabilities import Capabilities
+from moorage.plugins.chat.capabilities import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Capabilities
 from moorage.plugins.chat.controls import Controls
-from moorage.plugins.chat.escaping import Escaper, risky_characters
+from moorage.plugins.chat.escaping import Escaper, Reserved
 from moorage.plugins.chat.expectations import depends_on_grammar, expect
 from moorage.plugins.chat.grammars.lark import Lark
 from moorage.plugins.chat.grammars.normalizing import without_blanks
@@ -26,6 +27,8 @@ _LEGIBLE_TAGS = (
     "</tool_response>",
     *(tag for tags in THINKING_TAGS for tag in (tags.opening, tags.closing)),
 )
+_TAG = re.compile(r"[^\w\s].*\w.*", re.DOTALL)
+"""Other added tokens are runs of white space, or words."""
 _FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _TOOLS_NOT_LISTED = Warned(
     "tools_in_system_prompt",
@@ -44,11 +47,22 @@ class Renderer:
         self.capabilities = Capabilities(template, vocabulary)
         self._controls = controls
         self._ends = vocabulary.ends
-        self._risky = risky_characters(controls, [tag for tag in _LEGIBLE_TAGS if tag in template.source])
+        self._added = vocabulary.added
         self._grammar = lru_cache(maxsize=16)(self._write_grammar)  # an agent's tools are the same each turn
 
     def escaper(self) -> Escaper:
-        return Escaper(self._controls, self._risky)
+        return Escaper(self._reserved)
+
+    @cached_property
+    def _reserved(self) -> Reserved:
+        """A tag means something if the template writes it or looks for it, or if replies are parsed by it."""
+        source, added = self.template.source, self._added
+        tags = Controls({spelling: token for spelling, token in added.items() if _TAG.fullmatch(spelling)})
+        if tags.tokens:
+            written = self.capabilities.attempt(SYSTEM, QUESTION, ANSWER, FOLLOW_UP)
+            found = tags.within(source, written, *_LEGIBLE_TAGS, *self._convention(uses_tools=True).literals)
+            tags = Controls({spelling: added[spelling] for spelling in found})
+        return Reserved.of(self._controls, tags, [tag for tag in _LEGIBLE_TAGS if tag in source])
 
     def render(self, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
         tools = (structs.replace(tool, parameters=without_blanks(tool.parameters)) for tool in chat.tools)

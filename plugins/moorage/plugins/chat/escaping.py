@@ -4,11 +4,14 @@ Looking for whole spellings would not do: a template joins strings and cuts word
 assemble a spelling from innocent halves. So one character of every spelling, nearly always `<` or `[`,
 is swapped for a stand-in throughout the client's text. Whatever control tokens the rendered prompt then
 spells are the template's own. Images pass through the template as stand-ins too.
+
+Added tokens that the chat format gives a meaning, such as `<tool_call>`, are treated alike in a user's or a
+tool's text. They stay tokens in the system prompt and in the assistant's turns, which the model wrote so.
 """
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from moorage.plugins.chat.controls import Controls
 from moorage.sdk import BadRequestError, Control, Image, Plain, Segment
@@ -19,7 +22,24 @@ STAND_INS = range(0x20000, 0x2A6D7)
 _STAND_IN = f"[{chr(STAND_INS[0])}-{chr(STAND_INS[-1])}]"
 
 
-def risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
+class Reserved(NamedTuple):
+    """The tokens that a client's text must not become, under one template."""
+
+    controls: Controls
+    tags: Controls
+    """Added tokens that mean something."""
+    risky: re.Pattern[str]
+    risky_in_own_text: re.Pattern[str]
+
+    @classmethod
+    def of(cls, controls: Controls, tags: Controls, legible: Collection[str]) -> "Reserved":
+        both = Controls({**controls.tokens, **tags.tokens})
+        return cls(
+            controls, tags, _risky_characters(both, ()), _risky_characters(controls, [*legible, *tags.tokens])
+        )
+
+
+def _risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
     """Match each character that an `Escaper` must swap.
 
     `tags` are what templates look for in messages, such as `</think>`. They are left legible, unless
@@ -43,17 +63,17 @@ def risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]
 class Escaper:
     """Escapes the client's text on its way into one prompt, and restores it on the way out."""
 
-    def __init__(self, controls: Controls, risky: re.Pattern[str]) -> None:
-        self._controls = controls
-        self._risky = risky
+    def __init__(self, reserved: Reserved) -> None:
+        self._reserved = reserved
         self._stand_ins: dict[str, str] = {}
         self._images: dict[str, Image] = {}
 
-    def text(self, text: str) -> str:
-        return self._risky.sub(self._swap, text)
+    def text(self, text: str, *, own: bool = False) -> str:
+        """`own` text is the system prompt or the assistant's."""
+        return (self._reserved.risky_in_own_text if own else self._reserved.risky).sub(self._swap, text)
 
-    def content(self, parts: Iterable[str | Image]) -> str:
-        return "".join(self.text(part) if isinstance(part, str) else self._image(part) for part in parts)
+    def content(self, parts: Iterable[str | Image], *, own: bool = False) -> str:
+        return "".join(self.text(p, own=own) if isinstance(p, str) else self._image(p) for p in parts)
 
     def value(self, value: Any) -> Any:
         """Escape every string in a JSON value, keys included."""
@@ -68,14 +88,28 @@ class Escaper:
     def segments(self, prompt: str) -> tuple[Segment, ...]:
         originals = {ord(stand_in): original for original, stand_in in self._stand_ins.items()}
         segments: list[Segment] = []
-        for part, token in self._controls.split(prompt):
+        for part, token in self._reserved.controls.split(prompt):
             if token is not None:
                 segments.append(Control(part))
                 continue
             for piece in re.split(f"([{''.join(self._images)}])", part) if self._images else [part]:
-                if piece:
-                    segments.append(self._images.get(piece) or Plain(piece.translate(originals)))
+                if piece in self._images:
+                    segments.append(self._images[piece])
+                elif piece:
+                    segments += self._plain(piece, piece.translate(originals))
         return tuple(segments)
+
+    def _plain(self, escaped: str, text: str) -> Iterator[Plain]:
+        """A tag that the text spells only once it is restored is the client's. The two are equally long."""
+        done = at = 0
+        for part, token in self._reserved.tags.split(text) if escaped != text else ():
+            if token is not None and not escaped.startswith(part, at):
+                yield from [Plain(text[done:at])] if at > done else ()
+                yield Plain(part, literal=True)
+                done = at + len(part)
+            at += len(part)
+        if done < len(text):
+            yield Plain(text[done:])
 
     def lost_images(self, prompt: str) -> int:
         return sum(stand_in not in prompt for stand_in in self._images)

@@ -1,8 +1,9 @@
 """Turns a client's messages into turns that the model's template will take."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence, ValuesView
-from itertools import count, groupby, pairwise
+from itertools import count, groupby, pairwise, product
 
 from msgspec.structs import replace
 
@@ -35,7 +36,7 @@ def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabi
     """
     turns: list[Turn] = []
     numbers = count()
-    waiting: list[tuple[ToolCall, Call]] = []
+    waiting = _OpenCalls([])
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         if is_result:
             turns += _results(list(group), waiting, escaper)
@@ -43,13 +44,13 @@ def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabi
         for message in group:
             calls = tuple(_call(call, next(numbers), escaper, capabilities) for call in message.tool_calls)
             if message.role == "assistant":
-                waiting = list(zip(message.tool_calls, calls, strict=True))
-            role, content = str(message.role), escaper.content(message.content)
+                waiting = _OpenCalls(list(zip(message.tool_calls, calls, strict=True)))
+            role, content = str(message.role), escaper.content(message.content, own=message.role != "user")
             if message.custom_role and capabilities.reads_role(message.custom_role):
                 role = escaper.text(message.custom_role)
             elif message.custom_role:
                 content = f"{escaper.text(message.custom_role)}: {content}"
-            turns.append(Turn(role, content, escaper.text(message.thinking), calls))
+            turns.append(Turn(role, content, escaper.text(message.thinking, own=True), calls))
     return turns
 
 
@@ -78,25 +79,37 @@ def _is_shallow(value: Json) -> bool:
     return not level
 
 
-def _results(messages: list[Message], waiting: list[tuple[ToolCall, Call]], escaper: Escaper) -> list[Turn]:
-    """Match by id, then by name, then by order. What is matched is taken out of `waiting`."""
+class _OpenCalls:
+    """The calls of one turn that have no result yet."""
+
+    def __init__(self, pairs: list[tuple[ToolCall, Call]]) -> None:
+        self._calls = dict(enumerate(call for _, call in pairs))
+        self._positions: defaultdict[tuple[str | None, str | None], deque[int]] = defaultdict(deque)
+        """By id and name, where None stands for any."""
+        for position, (given, _) in enumerate(pairs):
+            for key in product((given.id, None), (given.name, None)):
+                self._positions[key].append(position)
+
+    def take(self, result: Message) -> tuple[int, Call] | None:
+        """The call that a result answers, with its position: by id, then by name, then by order."""
+        ids = (result.tool_call_id, None) if result.tool_call_id else (None,)
+        for key in product(ids, (result.name, None)):
+            positions = self._positions.get(key)
+            while positions:
+                if (position := positions.popleft()) in self._calls:
+                    return position, self._calls.pop(position)
+        return None
+
+
+def _results(messages: list[Message], waiting: _OpenCalls, escaper: Escaper) -> list[Turn]:
     results, strays = {}, []
-    order = [call.id for _, call in waiting]
     for message in sorted(messages, key=lambda message: not message.tool_call_id):
         content = escaper.content(message.content)
-        if not waiting:  # its call was dropped with the oldest turns, or never sent
+        if found := waiting.take(message):
+            results[found[0]] = Turn("tool", content, answers=found[1])
+        else:  # its call was dropped with the oldest turns, or never sent
             strays.append(_as_user(content))
-            continue
-        best = max(
-            waiting,
-            key=lambda pair: (
-                bool(pair[0].id) and pair[0].id == message.tool_call_id,
-                pair[0].name == message.name,
-            ),
-        )
-        waiting.remove(best)
-        results[best[1].id] = Turn("tool", content, answers=best[1])
-    return [results[call_id] for call_id in order if call_id in results] + strays
+    return [results[position] for position in sorted(results)] + strays
 
 
 def _as_user(result: str) -> Turn:
@@ -130,17 +143,22 @@ def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn
     if not capabilities.parallel:
         turns = list(_one_call_at_a_time(turns))
     adapted: list[Turn] = []
-    for previous, turn in pairwise([Turn(""), *turns]):
-        if turn.calls and not capabilities.writes_calls:
-            turn = replace(turn, content=_join(turn.content, capabilities.syntax.write(turn.calls)), calls=())
-        elif turn.calls and turn.thinking and not capabilities.thinks_and_speaks:
-            turn = replace(turn, content="", thinking=_join(turn.thinking, turn.content))
-        elif turn.role == "tool" and not capabilities.writes_results:
-            turn = _as_user(turn.content)
-            if previous.role == "tool":
-                turn = replace(turn, content=f"{adapted.pop().content}\n{turn.content}")
-        adapted.append(turn)
+    for as_user, group in groupby(
+        turns, key=lambda turn: turn.role == "tool" and not capabilities.writes_results
+    ):
+        if as_user:
+            adapted.append(Turn("user", "\n".join(_as_user(turn.content).content for turn in group)))
+        else:
+            adapted += (_adapt_call(turn, capabilities) if turn.calls else turn for turn in group)
     return adapted
+
+
+def _adapt_call(turn: Turn, capabilities: ToolCapabilities) -> Turn:
+    if not capabilities.writes_calls:
+        return replace(turn, content=_join(turn.content, capabilities.syntax.write(turn.calls)), calls=())
+    if turn.thinking and not capabilities.thinks_and_speaks:
+        return replace(turn, content="", thinking=_join(turn.thinking, turn.content))
+    return turn
 
 
 def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
@@ -182,15 +200,16 @@ def _bridged(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def _merged(turns: list[Turn], *roles: str) -> list[Turn]:
-    merged: list[Turn] = []
+    runs: list[list[Turn]] = []
     for turn in turns:
-        if merged and merged[-1].role == turn.role and turn.role in roles and not merged[-1].calls:
-            last = merged.pop()
-            turn = replace(
-                turn, content=_join(last.content, turn.content), thinking=_join(last.thinking, turn.thinking)
-            )
-        merged.append(turn)
-    return merged
+        if runs and runs[-1][-1].role == turn.role and turn.role in roles and not runs[-1][-1].calls:
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [
+        replace(run[-1], content=_join(*(t.content for t in run)), thinking=_join(*(t.thinking for t in run)))
+        for run in runs
+    ]
 
 
 def _alternates(turns: list[Turn]) -> bool:

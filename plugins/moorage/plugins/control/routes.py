@@ -51,11 +51,11 @@ class ControlApi:
         inventory = await self._host.inventory()
         return json_response(inventory.including(self._host.status().problems))
 
-    async def _status(self, request: Request) -> Response:
-        return json_response(self._host.status().visible_to(caller_of(request)))
+    async def _status(self, _: Request) -> Response:
+        return json_response(self._host.status())
 
-    async def _requests(self, request: Request) -> Response:
-        return json_response({"requests": self._host.status().visible_to(caller_of(request)).requests})
+    async def _requests(self, _: Request) -> Response:
+        return json_response({"requests": self._host.status().requests})
 
     async def _cancel(self, request: Request) -> Response:
         identifier = request.path_params["id"]

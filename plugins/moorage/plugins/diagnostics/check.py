@@ -86,6 +86,13 @@ def _missing_guards(invocation: Invocation) -> Iterator[Problem]:
     has_keys = config.server.api_keys or config.server.api_keys_file
     if has_keys and not invocation.hook_order["moorage_authenticate"]:
         yield Problem(code="plugin_failed", message="No plugin can check the API keys.", remedy=remedy)
+    if (
+        config.server.require_key
+        and not has_keys
+        and {*invocation.hook_order["moorage_authenticate"]} <= {"auth"}
+    ):
+        message = "The config has `require_key`, and there is no API key."
+        yield Problem(code="start_refused", message=message, remedy="Set MOORAGE_API_KEYS, or `api_keys`.")
 
 
 async def _look_for(name: str, host: Host, invocation: Invocation) -> list[Problem]:

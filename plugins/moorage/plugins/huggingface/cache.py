@@ -8,6 +8,7 @@ from pathlib import Path
 from moorage.plugins.huggingface.settings import HubSettings
 from moorage.plugins.huggingface.variants import Variant, choose, is_draft_head, projector, variants
 from moorage.sdk import Config, Model, MoorageError, NotFoundError
+from moorage.sdk.files import check_not_exhausted
 from moorage.sdk.gguf import describe, read_header, unusable
 from moorage.sdk.store.names import HUB_HOST, Name
 
@@ -77,6 +78,7 @@ def _files(repository: Path) -> dict[str, Path]:
             for path in snapshot.rglob("*.gguf"):
                 if path.is_file():
                     files[path.relative_to(snapshot).as_posix()] = path
-    except OSError:
+    except OSError as error:
+        check_not_exhausted(error)
         return {}
     return files

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from msgspec import Struct, structs
 
@@ -34,6 +35,13 @@ class Card(Struct, frozen=True, kw_only=True):
     def of(cls, model: Model, store: StoreReader) -> "Card":
         facts = {field: getattr(model, field) for field in cls.__struct_fields__ if field != "copy_bytes"}
         return cls(**facts, copy_bytes=copy_bytes(store, model) if _is_translated(model.problems) else 0)
+
+    def shown_to(self, caller: Caller) -> "Card":
+        """Only an admin is shown paths on the server."""
+        return self if caller.admin else structs.replace(self, **self._without_paths())
+
+    def _without_paths(self) -> dict[str, object]:
+        return {"files": tuple(map(_file_name, self.files))}
 
 
 class FullCard(Card, frozen=True, kw_only=True):
@@ -66,6 +74,18 @@ class FullCard(Card, frozen=True, kw_only=True):
             modelfile=modelfile.render(model),
             pulled=bool((name := Name.parse(model.name)) and store.is_pulled(name)),
         )
+
+    def _without_paths(self) -> dict[str, object]:
+        return super()._without_paths() | {
+            "projector": self.projector and _file_name(self.projector),
+            "adapters": tuple(map(_file_name, self.adapters)),
+            "draft": self.draft and _file_name(self.draft),
+            "modelfile": "",
+        }
+
+
+def _file_name(path: str) -> str:
+    return Path(path).name
 
 
 async def cards_of(host: Host, caller: Caller) -> list[Card]:

@@ -1,6 +1,5 @@
 """Folders of GGUF files, served in place. A model is named after its file."""
 
-import contextlib
 import os
 import re
 from collections import Counter
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moorage.sdk import Model, MoorageError
-from moorage.sdk.files import Stamp
+from moorage.sdk.files import Stamp, check_not_exhausted
 from moorage.sdk.gguf import Shard, describe, shards_of, summarize, unusable
 from moorage.sdk.store.names import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, Name, as_part
 from moorage.sdk.store.reader import stamp_if_there
@@ -102,9 +101,12 @@ def _scan(folder: str, depth: int, visited: set[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in visited:
         return
     visited.add(real)
-    entries = []
-    with contextlib.suppress(OSError), os.scandir(folder) as scan:
-        entries = sorted((entry.name, entry.path, _is_folder(entry)) for entry in scan)
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted((entry.name, entry.path, _is_folder(entry)) for entry in scan)
+    except OSError as error:
+        check_not_exhausted(error)
+        return
     for name, path, is_folder in entries:
         if name.startswith("."):  # among them the ._ files that macOS leaves on other disks
             continue

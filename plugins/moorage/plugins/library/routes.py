@@ -177,10 +177,12 @@ async def _store(host: Host, request: Request) -> Response:
 
 
 async def _models(host: Host, request: Request) -> Response:
+    caller = caller_of(request)
     if (reference := request.query_params.get("name")) is None:
-        return json_response({"models": await cards_of(host, caller_of(request))})
-    model = await host.resolve(reference, caller_of(request))
-    return json_response(await asyncio.to_thread(FullCard.of, model, StoreReader.own(host.config)))
+        return json_response({"models": [card.shown_to(caller) for card in await cards_of(host, caller)]})
+    model = await host.resolve(reference, caller)
+    card = await asyncio.to_thread(FullCard.of, model, StoreReader.own(host.config))
+    return json_response(card.shown_to(caller))
 
 
 def _uploaded(store: StoreReader, digests: Mapping[str, str]) -> dict[str, Path]:

@@ -59,7 +59,7 @@ async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report:
 
 
 async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
-    """A copy shares the original's weights, wherever they are."""
+    """A copy shares the original's weights where that is safe, and outlives it."""
     model, store = await host.resolve(source, caller), Store(host.config)
     _check_sound(model)
     name = Name.parse(model.name) if model.settings.source is None else None

@@ -16,7 +16,6 @@ from moorage.plugins.llama.native import bind
 _GNU_ONLY = "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model"
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
-_TOKEN_ROWS = "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf"
 _BACKEND_OF = "_ZNK13llama_context16backend_from_devEP19ggml_backend_device"
 _LAYER_IDS = "_ZNK14llama_kv_cache13get_layer_idsEv"
 _KEYS = "_ZNK14llama_kv_cache13get_k_storageEi"
@@ -85,12 +84,6 @@ def projector_usage(library: ctypes.CDLL, path: bytes, params: Structure) -> Pro
     return ProjectorUsage(
         sum(size for _device, size in entries), usage.image_max_tokens, usage.use_non_causal
     )
-
-
-def copy_token_rows(model: int, tokens: int, count: int, target: int) -> bool:
-    """Write the input embeddings of `count` tokens as floats. `tokens` and `target` are addresses."""
-    function = _function(_TOKEN_ROWS, c_uint32, c_void_p, c_void_p, c_uint32, c_void_p)
-    return function is not None and bool(function(model, tokens, count, target))
 
 
 def backend_of(context: int, device: int) -> int | None:

@@ -4,10 +4,10 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from ctypes import POINTER, c_int, c_void_p
-from itertools import count, takewhile
+from ctypes import c_int, c_void_p
 
 from moorage.plugins.llama import ggml
+from moorage.plugins.llama.repacking import buffer_type_for
 from moorage.sdk import OutOfMemoryError
 
 MOST_TENSORS = 1024
@@ -40,20 +40,9 @@ class Bench(ExitStack):
         return ggml.new_cube(self._context, kind, *shape)
 
     def buffer_type_for(self, kind: int, width: int, *, repacks: bool) -> int:
-        """As a load chooses it: the CPU `repacks` some types for the engine's quicker kernels."""
-        listing = ggml.registry_function(
-            self._registry, "ggml_backend_dev_get_extra_bufts", POINTER(c_void_p), c_void_p
+        return (
+            buffer_type_for(self._device, kind, width) if repacks else ggml.device_buffer_type(self._device)
         )
-        extras = listing(self._device) if listing and repacks else None
-        for buffer_type in takewhile(bool, (extras[index] for index in count())) if extras else ():
-            with ExitStack() as cleanup:
-                context = _new_context(cleanup)
-                weights = ggml.new_matrix(context, kind, width, 64)
-                cleanup.callback(ggml.free_buffer, _made(ggml.allocate_tensors_as(context, buffer_type)))
-                inputs = ggml.new_matrix(context, ggml.type_named("f32"), width, 512)
-                if ggml.supports_operation(self._backend, ggml.mul_mat(context, weights, inputs)):
-                    return int(buffer_type)
-        return ggml.device_buffer_type(self._device)
 
     def allocate(self, buffer_type: int) -> None:
         self.callback(ggml.free_buffer, _made(ggml.allocate_tensors_as(self._context, buffer_type)))

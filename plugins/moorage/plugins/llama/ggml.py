@@ -104,6 +104,7 @@ write_tensor: Callable[[int, int, int, int], None] = bind(
 read_tensor: Callable[[int, int, int, int], None] = bind(
     "ggml_backend_tensor_get", None, _P, _P, c_size_t, c_size_t
 )
+device_supports_operation: Callable[[int, int], bool] = bind("ggml_backend_dev_supports_op", c_bool, _P, _P)
 supports_operation: Callable[[int, int], bool] = bind("ggml_backend_supports_op", c_bool, _P, _P)
 compute: Callable[[int, int], int] = bind("ggml_backend_graph_compute", c_int, _P, _P)
 stop: Callable[[int], None] = bind("ggml_backend_free", None, _P)

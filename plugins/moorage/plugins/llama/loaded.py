@@ -19,6 +19,7 @@ from moorage.plugins.llama.settings import EngineSettings, adapters_of
 from moorage.plugins.llama.tally import Tally
 from moorage.plugins.llama.timings import Timings
 from moorage.plugins.llama.tokenizer import LlamaTokenizer
+from moorage.plugins.llama.vocabulary import listed_ends
 from moorage.plugins.llama.weights import Weights
 from moorage.sdk import (
     Binding,
@@ -89,7 +90,7 @@ class LlamaModel(LoadedModel):
             blind = [Warned("vision_unavailable", f"The model runs as text only. {fault}")] if fault else []
             self.warnings = [*self._weights.log.doubts, *blind]
             self.metadata = self._weights.metadata
-            self.tokenizer = LlamaTokenizer(self._weights.vocab)
+            self.tokenizer = LlamaTokenizer(self._weights.vocab, listed_ends(model.files[0]))
             self._open(layout)
             with ExitStack() as on_failure:
                 on_failure.callback(self.session.close)
@@ -128,7 +129,7 @@ class LlamaModel(LoadedModel):
 
     def save_prefixes(self, memory: str | None, folder: str) -> None:
         if self._batcher and (memory or EngineSettings.of(self._model.settings).prefix_cache_disk):
-            self._prefix_files(folder).save(list(self._batcher.vacate()), memory)
+            self._prefix_files(folder).save(self._batcher.vacate().take_all(), memory)
 
     def restore_prefixes(self, memory: str | None, folder: str) -> None:
         assert self._batcher
@@ -139,6 +140,13 @@ class LlamaModel(LoadedModel):
             )
         for entry in self._prefix_files(folder).load(memory):
             self._batcher.cache.shelf.add(entry)
+
+    def cached_bytes(self) -> int:
+        return self._batcher.cache.shelf.size if self._batcher else 0
+
+    def limit_cache(self, size: int) -> None:
+        if self._batcher and self._model.settings.prefix_cache:
+            self._batcher.cache.shelf.resize(size)
 
     def tidy(self) -> bool:
         return self._batcher is not None and self._batcher.tidy()

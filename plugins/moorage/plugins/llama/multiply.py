@@ -8,14 +8,31 @@ from numpy.typing import NDArray
 
 from moorage.plugins.llama import engine_log, ggml
 from moorage.plugins.llama.failures import explain, first_error
+from moorage.plugins.llama.repacking import buffer_type_for
 from moorage.sdk import BackendError, Floats, MoorageError
 
 _TENSORS = 3
+_REPACKED_ROWS = 32
+"""Rows are repacked in groups of up to this many."""
 _DRIVER_REMEDY = "Check the device's driver, then run `moorage doctor`."
 
 
 def multiply(device: int, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
-    """Compute `inputs @ weights.T`. No scheduler is involved, so the work cannot fall back to the CPU."""
+    """Compute `inputs @ weights.T`. No scheduler is involved, so the work cannot fall back to the CPU.
+
+    A load may repack weights for other kernels, or leave them as they are. So some rows go each way.
+    """
+    kind, rows = ggml.type_named(weight_type), len(weights) // 2 // _REPACKED_ROWS * _REPACKED_ROWS
+    plain, repacked = ggml.device_buffer_type(device), buffer_type_for(device, kind, weights.shape[1])
+    if repacked == plain or not rows:
+        return _multiply(device, plain, weights, inputs, weight_type)
+    parts = (repacked, weights[:rows]), (plain, weights[rows:])
+    return np.hstack(
+        [_multiply(device, buffer_type, part, inputs, weight_type) for buffer_type, part in parts]
+    )
+
+
+def _multiply(device: int, buffer_type: int, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
     name = ggml.device_name(device).decode()
     kind = ggml.type_named(weight_type)
     stored, inputs = _stored_as(weights, kind), np.ascontiguousarray(inputs, np.float32)
@@ -32,6 +49,7 @@ def multiply(device: int, weights: Floats, inputs: Floats, weight_type: str) -> 
         context = ggml.init(ggml.InitParameters(room, None, True))
         cleanup.callback(ggml.free, context)
         left = ggml.new_matrix(context, kind, weights.shape[1], len(weights))
+        _allocate(cleanup, context, buffer_type, log, name)
         right = ggml.new_matrix(context, ggml.type_named("f32"), inputs.shape[1], len(inputs))
         result = ggml.mul_mat(context, left, right)
         if not ggml.supports_operation(backend, result):
@@ -39,16 +57,22 @@ def multiply(device: int, weights: Floats, inputs: Floats, weight_type: str) -> 
         graph = ggml.new_graph(context)
         ggml.extend_graph(graph, result)
 
-        buffer = ggml.allocate_tensors(context, backend)
-        if buffer is None:
-            raise explain(log, f"{name} had no room for a small matrix", _DRIVER_REMEDY)
-        cleanup.callback(ggml.free_buffer, buffer)
+        _allocate(cleanup, context, ggml.device_buffer_type(device), log, name)
         ggml.write_tensor(left, stored.ctypes.data, 0, stored.nbytes)
         ggml.write_tensor(right, inputs.ctypes.data, 0, inputs.nbytes)
         if ggml.compute(backend, graph) != 0:
             raise explain(log, f"{name} failed to multiply two matrices", _DRIVER_REMEDY)
         ggml.read_tensor(result, product.ctypes.data, 0, product.nbytes)
     return product
+
+
+def _allocate(
+    cleanup: ExitStack, context: int, buffer_type: int, log: engine_log.Transcript, name: str
+) -> None:
+    """Those of the context's tensors that have no memory yet."""
+    if (buffer := ggml.allocate_tensors_as(context, buffer_type)) is None:
+        raise explain(log, f"{name} had no room for a small matrix", _DRIVER_REMEDY)
+    cleanup.callback(ggml.free_buffer, buffer)
 
 
 def _stored_as(weights: Floats, kind: int) -> NDArray[np.uint8]:

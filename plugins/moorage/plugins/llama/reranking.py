@@ -1,22 +1,24 @@
 """Scoring a document against a query, with a cross-encoder."""
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
+import gguf
 import numpy as np
+from numpy.typing import NDArray
 
-from moorage.plugins.llama import abi
 from moorage.plugins.llama.embedding import Inputs, Pooler
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.session import Session
 from moorage.plugins.llama.tokenizer import LlamaTokenizer
-from moorage.sdk import Control, Floats, Plain, log
+from moorage.sdk import Control, Floats, Plain
 from moorage.sdk.gguf import read_header
 
 _TEMPLATE = "tokenizer.chat_template.rerank"
 _SLOTS = re.compile(r"(\{query\}|\{document\})")
-_FLOAT_TYPES = {"F32": np.float32, "F16": np.float16}
 
 
 class LlamaReranker:
@@ -60,41 +62,41 @@ class _MarkedDocuments:
     the difference between the two types already added, and then computes what the model was trained on.
     """
 
-    def __init__(self, session: Session, separator: int, difference: Floats) -> None:
-        self._model, self._separator, self._difference = session.model, separator, difference
+    def __init__(self, tokens: "_Table", separator: int, difference: Floats) -> None:
+        self._tokens, self._separator, self._difference = tokens, separator, difference
 
     @classmethod
     def of(cls, session: Session, separator: int) -> "_MarkedDocuments | None":
-        types = _token_types(session.weights.files)
-        if types is None or len(types) < 2:
+        tokens, types = (_Table.find(session.weights.files, name) for name in ("token_embd", "token_types"))
+        if tokens is None or types is None or len(types.data) < 2:
             return None
-        marked = cls(session, separator, types[1] - types[0])
-        if marked._token_rows([separator]) is None:
-            log.warning("token_types_unavailable", effect="scores differ from the reference implementation's")
-            return None
-        return marked
+        query, document = types.rows([0, 1])
+        return cls(tokens, separator, document - query)
 
     def rows_for(self, pack: Inputs) -> Floats:
-        rows = self._token_rows(list(chain.from_iterable(pack)))
-        assert rows is not None, "`of` has tried it"
-        start = 0
+        rows, start = self._tokens.rows(list(chain.from_iterable(pack))), 0
         for tokens in pack:
             rows[start + tokens.index(self._separator) + 1 : start + len(tokens)] += self._difference
             start += len(tokens)
         return rows
 
-    def _token_rows(self, tokens: Sequence[int]) -> "Floats | None":
-        ids = np.array(tokens, np.int32)
-        rows = np.empty((len(ids), len(self._difference)), np.float32)
-        return rows if abi.copy_token_rows(self._model, ids.ctypes.data, len(ids), rows.ctypes.data) else None
 
+class _Table(NamedTuple):
+    """A matrix of embeddings, mapped from the model's file."""
 
-def _token_types(files: Sequence[str]) -> "Floats | None":
-    for path in files:
-        header = read_header(path)
-        for tensor in header.tensors:
-            if tensor.name == "token_types.weight" and tensor.type in _FLOAT_TYPES:
-                count, offset = int(np.prod(tensor.shape)), header.data_offset + tensor.offset
-                values = np.fromfile(path, _FLOAT_TYPES[tensor.type], count, offset=offset)
-                return values.astype(np.float32).reshape(-1, tensor.shape[0])
-    return None
+    data: NDArray[np.uint8]
+    kind: gguf.GGMLQuantizationType
+
+    @classmethod
+    def find(cls, files: Sequence[str], name: str) -> "_Table | None":
+        for path in files:
+            header = read_header(path)
+            for tensor in (tensor for tensor in header.tensors if tensor.name == f"{name}.weight"):
+                data = np.memmap(path, np.uint8, "r", header.data_offset + tensor.offset, tensor.size_bytes)
+                return cls(
+                    data.reshape(math.prod(tensor.shape[1:]), -1), gguf.GGMLQuantizationType(tensor.type_id)
+                )
+        return None
+
+    def rows(self, indexes: Sequence[int]) -> Floats:
+        return np.array(gguf.dequantize(self.data[list(indexes)], self.kind), np.float32)

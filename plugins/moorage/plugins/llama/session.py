@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import structs
 
 from moorage.plugins.llama import engine_log, ggml
+from moorage.plugins.llama.cpu_kernels import tensors_of
 from moorage.plugins.llama.failures import explain
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.settings import EngineSettings
@@ -40,6 +41,7 @@ _ROPE_SCALING = {
     "linear": llama.LLAMA_ROPE_SCALING_TYPE_LINEAR,
     "yarn": llama.LLAMA_ROPE_SCALING_TYPE_YARN,
 }
+_HEADS = ("cls.weight", "cls.output.weight")
 _STATED_POOLING = {
     str(pooling): pooling
     for pooling in (
@@ -197,6 +199,11 @@ def pooling_of(model: Model, weights: Weights) -> int | None:
     """How the model makes one row of a whole input; None if it generates text instead."""
     stated = weights.fact("pooling_type")
     if "rerank" in model.details.capabilities or stated == str(llama.LLAMA_POOLING_TYPE_RANK):
+        if not any(tensor.name in _HEADS for file in model.files for tensor in tensors_of(file)):
+            raise BadRequestError(
+                f'Model "{model.name}" is marked as a reranker, but has no classifier head to score with.',
+                "Get a GGUF that was converted from the whole cross-encoder.",
+            )
         return int(llama.LLAMA_POOLING_TYPE_RANK)
     if stated in _STATED_POOLING or "embedding" in model.details.capabilities:
         return int(_STATED_POOLING.get(stated, llama.LLAMA_POOLING_TYPE_MEAN))

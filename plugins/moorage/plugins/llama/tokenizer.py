@@ -4,8 +4,6 @@ Special tokens are found here, where it is known whose text spells them. The eng
 """
 
 import ctypes
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -13,18 +11,18 @@ from itertools import groupby
 from moorage.plugins.llama.native import llama
 from moorage.plugins.llama.spellings import Spellings
 from moorage.plugins.llama.vocabulary import read_specials
+from moorage.plugins.llama.wordpiece import WordPiece
 from moorage.sdk import BadRequestError, Control, MoorageError, Plain, Vocabulary
 
 _WHITESPACE = " \t\n\v\f\r"
-_HANGUL = re.compile("[\uac00-\ud7a3]+")
 _STRIPS = llama.LLAMA_TOKEN_ATTR_LSTRIP | llama.LLAMA_TOKEN_ATTR_RSTRIP
 
 
 class LlamaTokenizer:
-    def __init__(self, vocab: llama.llama_vocab_p) -> None:
+    def __init__(self, vocab: llama.llama_vocab_p, more_ends: Iterable[int] = ()) -> None:
         self._vocab = vocab
         self._kind = llama.llama_vocab_type(vocab)
-        self._vocabulary, self._attributes = read_specials(vocab)
+        self._vocabulary, self._attributes = read_specials(vocab, more_ends)
         self._controls = Spellings(self._vocabulary.controls)
         self._added = Spellings(self._vocabulary.added)
         self._control_spellings = {token: spelling for spelling, token in self._vocabulary.controls.items()}
@@ -72,10 +70,16 @@ class LlamaTokenizer:
         return piece
 
     def _parts(self, segments: Iterable[Plain | Control]) -> Iterator[str | int]:
-        """Control tokens are cut out first, so that no text beside one can take a part of it."""
-        for is_text, group in groupby(self._split_controls(segments), key=lambda part: isinstance(part, str)):
-            parts = list(group)
-            yield from self._added.split("".join(map(str, parts))) if is_text else parts
+        """Tokens, and runs of text that are tokenized apart. A literal is cut after its first character.
+
+        Control tokens are cut out first, so that no text beside one can take a part of it.
+        """
+        for piece in _cut_at_literals(segments):
+            for is_text, group in groupby(
+                self._split_controls(piece), key=lambda part: isinstance(part, str)
+            ):
+                parts = list(group)
+                yield from self._added.split("".join(map(str, parts))) if is_text else parts
 
     def _split_controls(self, segments: Iterable[Plain | Control]) -> Iterator[str | int]:
         for kind, group in groupby((segment for segment in segments if segment.text), key=type):
@@ -106,8 +110,8 @@ class LlamaTokenizer:
         return [safe for t in tokens for safe in (self._spelled_out(t) if t in self._forbidden else (t,))]
 
     def _tokenize_text(self, text: str, *, opens_input: bool) -> list[int]:
-        if self._decomposes:  # The engine would keep only the first letter of each Korean syllable.
-            text = _HANGUL.sub(lambda syllables: unicodedata.normalize("NFD", syllables[0]), text)
+        if self._kind == llama.LLAMA_VOCAB_TYPE_WPM:
+            return self._wordpiece.encode(_utf8(text).decode())
         anchor = None if opens_input else self._anchor
         if anchor is None or any(isinstance(part, int) for part in self._controls.split(text)):
             return self._tokenize(text)
@@ -125,9 +129,15 @@ class LlamaTokenizer:
         return anchor
 
     @cached_property
-    def _decomposes(self) -> bool:
-        """Uncased WordPiece takes characters apart, to drop their accents."""
-        return self._kind == llama.LLAMA_VOCAB_TYPE_WPM and self._tokenize("é") == self._tokenize("e")
+    def _wordpiece(self) -> WordPiece:
+        """The engine has read the file's settings, and shows them in what it makes of a letter."""
+        ordinary = (token for token in range(self._vocabulary.size) if token not in self._control_spellings)
+        pieces = {llama.llama_vocab_get_text(self._vocab, t).decode(errors="replace"): t for t in ordinary}
+        (unknown,) = self._tokenize("\U00013000")  # a hieroglyph
+        lowercase, strip_accents = (
+            self._tokenize(one) == self._tokenize(other) for one, other in ("Aa", "ée")
+        )
+        return WordPiece(pieces, unknown, lowercase=lowercase, strip_accents=strip_accents)
 
     @cached_property
     def _pads_first_run(self) -> bool:
@@ -187,6 +197,16 @@ class LlamaTokenizer:
     def _require_vocabulary(self) -> None:
         if self._kind == llama.LLAMA_VOCAB_TYPE_NONE:
             raise MoorageError("This model's file holds no tokenizer.", "Get it from a current converter.")
+
+
+def _cut_at_literals(segments: Iterable[Plain | Control]) -> Iterator[list[Plain | Control]]:
+    piece: list[Plain | Control] = []
+    for segment in segments:
+        if isinstance(segment, Plain) and segment.literal:
+            yield [*piece, Plain(segment.text[:1])]
+            piece, segment = [], Plain(segment.text[1:])
+        piece.append(segment)
+    yield piece
 
 
 def _utf8(text: str) -> bytes:

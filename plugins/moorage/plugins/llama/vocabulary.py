@@ -1,10 +1,12 @@
 """What the engine knows of a model's special tokens."""
 
+from collections.abc import Iterable
 from itertools import repeat
 from typing import NamedTuple
 
 from moorage.plugins.llama.native import llama
 from moorage.sdk import Vocabulary
+from moorage.sdk.gguf import read_header
 
 _HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -19,7 +21,13 @@ class Specials(NamedTuple):
     """The engine's `llama_token_attr` for each control token and added token."""
 
 
-def read_specials(vocab: llama.llama_vocab_p) -> Specials:
+def listed_ends(path: str) -> list[int]:
+    """A file may list any number of tokens that end a reply. The engine itself reads only three."""
+    listed = read_header(path).metadata.get("tokenizer.ggml.eos_token_ids")
+    return [token for token in listed if type(token) is int] if isinstance(listed, tuple) else []
+
+
+def read_specials(vocab: llama.llama_vocab_p, more_ends: Iterable[int]) -> Specials:
     size = llama.llama_vocab_n_tokens(vocab)
     if (
         llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE
@@ -35,6 +43,7 @@ def read_specials(vocab: llama.llama_vocab_p) -> Specials:
         get(vocab) for get in (llama.llama_vocab_bos, llama.llama_vocab_eos, llama.llama_vocab_eot)
     )
     ends = frozenset(token for token in (*attributes, eos, eot) if llama.llama_vocab_is_eog(vocab, token))
+    ends |= {token for token in more_ends if 0 <= token < size}
     controls: dict[str, int] = {}
     added: dict[str, int] = {}
     for token, attribute in attributes.items():

@@ -53,6 +53,7 @@ async def _answer(
             options=_reseeded(options, step),
             format=JsonFormat(body.json_schema) if wants_json else None,
             logprobs=body.n_probs if body.n_probs or counts_tokens else None,
+            cache_prompt=body.cache_prompt,
             warnings=exchange.warnings(),
         )
         for prompt in prompts

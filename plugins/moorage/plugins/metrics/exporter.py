@@ -1,13 +1,34 @@
 """Counters, which follow the server's events, and the route that serves them."""
 
+from collections.abc import Iterator, Mapping
+
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.plugins.metrics.gauges import Gauges
-from moorage.sdk import ContextResized, Host, ModelLoaded, ModelUnloaded, Observation, RequestEnded
+from moorage.sdk import Caller, ContextResized, Host, ModelLoaded, ModelUnloaded, Observation, RequestEnded
+from moorage.sdk.web import caller_of
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class _VisibleTo(Collector):
+    """The samples whose labels name no key or model that is hidden from the caller."""
+
+    def __init__(self, caller: Caller, metrics: Collector) -> None:
+        self._caller, self._metrics = caller, metrics
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._metrics.collect():
+            metric.samples = [sample for sample in metric.samples if self._may_see(sample.labels)]
+            yield metric
+
+    def _may_see(self, labels: Mapping[str, str]) -> bool:
+        caller, model = self._caller, labels.get("model")
+        return caller.may_see_key(labels.get("key", caller.key)) and (not model or caller.may_use(model))
 
 
 class Exporter:
@@ -33,8 +54,9 @@ class Exporter:
         self._first_token = histogram("first_token", "From a request's arrival to its first token.")
         self._load_time = histogram("load", "From planning a model to reading its placement back.")
 
-    async def scrape(self, _: Request) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def scrape(self, request: Request) -> Response:
+        visible = _VisibleTo(caller_of(request), self._registry)
+        return Response(generate_latest(visible), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def record(self, event: Observation) -> None:
         match event:

@@ -35,9 +35,8 @@ async def tags(host: Host, request: Request) -> Response:
     return json_response({"models": [_stored(model) for model in models]})
 
 
-async def loaded(host: Host, request: Request) -> Response:
-    status = host.status().visible_to(caller_of(request))
-    return json_response({"models": [_loaded(model) for model in status.models]})
+async def loaded(host: Host, _: Request) -> Response:
+    return json_response({"models": [_loaded(model) for model in host.status().models]})
 
 
 def details_of(details: ModelDetails) -> dict[str, Any]:

@@ -115,15 +115,20 @@ class ChatBody(Generating, kw_only=True):
     prompt: Annotated[Any, refused('Put it in "messages", or send it to /api/generate.')] = None
 
 
+_NoTemplate = Annotated[Any, refused("Texts are embedded as they are. Put any prefix in each text.")]
+
+
 class EmbedBody(Loading, kw_only=True):
     input: str | tuple[str, ...] = ()
     truncate: bool = True
     dimensions: Annotated[int, Meta(lt=2**31)] = 0
     prompt: Annotated[Any, refused('This route takes "input"; /api/embeddings takes "prompt".')] = None
+    template: _NoTemplate = None
 
 
 class EmbeddingsBody(Loading, kw_only=True):
     prompt: str = ""
+    template: _NoTemplate = None
     input: Annotated[Any, refused('This route takes "prompt"; /api/embed takes "input".')] = None
 
 

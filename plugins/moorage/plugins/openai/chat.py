@@ -90,6 +90,8 @@ async def _request(exchange: Exchange, body: wire.ChatBody, toolbox: Toolbox) ->
         options=options_of(exchange, body, limit),
         format=constraint.format,
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        cache_prompt=body.cache_prompt,
+        cache_salt=body.cache_salt,
         warnings=exchange.warnings(),
     )
 

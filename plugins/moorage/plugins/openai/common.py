@@ -47,10 +47,12 @@ class Generating(Constraining, kw_only=True):
     xtc_probability: Any = None
     xtc_threshold: Any = None
     n_predict: int | None = None
+    cache_prompt: bool = True
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     user: Harmless = None
     id_slot: Harmless = None
-    cache_prompt: Harmless = None
     response_fields: Harmless = None
+    lora: Annotated[Any, refused("Adapters are set for each model, by `adapters` in the config.")] = None
     samplers: Annotated[Any, ignored("To switch a sampler off, give it its neutral value.")] = None
     options: Annotated[Any, ignored("It is Ollama's. Put sampling fields at the top level.")] = None
     keep_alive: Annotated[Any, ignored("It is Ollama's. Set it in the config.")] = None

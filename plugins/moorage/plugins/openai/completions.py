@@ -50,6 +50,8 @@ async def complete(exchange: Exchange) -> Response:
             prefix=tokens,
             options=options,
             logprobs=logprobs,
+            cache_prompt=body.cache_prompt,
+            cache_salt=body.cache_salt,
             warnings=exchange.warnings(),
         )
         if tokens and body.echo:

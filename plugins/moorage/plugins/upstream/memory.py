@@ -5,12 +5,26 @@ A card's list of processes would miss a program in a container, and only one ven
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from moorage.sdk import CPU, MIB, Device, DeviceUse, Host, Placement, format_bytes
 
 _NOISE = 16 * MIB
 _DRIVER_CONTEXT = 512 * MIB
 """What a program may hold on a card merely for having opened it."""
+_LEAST_WEIGHTS_SHARE = 0.7
+"""A model that is wholly on GPUs may still keep its input embeddings in RAM."""
+
+
+class Footprint(NamedTuple):
+    """What is known of a program, apart from its cards."""
+
+    resident: int
+    expected: int | None
+    """Its `memory` in the config."""
+    weights: int
+    """The bytes of its weights, or 0."""
+    offloaded: tuple[int, int] | None
 
 
 class Meter:
@@ -21,8 +35,11 @@ class Meter:
         self._gpus = [device for device in devices if device.id != CPU]
         self._others = self._held_by_others()
 
-    async def placement(self, resident: int, expected: int | None, context: int) -> Placement:
-        """The model counts as one layer, which is on GPUs if they took more than a driver's context would."""
+    async def placement(self, seen: Footprint, context: int) -> Placement:
+        """The model counts as one layer. That is on GPUs if they took more than a driver's context would, and
+        nothing shows that a part stayed on the CPU.
+        """
+        resident, expected = seen.resident, seen.expected
         taken = await self._taken() if self._gpus else {}
         on_gpus = sum(taken.values())
         enough = (
@@ -38,6 +55,10 @@ class Meter:
             reason = f"Measured from outside once it was ready, the program took {sizes}."
         else:
             reason = "The program was given no GPU."
+        reasons = [reason]
+        if uses_gpus:
+            uses_gpus, verdict = _is_whole(seen, on_gpus)
+            reasons.append(verdict)
         sizes_by_card = {gpu.id: taken.get(gpu.id, 0) for gpu in self._gpus}
         cards = [
             DeviceUse(id=card, layers=int(uses_gpus and size > 0), other_bytes=size)
@@ -48,7 +69,7 @@ class Meter:
             gpu_layers=int(uses_gpus),
             context=context,
             devices=(DeviceUse(id=CPU, layers=int(not uses_gpus), other_bytes=resident), *cards),
-            reasons=(reason,),
+            reasons=tuple(reasons),
             unmeasured=unmeasured,
         )
 
@@ -65,3 +86,12 @@ class Meter:
 
     def _held_by_others(self) -> Counter[str]:
         return sum((Counter(m.placement.bytes_by_device) for m in self._host.status().models), Counter())
+
+
+def _is_whole(seen: Footprint, on_gpus: int) -> tuple[bool, str]:
+    if seen.offloaded:
+        done, layers = seen.offloaded
+        return done >= layers, f"It says that {done} of its {layers} layers are on GPUs."
+    if on_gpus < _LEAST_WEIGHTS_SHARE * seen.weights:
+        return False, f"Its weights alone are {format_bytes(seen.weights)}, so a part is on the CPU."
+    return True, "Whether some of its layers stayed on the CPU is unknown."

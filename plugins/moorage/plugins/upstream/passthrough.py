@@ -24,7 +24,12 @@ _PATHS = ("/v1/{a}", "/v1/{a}/{b}", "/v1/{a}/{b}/{c}")
 _PLAIN_PATH = re.compile(r"(/[\w-]+)+", re.ASCII)
 _DIALECTS = re.compile(r"/v1/(chat|completions|responses|messages|embeddings|rerank\w*|models)(/.*)?", re.I)
 """With its dialect disabled, such a route is off: passed through, it would get round the model's options."""
-_KEPT_HEADERS = ("content-type", "content-disposition", "retry-after")
+_INFERENCE = re.compile(
+    r"/v1/(audio/(speech|transcriptions|translations)|images/(generations|edits|variations)"
+    r"|moderations|score|classify|pooling)"
+)
+"""A program's other routes may load adapters, or read and delete what other keys have stored."""
+_KEPT_HEADERS = ("content-type", "content-encoding", "content-disposition", "retry-after")
 _CLIENT_LEFT = 499
 
 
@@ -75,8 +80,13 @@ def routes(host: sdk.Host) -> list[sdk.Route]:
 
 async def _pass_through(host: sdk.Host, http: Request) -> Response:
     request, caller = await _read(http, host.config.limits), caller_of(http)
-    if not (request.model and _is_upstream((await host.resolve(request.model, caller)).settings)):
+    if not (request.model and _is_upstream(settings := (await host.resolve(request.model, caller)).settings)):
         raise _unknown(http)
+    if not _is_inference(request) and request.path not in settings.plugin_settings(UpstreamSettings).routes:
+        cause = f"{request.method} {request.path} is not a route for inference, so it is not passed through."
+        raise UnknownRouteError(
+            cause, "If every key may use it, add it to the model's `routes` in the config."
+        )
     with ExitStack() as cleanup:
         events = host.submit(request, caller)
         cleanup.callback(events.close)
@@ -148,6 +158,12 @@ async def _raising(events: sdk.Events) -> AsyncIterator[object]:
 def _break_off(error: sdk.MoorageError) -> bytes:
     """A body of unknown form has no place for an error, and must not end as if it were whole."""
     raise error
+
+
+def _is_inference(request: PassThroughRequest) -> bool:
+    if request.method == "GET":
+        return request.path == "/v1/audio/voices"
+    return _INFERENCE.fullmatch(request.path) is not None
 
 
 def _is_upstream(settings: sdk.ModelSettings) -> bool:

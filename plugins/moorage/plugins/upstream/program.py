@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -14,6 +15,7 @@ import psutil
 from moorage.plugins.upstream import supervisor
 
 _LOG_BYTES = 4096
+_OFFLOADED = re.compile(rb"offloaded (\d+)/(\d+) layers to GPU")
 _EXIT_SECONDS = 10  # a process stuck in a driver call can outlast even SIGKILL
 
 
@@ -24,6 +26,8 @@ class Program:
         self.exited = asyncio.create_task(self._wait(process.stdout))
         """How it ended, as the end of a sentence."""
         self._supervisor, self._lifeline = process, process.stdin
+        self.offloaded: tuple[int, int] | None = None
+        """The layers on GPUs and all layers, if its log has said so, as llama.cpp's does."""
         self._log = b""
         self._logging = asyncio.create_task(self._keep_log(process.stderr))
 
@@ -49,6 +53,13 @@ class Program:
         for process in self._processes():
             with suppress(psutil.Error):
                 total += process.memory_info().rss
+        return total
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self._processes():
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
         return total
 
     async def close(self) -> None:
@@ -86,4 +97,7 @@ class Program:
 
     async def _keep_log(self, stream: asyncio.StreamReader) -> None:
         while chunk := await stream.read(65536):
-            self._log = (self._log + chunk)[-_LOG_BYTES:]
+            log = self._log + chunk
+            self._log = log[-_LOG_BYTES:]
+            if not self.offloaded and (found := _OFFLOADED.search(log)):
+                self.offloaded = int(found[1]), int(found[2])

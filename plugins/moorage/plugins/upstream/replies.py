@@ -1,163 +1,177 @@
-"""OpenAI's streams and errors, as neutral events and errors."""
+"""A stream in OpenAI's form, as neutral events."""
 
-import re
+import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from moorage import sdk
-from moorage.plugins.upstream.usage import estimate_prompt
+from moorage.plugins.upstream import wire
+from moorage.plugins.upstream.bodies import OversizedError
+from moorage.plugins.upstream.errors import UpstreamError, error_of
+from moorage.plugins.upstream.usage import estimated
 
-_LONGEST_MESSAGE = 1000
-_TOO_LONG = re.compile(r"maximum context length is (\d+) tokens.*?(\d+)(?: input)? tokens", re.DOTALL)
-
-
-class UpstreamError(sdk.MoorageError):
-    code, status = "upstream_failed", 502
-
-
-async def server_sent_data(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Each event's data. httpx's own lines also end at separators that a reply's text may hold."""
-    rest = b""
-    async for chunk in chunks:
-        *lines, rest = (rest + chunk).split(b"\n")
-        for field, _, data in (line.partition(b":") for line in lines):
-            if field == b"data" and data.strip() not in (b"", b"[DONE]"):
-                yield data
-
-
-def from_infill(chunk: dict[str, Any]) -> dict[str, Any]:
-    """A chunk of llama-server's `/infill`, as one of a completion."""
-    choice = {"text": chunk.get("content"), "logprobs": {"content": chunk.get("completion_probabilities")}}
-    if chunk.get("stop"):
-        choice["finish_reason"] = "length" if chunk["stop_type"] == "limit" else "stop"
-    usage = {
-        "prompt_tokens": chunk.get("tokens_evaluated"),
-        "completion_tokens": chunk.get("tokens_predicted"),
-    }
-    return {"choices": [choice], "usage": usage, "error": chunk.get("error"), "__verbose": chunk}
+_STOPS = {"stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use"}
+_LENGTHS = {"length", "max_tokens", "model_length"}
+_LARGEST_REPLY = 64 * sdk.MIB
+_PIECE_BYTES = 128
+"""What holding a piece of a reply costs, beside its text."""
+_SPARE_CHUNKS = 8
+_LONGEST_TOKEN = 256
+"""In characters. A reply with more for each token of its limit has certainly passed that limit."""
 
 
 class ReplyTranslator:
     def __init__(self, name: str, request: sdk.GenerateRequest) -> None:
-        self._name, self._request = name, request
-        self._texts: list[sdk.Text] = []
-        self._calls: list[object] = []
-        """The upstream's index of each call so far."""
-        self._reason: str | None = None
+        self._subject, self._name, self._request = f'The server of model "{name}"', name, request
+        self.reason: str | None = None
+        """Why the reply ended, once it has."""
+        self.overran = False
+        """Whether the program went on past the token limit, so that the rest must not be read."""
+        self._texts: list[str] = []
+        self._has_logprobs = False
+        self._calls: list[wire.Call] = []
+        """The chunk that opened each call."""
         self._stop: object = None
-        self._usage: dict[str, Any] = {}
-        self._pieces = 0
+        self._usage = wire.Usage()
+        self._chunks = self._thinking_chunks = self._characters = self._bytes = 0
+        """`_chunks` counts those that had a piece of the reply, and so at least one token."""
         self._began = self._first_piece_at = time.monotonic()
 
-    def feed(self, chunk: dict[str, Any]) -> Iterator[sdk.Piece]:
-        if chunk.get("error"):
-            raise error_of(self._name, 500, chunk)
-        self._usage = chunk.get("usage") or self._usage
-        self._stop = (chunk.get("__verbose") or {}).get("stopping_word") or self._stop
-        for choice in chunk.get("choices") or ():
-            self._reason = choice.get("finish_reason") or self._reason
-            self._stop = choice.get("stop_reason") or self._stop
-            for piece in self._pieces_of(choice):
-                self._first_piece_at = self._first_piece_at if self._pieces else time.monotonic()
-                self._pieces += 1
-                yield piece
+    def feed(self, chunk: wire.Chunk) -> list[sdk.Piece]:
+        if chunk.error:
+            raise error_of(self._name, 500, {"error": chunk.error})
+        self._usage = chunk.usage or self._usage
+        self._stop = (chunk.verbose and chunk.verbose.stopping_word) or self._stop
+        pieces: list[sdk.Piece] = []
+        for choice in (chunk.choices or ())[:1]:
+            self.reason, self._stop = choice.finish_reason or self.reason, choice.stop_reason or self._stop
+            pieces += self._pieces_of(choice)
+        if pieces and not self._admit(pieces):
+            self.reason, self.overran = "length", True
+            return []
+        return pieces
 
     def finish(self) -> Iterator[sdk.Warned | sdk.Finished]:
-        if self._reason is None:
-            cause = f'The server of model "{self._name}" ended its stream before the end of the reply.'
-            raise UpstreamError(cause, "Read its log.")
+        reason, stop = self._reason(), self._stop if isinstance(self._stop, str) else None
+        for what in self._unheeded(whole=reason == "stop" and not stop):
+            yield sdk.Warned("option_overridden", f"{self._subject} passed over {what}.")
+        told = self._usage
+        prompt = told.prompt_tokens or sdk.estimate_prompt_tokens(self._request)
+        completion = self._chunks if told.completion_tokens is None else told.completion_tokens
+        reasoning = (told.completion_tokens_details or wire.Details()).reasoning_tokens
         usage = sdk.Usage(
-            prompt_tokens=int(self._usage.get("prompt_tokens") or estimate_prompt(self._request)),
-            cached_tokens=int((self._usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
-            completion_tokens=int(self._usage.get("completion_tokens") or self._pieces),
+            prompt_tokens=prompt,
+            cached_tokens=min((told.prompt_tokens_details or wire.Details()).cached_tokens or 0, prompt),
+            completion_tokens=completion or self._chunks,
+            reasoning_tokens=min(reasoning or self._thinking_chunks, completion or self._chunks),
+            estimated=not told.prompt_tokens or not (told.completion_tokens or not self._chunks),
             prompt_seconds=self._first_piece_at - self._began,
             completion_seconds=time.monotonic() - self._first_piece_at,
         )
-        reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if self._calls else "stop"
-        stop = self._stop if isinstance(self._stop, str) else None
-        reason = "length" if self._reason == "length" else reason
-        for what in self._unheeded(whole=reason == "stop" and not stop):
-            yield sdk.Warned("option_overridden", f'The server of model "{self._name}" passed over {what}.')
+        if usage.estimated:
+            yield estimated(self._name)
         yield sdk.Finished(reason=reason, usage=usage, stop=stop)
+
+    def _admit(self, pieces: list[sdk.Piece]) -> bool:
+        """Count a chunk's pieces. False if the reply already has all the tokens that were asked for."""
+        limit = self._request.options.num_predict
+        most = math.inf if limit is None or limit < 0 else limit
+        # A program may spread one token's text, or a call's opening, over a few chunks.
+        if self._chunks >= 2 * most + _SPARE_CHUNKS or self._characters > _LONGEST_TOKEN * (
+            most + _SPARE_CHUNKS
+        ):
+            return False
+        self._characters += sum(len(getattr(piece, "text", "")) for piece in pieces)
+        self._bytes += sum(_PIECE_BYTES + len(msgspec.msgpack.encode(piece)) for piece in pieces)
+        if self._bytes > _LARGEST_REPLY:
+            raise OversizedError("its reply", _LARGEST_REPLY)
+        self._first_piece_at = self._first_piece_at if self._chunks else time.monotonic()
+        self._chunks += 1
+        self._thinking_chunks += isinstance(pieces[0], sdk.Thinking)
+        return True
+
+    def _reason(self) -> Literal["stop", "length", "tool_calls"]:
+        if self.reason is None:
+            raise UpstreamError(
+                f"{self._subject} ended its stream before the end of the reply.", "Read its log."
+            )
+        if self.reason.lower() in _STOPS:
+            return "tool_calls" if self._calls else "stop"
+        if self.reason.lower() in _LENGTHS:
+            return "length"
+        cause = f'{self._subject} did not complete the reply: its finish_reason was "{self.reason[:80]}".'
+        if self.reason == "content_filter":
+            raise sdk.BadRequestError(cause, "Change the request.")
+        raise UpstreamError(cause, "Try again, and read its log.")
 
     def _unheeded(self, *, whole: bool) -> Iterator[str]:
         """A server need not refuse a field that it does not know, so its reply is checked."""
-        if self._request.logprobs is not None and self._texts and not any(t.logprobs for t in self._texts):
+        if self.overran:
+            yield "the token limit, so its reply was cut"
+        if self._request.logprobs is not None and self._texts and not self._has_logprobs:
             yield "the request for log probabilities"
         if self._request.format and whole:
             try:
-                msgspec.json.decode("".join(text.text for text in self._texts), type=msgspec.Raw)
+                msgspec.json.decode("".join(self._texts), type=msgspec.Raw)
             except msgspec.DecodeError:
                 yield "the format: the reply is not JSON"
 
-    def _pieces_of(self, choice: dict[str, Any]) -> Iterator[sdk.Piece]:
-        delta = choice.get("delta") or {"content": choice.get("text")}
-        if thinking := delta.get("reasoning_content") or delta.get("reasoning"):
+    def _pieces_of(self, choice: wire.Choice) -> Iterator[sdk.Piece]:
+        delta, most = choice.delta or wire.Delta(choice.text), self._request.logprobs
+        if thinking := delta.reasoning_content or delta.reasoning:
             yield sdk.Thinking(thinking)
-        if text := delta.get("content"):
-            logprobs, most = _logprobs(choice.get("logprobs") or {}), self._request.logprobs
-            self._texts.append(sdk.Text(text, tuple(replace(one, top=one.top[:most]) for one in logprobs)))
-            yield self._texts[-1]
-        for call in delta.get("tool_calls") or ():
-            function, index = call.get("function") or {}, call.get("index", call.get("id"))
-            if index not in self._calls:
-                identifier = call.get("id") or f"call_{secrets.token_hex(8)}"
-                yield sdk.ToolCallStarted(index=len(self._calls), id=identifier, name=function["name"])
-                self._calls.append(index)
-            if arguments := function.get("arguments"):
-                yield sdk.ToolArguments(index=self._calls.index(index), text=arguments)
+        if text := delta.content:
+            entries = _logprobs(choice.logprobs) if choice.logprobs and most is not None else ()
+            self._has_logprobs |= bool(entries)
+            if self._request.format or not self._texts:
+                self._texts.append(text)
+            yield sdk.Text(text, tuple(_logprob(entry, most or 0) for entry in entries))
+        for call in delta.tool_calls or ():
+            yield from self._call_pieces(call, call.function or wire.Function())
+
+    def _call_pieces(self, call: wire.Call, function: wire.Function) -> Iterator[sdk.Piece]:
+        if (index := self._index_of(call, function)) is None:
+            if not function.name:
+                raise ValueError("a tool call has no name")
+            index = len(self._calls)
+            self._calls.append(call)
+            yield sdk.ToolCallStarted(
+                index=index, id=call.id or f"call_{secrets.token_hex(8)}", name=function.name
+            )
+        arguments = function.arguments
+        if text := msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments:
+            yield sdk.ToolArguments(index=index, text=text)
+
+    def _index_of(self, call: wire.Call, function: wire.Function) -> int | None:
+        """The call that a chunk continues. Some programs give every call one index, and some give no ids."""
+        for index in reversed(range(len(self._calls))):
+            opened = self._calls[index]
+            if call.id and call.id == opened.id and call.index in (None, opened.index):
+                return index
+            if call.index in (None, opened.index) and not function.name:
+                return index
+            if call.index is not None and call.index == opened.index and not call.id and opened.id:
+                return index
+        return None
 
 
-def error_of(name: str, status: int, said: Any, retry_after: str = "") -> sdk.MoorageError:
-    """A fault of the request stays the client's. Any other, a refused key included, is the upstream's."""
-    error = said.get("error") or said if isinstance(said, dict) else said
-    fields = error if isinstance(error, dict) else {"message": error}
-    message = " ".join(str(fields.get("message") or fields.get("detail") or error).split())[:_LONGEST_MESSAGE]
-    cause = f'The server of model "{name}" answered {status}: {message.removesuffix(".")}.'
-    found = _TOO_LONG.search(message)
-    limit, tokens = found.groups() if found else (fields.get("n_ctx"), fields.get("n_prompt_tokens"))
-    if limit and tokens:
-        remedy = "Shorten it, or give that server a larger context."
-        return sdk.PromptTooLongError(cause, remedy, prompt_tokens=int(tokens), limit=int(limit))
-    if status in (400, 413, 422, 501):
-        return sdk.BadRequestError(cause)
-    if status in (429, 503):
-        seconds = int(retry_after) if retry_after.isdecimal() else 1
-        return sdk.OverloadedError(cause, "Try again soon.", retry_after=seconds)
-    remedies = {
-        401: "Check `upstream_key`.",
-        404: "Check `url` and `upstream_model`, and that it has this route.",
-    }
-    return UpstreamError(cause, remedies.get(status, "Read its log."))
-
-
-def _logprobs(given: dict[str, Any]) -> Iterator[sdk.Logprob]:
-    """From the form that chats have, or the older one of completions."""
-    entries = given.get("content") or [
-        {
-            "token": token,
-            "logprob": logprob,
-            "top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()],
-        }
-        for token, logprob, top in zip(
-            given.get("tokens") or (),
-            given.get("token_logprobs") or (),
-            (top or {} for top in given.get("top_logprobs") or [None] * len(given.get("tokens") or ())),
-            strict=False,
-        )
+def _logprobs(given: wire.Logprobs) -> list[wire.Logprob]:
+    tokens = given.tokens or []
+    tops = given.top_logprobs or [None] * len(tokens)
+    return given.content or [
+        wire.Logprob(token, logprob, top_logprobs=[wire.Logprob(*pair) for pair in (top or {}).items()])
+        for token, logprob, top in zip(tokens, given.token_logprobs or (), tops, strict=False)
     ]
-    return map(_logprob, entries)
 
 
-def _logprob(entry: dict[str, Any]) -> sdk.Logprob:
+def _logprob(entry: wire.Logprob, alternatives: int) -> sdk.Logprob:
     return sdk.Logprob(
-        token=entry.get("id", -1),
-        piece=bytes(entry.get("bytes") or entry["token"].encode()),
-        logprob=entry["logprob"],
-        top=tuple(map(_logprob, entry.get("top_logprobs") or ())),
+        token=-1 if entry.id is None else entry.id,
+        piece=bytes(entry.bytes) if entry.bytes else entry.token.encode(),
+        logprob=-math.inf if entry.logprob is None else entry.logprob,
+        top=tuple(_logprob(other, 0) for other in (entry.top_logprobs or ())[:alternatives]),
     )

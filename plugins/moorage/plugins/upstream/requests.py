@@ -33,6 +33,8 @@ def generation(request: GenerateRequest) -> tuple[str, dict[str, Any]]:
         body["repetition_penalty"] = body["repeat_penalty"]
     if body.get("seed") == -1:
         del body["seed"]
+    if not request.cache_prompt:
+        body["cache_prompt"] = False
     if source.grammar:
         body["grammar"] = source.grammar
     if request.format and request.format.schema is not None:

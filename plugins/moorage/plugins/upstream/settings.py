@@ -17,6 +17,8 @@ class UpstreamSettings(Settings, frozen=True, kw_only=True):
     """The API key that it wants. Clients' own keys never reach it."""
     capabilities: tuple[Capability, ...] = ("completion", "tools")
     """What clients are told that it can do."""
+    routes: tuple[str, ...] = ()
+    """More of its `/v1` routes to pass through, beside those for audio, images and scoring."""
     env: dict[str, str] = {}  # noqa: RUF012
     """More environment variables for the program."""
     memory: Bytes | None = None
@@ -35,6 +37,8 @@ class UpstreamSettings(Settings, frozen=True, kw_only=True):
             raise ValueError('`url` is not like "http://gpu-box:8000/v1". Put any key in `upstream_key`')
         if self.ready_path and not self.ready_path.startswith("/"):
             raise ValueError("`ready_path` must start with a slash")
+        if not all(route.startswith("/v1/") for route in self.routes):
+            raise ValueError('each of `routes` must start with "/v1/"')
         if not all("!" <= letter <= "~" for letter in self.upstream_key or ""):
             raise ValueError("`upstream_key` could never be sent in a header. Use ASCII, with no space")
         if self.memory == 0:

@@ -2,32 +2,15 @@
 
 import re
 
-import msgspec
+from moorage.sdk import Usage, Warned
 
-from moorage.sdk import Request, Usage
-
-_BYTES_PER_TOKEN = 4
-_COUNT = re.compile(rb'"(prompt|input|completion|output)_tokens"\s*:\s*(\d{1,12})')
+_COUNT = re.compile(rb'"(prompt|input|completion|output)_tokens"\s*:\s*(\d{1,9})')
 _OVERLAP = 64
 
 
-def estimate_prompt(request: Request) -> int:
-    """By the length of its text. Images and sounds count for nothing."""
-    parts = ("input", "inputs", "query", "documents", "json")
-    return _estimate([getattr(request, part, None) for part in parts])
-
-
-def _estimate(value: object) -> int:
-    match value:
-        case str() if not value.startswith("data:"):
-            return -(-len(value.encode()) // _BYTES_PER_TOKEN)
-        case tuple() | list():
-            return sum(1 if type(item) is int else _estimate(item) for item in value)
-        case dict():
-            return sum(map(_estimate, value.values()))
-        case msgspec.Struct():
-            return sum(map(_estimate, msgspec.structs.astuple(value)))
-    return 0
+def estimated(model: str) -> Warned:
+    message = f'The server of model "{model}" did not count its tokens, so the usage is an estimate.'
+    return Warned("usage_estimated", message)
 
 
 class UsageReader:
@@ -46,4 +29,5 @@ class UsageReader:
                 self._completion = max(self._completion, int(count))
 
     def usage(self, estimated_prompt: int) -> Usage:
-        return Usage(prompt_tokens=self._prompt or estimated_prompt, completion_tokens=self._completion)
+        prompt = self._prompt or estimated_prompt
+        return Usage(prompt_tokens=prompt, completion_tokens=self._completion, estimated=not self._prompt)

@@ -79,7 +79,7 @@ class Admission:
             if saved := request.saved:
                 match = Match(len(saved.tokens), saved, shared=len(saved.tokens))
             else:
-                match = self._cache.find(request.scope, request.tokens)
+                match = self._cache.find(request.scope, request.tokens) if request.reuses_prefix else Match()
             request.following = self._follows(request, match)
             if request.following:
                 continue
@@ -117,7 +117,7 @@ class Admission:
 
     def _follows(self, request: Request, match: Match) -> bool:
         """Whether a seated request is about to compute much more of this prompt than `match` gives."""
-        if not self._cache.enabled:
+        if not (self._cache.enabled and request.reuses_prefix):
             return False
         worthwhile = 1 if request.following else WORTH_KEEPING
         for seat in self.seats:

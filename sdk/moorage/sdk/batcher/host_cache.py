@@ -46,9 +46,18 @@ class HostKVCache:
         self.size += entry.size
         if len(self._entries) > _MOST_ENTRIES:
             self.discard(next(iter(self._entries)))
+        self.resize(self.capacity)
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
         while self.size > self.capacity:
             # One whose state is on disk would free next to nothing.
             self.discard(min(self._entries, key=lambda each: not each.state.size))
+
+    def take_all(self) -> list[Saved]:
+        """Empty the cache. The least recently used is first."""
+        entries, self._entries, self.size = list(self._entries), {}, 0
+        return entries
 
     def discard(self, entry: Saved) -> None:
         if entry in self._entries:

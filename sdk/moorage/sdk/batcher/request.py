@@ -24,7 +24,7 @@ class Request:
     ) -> None:
         self.tokens, self.images = flatten(job.prompt, traits.vocabulary)
         """The prompt, then the reply so far."""
-        self.scope = job.scope
+        self.scope, self.reuses_prefix = job.scope, job.cache_prompt
         self.prompt_length = len(self.tokens)
         self.repeatable = sampler.repeatable
         self.seeded = job.options.seed not in (None, -1)

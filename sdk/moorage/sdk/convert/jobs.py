@@ -11,7 +11,7 @@ from moorage.sdk.progress import Report
 from moorage.sdk.store.hashing import hash_file
 from moorage.sdk.store.store import DiskError, Workspace
 
-VERSION = 1
+VERSION = 2
 """Raise it when the same checkpoint would be imported differently, so that a pull makes the model again."""
 
 PRECISIONS = ("F16", "BF16", "F32")
@@ -76,13 +76,13 @@ async def quantize(host: Host, work: Workspace, source: Path, quantization: str,
     report(Progress(status=f"quantising to {quantization}"))
     inventory = await host.inventory()
     proved = {name for device in inventory.devices for name in device.backends}
-    backend = next((b for b in inventory.backends if b.kind == "cpu" and b.name in proved), None)
-    if backend is None:
-        remedy = "Run `moorage doctor` to see why, or ask for F16, which needs no engine."
-        raise MoorageError("There is no working CPU backend to quantise with.", remedy)
+    backends = [backend for backend in inventory.backends if backend.kind == "cpu" and backend.name in proved]
     target = work.scratch()
-    await host.in_child(_quantize, _Quantize(str(source), str(target), quantization, backend))
-    return await as_blob(work, target)
+    for backend in backends:
+        if await host.in_child(_quantize, _Quantize(str(source), str(target), quantization, backend)):
+            return await as_blob(work, target)
+    remedy = "Run `moorage doctor` to see why, or ask for F16, which needs no engine."
+    raise MoorageError(f"There is no working CPU backend that can quantise to {quantization}.", remedy)
 
 
 async def as_blob(work: Workspace, path: Path) -> Path:
@@ -102,6 +102,5 @@ def _import(probe: Probe, job: _Import) -> None:
         raise DiskError(cause, "Check the disk's free space, and try again.") from error
 
 
-def _quantize(probe: Probe, job: _Quantize) -> None:
-    if not probe.open_engine(job.backend).quantize(job.source, job.target, job.quantization):
-        raise MoorageError(f"The {job.backend.engine} engine cannot make {job.quantization}.", "Ask for F16.")
+def _quantize(probe: Probe, job: _Quantize) -> bool:
+    return probe.open_engine(job.backend).quantize(job.source, job.target, job.quantization)

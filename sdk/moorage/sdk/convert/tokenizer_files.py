@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from moorage.sdk.convert.checkpoint import Checkpoint
+
 
 class _Added(Struct):
     id: int
@@ -80,3 +82,12 @@ class TokenizerConfig(Struct):
 
 class Stops(Struct):
     eos_token_id: int | list[int] | None = None
+
+
+def end_tokens(checkpoint: Checkpoint) -> list[int]:
+    """Every token that the checkpoint's settings say ends a reply."""
+    stated = (
+        checkpoint.decode(file, Stops, Stops()).eos_token_id
+        for file in ("generation_config.json", "config.json")
+    )
+    return list(dict.fromkeys(t for ids in stated for t in ([ids] if isinstance(ids, int) else ids or ())))

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from moorage.sdk.convert.architectures import Metadata, UnsupportedError
 from moorage.sdk.convert.checkpoint import Checkpoint
-from moorage.sdk.convert.tokenizer_files import Spelt, Step, Stops, Template, Tokenizer, TokenizerConfig
+from moorage.sdk.convert.tokenizer_files import Spelt, Step, Template, Tokenizer, TokenizerConfig, end_tokens
 
 _SPACE = "\u2581"
 
@@ -125,12 +125,12 @@ def _special_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, ids: dict[str, in
     }
     spelt = {key: token.content if isinstance(token, Spelt) else token for key, token in tokens.items()}
     found = {key: ids[text] for key, text in spelt.items() if text is not None and text in ids}
-    for file in ("generation_config.json", "config.json"):
-        listed = checkpoint.decode(file, Stops, Stops()).eos_token_id
-        for index in [listed] if isinstance(listed, int) else listed or []:
-            if index in ids.values() and found.setdefault("eos", index) != index:
-                found["eot"] = index
+    ends = [index for index in end_tokens(checkpoint) if index in ids.values()]
+    for index in ends:
+        if found.setdefault("eos", index) != index:
+            found["eot"] = index
     keys: Metadata = {f"{key}_token_id": index for key, index in found.items()}
+    keys |= {"eos_token_ids": ends} if len(ends) > 1 else {}
     return keys | {"add_bos_token": before is not None, "add_eos_token": after is not None}
 
 

@@ -51,7 +51,8 @@ async def fetch_blobs(
     work.store.require_room(needed + spare)
     for remote in remotes:
         async with take_turn(work, remote.digest, functools.partial(_show_wait, work, remote, report)):
-            if not work.store.holds(remote.digest, remote.size) and not await _adopt(work, remote, report):
+            is_owned = await asyncio.to_thread(work.owns, remote.digest, remote.size)
+            if not is_owned and not await _adopt(work, remote, report):
                 await _download(client, work, remote, report)
         report(remote.progress(remote.size))
 
@@ -106,7 +107,7 @@ async def _adopt(work: Workspace, remote: Remote, report: Report) -> bool:
         if await hash_file(copy) != remote.digest:
             return False
         await asyncio.to_thread(work.link_in, copy, remote.digest)
-    except OSError:  # not ours to read, or a disk that has no links
+    except OSError:  # not ours to read
         return False
     return True
 

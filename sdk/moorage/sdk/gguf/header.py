@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeAlias
 from msgspec import Struct
 
 from moorage.sdk import MIB, BadRequestError, NotFoundError, format_bytes
+from moorage.sdk.files import check_not_exhausted
 from moorage.sdk.gguf.kinds import TENSOR_TYPES
 
 MAX_HEADER_BYTES = 256 * MIB
@@ -105,6 +106,7 @@ def read_header(path: str | Path) -> Header:
 
 def unreadable(path: str | Path, error: OSError) -> NotFoundError:
     """The detail `is_file` tells it from a model that has only to be pulled."""
+    check_not_exhausted(error)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         cause, remedy = f"There is no file {path}.", "Check the path, or put it back if it was moved."
     else:

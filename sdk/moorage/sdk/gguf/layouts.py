@@ -1,6 +1,5 @@
 """What a file in one of Ollama's own layouts needs before llama.cpp can load it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,8 +11,6 @@ from moorage.sdk.gguf.translation.writer import data_size
 
 TRANSLATED = "layout_translated"
 """The code of the notice that marks a model which runs from a translated copy."""
-
-_END_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 
 
 class Copy(Struct, frozen=True, kw_only=True):
@@ -58,17 +55,7 @@ def copy_needed(path: Path, header: Header) -> Copy | None:
 def key_overrides(path: Path, header: Header) -> dict[str, Scalar]:
     """The keys to override as the file is loaded, where that is all that it needs."""
     translation = translate(path, header)
-    repairs = (translation and translation.main.overrides()) or {}
-    return repairs | _end_tokens({**header.metadata, **repairs})
-
-
-def _end_tokens(keys: Mapping[str, object]) -> dict[str, Scalar]:
-    """Ollama lists a model's end tokens under one key. The engine reads one from each of three others."""
-    listed = keys.get("tokenizer.ggml.eos_token_ids")
-    known = [keys[key] for key in _END_KEYS if key in keys]
-    tokens = listed if isinstance(listed, tuple) else ()
-    unknown = (token for token in tokens if type(token) is int and token >= 0 and token not in known)
-    return dict(zip((key for key in _END_KEYS if key not in keys), unknown, strict=False))
+    return (translation and translation.main.overrides()) or {}
 
 
 def foreign_layout(header: Header) -> Problem | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from moorage.sdk import Capability, Model, ModelDetails, MoorageError, NotFoundError, Problem
+from moorage.sdk import Capability, Model, ModelDetails, MoorageError, NotFoundError, OverloadedError, Problem
 from moorage.sdk.gguf.header import DamagedError
 from moorage.sdk.gguf.summary import Summary, summarize, template_capabilities
 from moorage.sdk.gguf.translation.renderers import template_for
@@ -62,6 +62,8 @@ def describe(
 
 def unusable(name: str, path: Path, error: MoorageError) -> Model:
     """Stands in the list for the model at `path` that `describe` refused, and says why."""
+    if isinstance(error, OverloadedError):  # no fault of the model, so it must not be remembered as one
+        raise error
     try:
         stat = path.stat()
         size, modified = stat.st_size, stat.st_mtime

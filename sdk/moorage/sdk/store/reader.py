@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from moorage.sdk import Config, Model, MoorageError
-from moorage.sdk.files import Stamp, stamp_of
+from moorage.sdk.files import Stamp, check_not_exhausted, stamp_of
 from moorage.sdk.gguf import unusable
 from moorage.sdk.gguf.header import unreadable
 from moorage.sdk.store.contents import layer_path, read_model
@@ -146,7 +146,8 @@ def _walk(folder: str, wanted: tuple[str | None, ...]) -> Iterator[str]:
     try:
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not wanted[0] or entry.name.lower() == wanted[0].lower()]
-    except OSError:
+    except OSError as error:
+        check_not_exhausted(error)
         return
     for entry in sorted(entries, key=lambda entry: entry.name):
         if len(wanted) > 1:

@@ -17,7 +17,7 @@ ORIGIN = "moorage.origin"
 
 
 def save(work: Workspace, name: Name, model: Model, origin: str = "", *, local: bool = False) -> None:
-    """Store `model` as `name`. No weights are copied: blobs are shared, and other files used in place."""
+    """Store `model` as `name`. Blobs are shared or taken in, and the user's own files used in place."""
     layers = weight_layers(work, model)
     layers += [_text_layer(work, LAYER_PREFIX + kind, data) for kind, data in _texts(model).items() if data]
     manifest = Manifest(
@@ -58,13 +58,14 @@ def _file_layer(work: Workspace, kind: str, path: Path) -> Layer:
         fingerprint = summarize(path, work.store.home).fingerprint
         return Layer(media_type=media_type, digest=f"sha256:{fingerprint}", size=size, path=str(path))
     work.keep(digest)
-    if not work.store.holds(digest, size):
+    if not work.owns(digest, size):
         work.link_in(path, digest)
     return Layer(media_type=media_type, digest=digest, size=size)
 
 
 def _blob_digest(path: Path) -> str | None:
-    digest = path.name.replace("-", ":")
+    """Ollama's store and Hugging Face's cache both name a file by its hash, in a folder `blobs`."""
+    digest = f"sha256:{path.name.removeprefix('sha256-')}"
     return digest if path.parent.name == "blobs" and DIGEST.fullmatch(digest) else None
 
 

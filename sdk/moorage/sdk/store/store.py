@@ -178,6 +178,12 @@ class Workspace:
         with self.store.locked():
             (self.folder / "kept" / blob_name(digest)).touch()
 
+    def owns(self, digest: str, size: int) -> bool:
+        """Whether the store has the blob. One that is only a symbolic link is first made the store's own."""
+        if (held := self.store.holds(digest, size)) and (blob := self.store.blob(digest)).is_symlink():
+            self.link_in(blob, digest)
+        return held
+
     def discard(self, digests: Collection[str]) -> None:
         """Delete blobs that were only a means to an end, unless someone else is using them."""
         for digest in digests:
@@ -202,14 +208,17 @@ class Workspace:
         return digest
 
     def link_in(self, original: Path, digest: str) -> None:
-        """Make a blob of another program's file, with no copy. A hard link outlives the original."""
+        """Make a blob of another program's file that outlives it: a hard link, or else a copy."""
         self.keep(digest)
-        link = self.scratch()
+        own = self.scratch()
         try:
-            link.hardlink_to(original.resolve())
-        except OSError:
-            link.symlink_to(original.resolve())
-        link.replace(self.store.blob(digest))
+            own.hardlink_to(original.resolve())
+        except OSError:  # it is on another disk, or belongs to another user
+            self.store.require_room(original.stat().st_size)
+            shutil.copyfile(original, own)
+            move_durably(own, self.store.blob(digest))
+        else:
+            own.replace(self.store.blob(digest))
 
 
 def file_lock(path: Path) -> BaseFileLock:

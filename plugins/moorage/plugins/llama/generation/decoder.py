@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -187,8 +189,8 @@ class LlamaDecoder:
         if not 0 < (size := sum(sizes)) <= limit:
             return None
         try:
-            data = rest = np.empty(size, np.uint8)
-        except MemoryError:
+            data = rest = allocate(size)
+        except OSError:
             return None
         for context, count in zip(self._contexts(part), sizes, strict=True):
             if llama.llama_state_seq_get_data_ext(context, _pointer(rest), count, sequence, part) != count:
@@ -213,6 +215,14 @@ class LlamaDecoder:
                 return False
             data = data[count:]
         return True
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Pages of its own, which go back to the system when it is freed. The C allocator might keep them."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def _pointer(data: NDArray[np.uint8]) -> Any:

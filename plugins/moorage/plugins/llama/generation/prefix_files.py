@@ -22,7 +22,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.plugins.llama.generation.decoder import Lags, SequenceCopy
+from moorage.plugins.llama.generation.decoder import Lags, SequenceCopy, allocate
 from moorage.sdk import log
 from moorage.sdk.batcher import Saved
 
@@ -57,17 +57,17 @@ class PrefixFiles:
         """The least recently used first. With the disk turned off, what is left on it is deleted."""
         if not self._disk_bytes:
             shutil.rmtree(self._folder, ignore_errors=True)
-            return [*_in_memory(memory, self._identity)] if memory else []
+            return [*_in_memory(memory, self._identity)][::-1] if memory else []
         return [entry for _, entry in self._on_disk()]
 
     def save(self, entries: list[Saved], memory: str | None) -> None:
-        """`entries` are the least recently used first."""
+        """`entries` are the least recently used first. Each is freed as it is written to `memory`."""
         if self._disk_bytes:
             self._save_to_disk(entries)
         elif memory:
             with Path(memory).open("wb") as file:
-                for entry in entries:
-                    self._write(file, entry)
+                while entries:
+                    self._write(file, entries.pop())
 
     def _save_to_disk(self, entries: list[Saved]) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -120,12 +120,14 @@ class PrefixFiles:
 
 
 def _in_memory(path: str, identity: str) -> Iterable[Saved]:
-    file = Path(path).open("r+b")  # noqa: SIM115 (it is closed with the last of its entries)
+    file, end = Path(path).open("r+b"), 0  # noqa: SIM115 (it is closed with the last of its entries)
     while header := _read_header(file, identity):
         read = partial(_read_data, file, file.tell(), header)
         weakref.finalize(read, _free, file, file.tell(), header.size).atexit = False
         yield _entry(header, read, header.size)
-        file.seek(header.size, os.SEEK_CUR)
+        end = file.seek(header.size, os.SEEK_CUR)
+    if end:
+        file.truncate(end)  # a record that was cut short would keep its pages
 
 
 def _free(file: BinaryIO, offset: int, size: int) -> None:
@@ -155,7 +157,8 @@ def _read_header(file: BinaryIO, identity: str) -> _Header | None:
 
 def _read_data(file: BinaryIO, offset: int, header: _Header) -> NDArray[np.uint8] | None:
     file.seek(offset)
-    data = np.fromfile(file, np.uint8, header.size)
+    data = allocate(header.size)
+    file.readinto(data.data)  # type: ignore[attr-defined]
     return data if zlib.crc32(data.data) == header.checksum else None
 
 

@@ -74,5 +74,7 @@ def _request(exchange: Exchange, body: ResponsesBody, items: list[Json], toolbox
         format=constraint.format,
         logprobs=body.top_logprobs if wants_logprobs else None,
         overflow="truncate" if body.truncation == "auto" else "error",
+        cache_prompt=body.cache_prompt,
+        cache_salt=body.cache_salt,
         warnings=exchange.warnings(),
     )

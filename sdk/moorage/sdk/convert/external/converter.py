@@ -12,6 +12,7 @@ from moorage.sdk.convert.checkpoint import Checkpoint
 from moorage.sdk.convert.external.packages import python_command
 from moorage.sdk.convert.external.process import run
 from moorage.sdk.convert.jobs import PRECISIONS, as_blob, quantize
+from moorage.sdk.convert.tokenizer_files import end_tokens
 from moorage.sdk.engine_source import engine_source
 from moorage.sdk.progress import Report
 from moorage.sdk.store.settings import StoreSettings
@@ -82,6 +83,7 @@ async def convert(
         arguments = [f"--outfile={target}", f"--outtype={precision}", f"--model-name={checkpoint.name}"]
         variables = _OFFLINE | {
             "HF_HOME": str(folder.with_name("empty")),
+            "END_TOKENS": " ".join(map(str, end_tokens(checkpoint))),
             "HF_HUB_CACHE": str(folder.with_name("empty")),
         }
         if fault := await run([*script, *arguments, *options], variables):

@@ -5,6 +5,7 @@ import runpy
 import sys
 import threading
 from importlib import import_module
+from typing import Any
 
 
 def mend(source: str) -> None:
@@ -22,6 +23,19 @@ def mend(source: str) -> None:
     llama4.map_tensor_name = lambda *given: name_of(*given).replace("attn_post_norm", "ln2")
 
 
+def keep_end_tokens(tokens: list[int]) -> None:
+    """The converter keeps one token that ends a reply. The whole list goes beside it."""
+    writer, key = import_module("gguf").GGUFWriter, "tokenizer.ggml.eos_token_ids"
+    add_one = writer.add_eos_token_id
+
+    def add_all(self: Any, token: int) -> None:
+        add_one(self, token)
+        if len(tokens) > 1 and key not in self.kv_data[0]:
+            self.add_array(key, tokens)
+
+    writer.add_eos_token_id = add_all
+
+
 def _end_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
@@ -31,6 +45,7 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     tree = sys.argv.pop(1)
     mend(tree)
+    keep_end_tokens([int(token) for token in os.environ.get("END_TOKENS", "").split()])
     try:
         runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")
     except Exception as error:  # its reason must be the last line

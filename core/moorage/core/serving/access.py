@@ -1,0 +1,55 @@
+"""What a caller may learn and affect. Every such decision is made here, or by a method of `Caller`.
+
+The host applies these itself, for whoever is `asking`, so a route shows nothing of other keys or models
+even if its plugin has never heard of keys.
+"""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+
+from msgspec import structs
+
+from moorage.core.errors import ForbiddenError, Problem, UnauthorizedError
+from moorage.core.types.models import Model
+from moorage.core.types.options import Options
+from moorage.core.types.requests import Caller
+
+SERVER = Caller(request_id="server", client="moorage", admin=True)
+
+asking: ContextVar[Caller] = ContextVar("asking", default=SERVER)
+"""The caller of the HTTP request that is being served."""
+
+KeepAlives = dict[str, float]
+"""How long each key wants a model to stay once it is idle. The longest holds."""
+
+_HIDDEN = "Only an admin key may read this problem."
+
+
+def visible_problems(problems: Iterable[Problem], caller: Caller) -> list[Problem]:
+    """A problem's text may name any model, key or path. So others get only its code, unless it is theirs."""
+    return [
+        problem
+        if caller.admin or (problem.model and caller.may_use(problem.model))
+        else structs.replace(problem, message=_HIDDEN, remedy="Ask whoever runs this server.", model="")
+        for problem in problems
+    ]
+
+
+def keep_alives_after(held: KeepAlives, caller: Caller, asked: float | None, default: float) -> KeepAlives:
+    """An admin decides for everyone. Any other key decides only for itself, and for `default` at most."""
+    if asked is None:
+        return held | {caller.key: max(held.get(caller.key, 0), default)}
+    return {caller.key: asked} if caller.admin else held | {caller.key: min(asked, default)}
+
+
+def load_options(asked: Options, caller: Caller) -> Options:
+    """Threads and the batch size last as long as the load, and set the speed of every key's replies."""
+    return asked if caller.admin else structs.replace(asked, num_thread=None, num_batch=None)
+
+
+def check_revised(caller: Caller | None, model: Model) -> None:
+    """Refuse a request that is yet to run, if a new config has made its sender a `caller` who may not."""
+    if caller is None or caller.scope:
+        raise UnauthorizedError("The request's API key was revoked while it waited.", "Use a current key.")
+    if not caller.may_use(model.name, *model.settings.aliases):
+        raise ForbiddenError(f'"{caller.key}" may no longer use model "{model.name}".', "Use another model.")
