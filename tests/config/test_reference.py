@@ -89,6 +89,7 @@ def test_the_manual_names_every_option_and_variable(schema):
     assert [name for name in (*options, *VARIABLES) if f"`{name}`" not in MANUAL] == []
 
 
-def test_the_manuals_example_is_valid(read):
-    [example] = re.findall(r"```toml\n(.*?)```", MANUAL, flags=re.DOTALL)
+def test_the_manuals_examples_are_valid(read):
+    example, secret = re.findall(r"```toml\n(.*?)```", MANUAL, flags=re.DOTALL)
+    assert read(secret, CI_KEY="s3cret").config.server.api_keys[0].key == "s3cret"
     assert read(example).config.models["coder"].placement == "gpu"
