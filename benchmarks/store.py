@@ -23,9 +23,7 @@ import psutil
 
 from moorage.sdk import MIB, Config
 from moorage.sdk.gguf import describe
-from moorage.sdk.store.names import Name
-from moorage.sdk.store.saving import save
-from moorage.sdk.store.store import Store
+from moorage.sdk.store import Name, Store, save
 from moorage.sdk.terminal import print_table
 from moorage.sdk.testing import LiveServer
 from tests.library.ollama_files import write

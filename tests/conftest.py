@@ -54,7 +54,7 @@ def rerank_model():
 
 @pytest.fixture(scope="session")
 def engine_source():
-    from moorage.sdk.engine_source import engine_source
+    from moorage.sdk.packages import engine_source
 
     return engine_source()
 

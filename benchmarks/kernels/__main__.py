@@ -8,13 +8,13 @@ import psutil
 
 from benchmarks.kernels import limits
 from benchmarks.peers.__main__ import describe_machine
-from moorage.plugins.llama import engine_log, ggml
-from moorage.plugins.llama.bench import Bench
+from moorage.plugins.llama.bindings import engine_log, ggml
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import WORK
 from moorage.plugins.llama.kernels.choice import runnable_instruction_sets
 from moorage.plugins.llama.kernels.codegen.compiler import compile_kernel
 from moorage.plugins.llama.kernels.codegen.targets import TARGETS
+from moorage.plugins.llama.speed.bench import Bench
 from moorage.sdk import MIB
 
 _BATCHES = (1, 4, 8, 512)

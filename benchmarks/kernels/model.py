@@ -20,12 +20,12 @@ from msgspec import structs
 
 from benchmarks.kernels import limits
 from benchmarks.peers.programs import CACHE, find_model
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.engine import LlamaEngine
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.kernels.choice import GeneratedKernels, runnable_instruction_sets
 from moorage.plugins.llama.kernels.codegen.targets import TARGETS
 from moorage.plugins.llama.kernels.settings import KernelSettings
-from moorage.plugins.llama.native import llama
 from moorage.sdk import CPU, Backend, Floats, Layout, ModelSettings, Plain
 from moorage.sdk.batcher import Span
 from moorage.sdk.gguf import describe

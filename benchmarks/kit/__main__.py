@@ -15,12 +15,12 @@ from pathlib import Path
 
 from packaging import tags
 
-from moorage.plugins.llama.building.display import shown
-from moorage.plugins.llama.building.packages import Link, download, links_in_lock
+from moorage.plugins.llama.backends.install.display import shown
+from moorage.plugins.llama.backends.install.packages import Link, download, links_in_lock
 from moorage.sdk import MIB, MoorageError
 from moorage.sdk.backends import ENGINE_PACKAGE
-from moorage.sdk.engine_source import engine_source
-from moorage.sdk.store.settings import StoreSettings
+from moorage.sdk.config import StoreSettings
+from moorage.sdk.packages import engine_source
 
 CHECKOUT = Path(__file__).parents[2]
 

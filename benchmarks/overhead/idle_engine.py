@@ -28,7 +28,7 @@ def moorage_load_backend() -> None:
     """Replace two functions of the bindings, and leave the loading to the real plugin."""
     import numpy as np
 
-    from moorage.plugins.llama.native import llama
+    from moorage.plugins.llama.bindings.native import llama
 
     logits = np.random.default_rng(0).standard_normal((_MOST_ROWS, int(os.environ[VOCABULARY])), np.float32)
     logits[:, :1024] = -20  # Control tokens and bare bytes: no reply ends early.

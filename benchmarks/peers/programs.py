@@ -10,8 +10,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from benchmarks.peers.client import BenchmarkError
-from moorage.plugins.llama.building.compiling import default_jobs
-from moorage.sdk.engine_source import engine_source
+from moorage.plugins.llama.backends.install.compiling import default_jobs
+from moorage.sdk.packages import engine_source
 from moorage.sdk.testing import run_cli
 
 CACHE = user_cache_path("moorage-benchmarks")

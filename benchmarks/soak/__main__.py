@@ -20,8 +20,8 @@ from benchmarks.soak.dialects import DIALECTS, ViolationError, chat, embed, embe
 from benchmarks.soak.hostility import fill_cache, meet_hostile_upstream, meet_wayward_plugin
 from benchmarks.soak.log_pipe import LogPipe
 from benchmarks.soak.site import MODELS, POISON, Site
+from moorage.core.config.quantities import parse_bytes
 from moorage.sdk import MIB
-from moorage.sdk.quantities import parse_bytes
 from moorage.sdk.testing import LiveServer, wait_until
 
 _TEXTS = [f"Text number {n}: {word}" for n, word in enumerate(("harbour", "piano", "glacier", "invoice"))]

@@ -3,8 +3,8 @@
 import pytest
 from filelock import FileLock
 
-from moorage.plugins.llama.building.compiling import Build
-from moorage.plugins.llama.building.recipes import make_recipe
+from moorage.plugins.llama.backends.install.compiling import Build
+from moorage.plugins.llama.backends.install.recipes import make_recipe
 from moorage.sdk import MoorageError
 from moorage.sdk.backends import engine_version, read_folder, read_record
 

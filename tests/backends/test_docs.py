@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from moorage.plugins.llama.building import COMMANDS
-from moorage.plugins.rpc.settings import RpcSettings, WorkerSettings
+from moorage.plugins.llama.backends.install import COMMANDS
+from moorage.plugins.llama.backends.rpc.settings import RpcSettings, WorkerSettings
 from moorage.sdk.backends import BuildRecord
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -9,7 +9,8 @@ import tarfile
 import pytest
 import uv
 
-from moorage.sdk import MoorageError, engine_source
+from moorage.sdk import MoorageError
+from moorage.sdk import packages as engine_source
 from moorage.sdk.backends import engine_version
 from tests.backends.index import Index
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from moorage.plugins.llama.building import find_backends as find_unowned
+from moorage.plugins.llama.backends.install import find_backends as find_unowned
 from moorage.sdk import GIB, BackendSettings, Config, Device, backends
 
 CARD = Device(id="cuda:0", name="card", kind="discrete", total_bytes=GIB, free_bytes=GIB)

@@ -13,13 +13,15 @@ from pathlib import Path
 import pytest
 import uv
 
-from moorage.plugins.llama.building.choosing import choose_kinds, choose_wheels
-from moorage.plugins.llama.linking import needs, rename_need
-from moorage.plugins.llama.modules import first_missing
-from moorage.sdk import MIB, Device, Inventory, MoorageError, wheels
+from moorage.plugins.llama.backends import wheels
+from moorage.plugins.llama.backends.install.choosing import choose_kinds, choose_wheels
+from moorage.plugins.llama.bindings.linking import needs, rename_need
+from moorage.plugins.llama.bindings.modules import first_missing
+from moorage.sdk import MIB, Device, Inventory, MoorageError
 from moorage.sdk.backends import engine_version
 from moorage.sdk.testing import run_cli, wait_until
-from moorage.sdk.testing.rig import Card, compiling
+from moorage.sdk.testing.rig import Card
+from moorage.sdk.testing.rig import _compiling as compiling
 from tests.backends.index import Index, make_wheel
 from tests.backends.test_commands import contents
 

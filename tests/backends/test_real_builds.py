@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 import uv
 
-from moorage.plugins.llama.building.packages import download, resolve
-from moorage.plugins.llama.building.prebuilt import Prebuilt
+from moorage.plugins.llama.backends.install.packages import download, resolve
+from moorage.plugins.llama.backends.install.prebuilt import Prebuilt
+from moorage.plugins.llama.backends.wheels import WHEELS
 from moorage.sdk.backends import engine_version, read_record
-from moorage.sdk.store.settings import StoreSettings
+from moorage.sdk.config import StoreSettings
 from moorage.sdk.testing import LiveServer, run_cli
 from moorage.sdk.testing.rig import Card
-from moorage.sdk.wheels import WHEELS
 from tests.backends.index import Index, make_wheel
 from tests.backends.lavapipe import lavapipe_environment
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.plugins.llama.building.recipes import make_recipe
+from moorage.plugins.llama.backends.install.recipes import make_recipe
 from moorage.sdk import MoorageError
 
 NVCC = """case $1 in

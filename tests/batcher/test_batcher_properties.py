@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.sdk.batcher.text import ReplyText
-from moorage.sdk.batcher.tokens import common_prefix
+from moorage.sdk.batcher._detokenizer import ReplyText
+from moorage.sdk.batcher._tokens import common_prefix
 from tests.batcher.paper import PaperDecoder, PaperDriver, Picture, copycat, words
 
 PARTS = [words(1, 40), words(2, 45), words(3, 3), [7] * 20, [Picture(b"a", 12)], [Picture(b"b", 30)]]

@@ -7,7 +7,7 @@ import pytest
 
 from moorage.plugins.llama.generation import StepCosts, costs
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
-from moorage.plugins.llama.timings import Timings
+from moorage.plugins.llama.speed.timings import Timings
 from moorage.sdk import Backend
 from moorage.sdk.batcher import Span
 from tests.batcher.paper import PaperDecoder, PaperDriver, reciting, words

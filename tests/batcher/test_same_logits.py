@@ -15,7 +15,7 @@ from moorage.plugins.llama.generation.mtp import MtpDrafter
 from moorage.plugins.llama.generation.prefix_files import PrefixFiles
 from moorage.sdk import ModelSettings, Plain
 from moorage.sdk.batcher import Batcher, Span
-from moorage.sdk.batcher.logprobs import log_softmax
+from moorage.sdk.batcher._logprobs import log_softmax
 from tests.batcher.paper import Driver
 from tests.batcher.tiny import KINDS, write_tiny
 from tests.engine.loading import load

@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.chain import Chain, contenders
 from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
 from moorage.plugins.llama.generation.recipe import Recipe, recommended
 from moorage.plugins.llama.generation.samplers import LlamaSampler
-from moorage.plugins.llama.native import llama
 from moorage.sdk import BadRequestError, MoorageError, Options
 from tests.batcher.paper import Driver
 from tests.batcher.tiny import write_tiny

@@ -8,20 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
+from moorage.core.config.address import format_address, parse_listen
 from moorage.core.config.conflicts import find_conflicts
 from moorage.core.config.document import find_lines
+from moorage.core.config.quantities import parse_bytes
 from moorage.core.config.tables import build_config, check_tables
 from moorage.core.plugins import PluginManager
 from moorage.sdk import BadRequestError, Config, ConfigError, Limits, ModelSettings, Options, ServerSettings
-from moorage.sdk.quantities import (
-    QuantityError,
-    format_address,
-    parse_bytes,
-    parse_count,
-    parse_listen,
-    parse_seconds,
-)
-from moorage.sdk.text import decode_text
+from moorage.sdk.config import QuantityError, parse_count, parse_seconds
+from moorage.sdk.files import decode_text
 
 spellings = st.text("0123456789.,_ -+eEkmgibshd:[]/") | st.text()
 scalars = spellings | st.integers() | st.floats() | st.booleans() | st.dates()

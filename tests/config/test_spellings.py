@@ -2,9 +2,11 @@ import math
 
 import pytest
 
+from moorage.core.config.address import parse_listen
 from moorage.core.config.document import find_lines
+from moorage.core.config.quantities import parse_bytes
 from moorage.sdk import GIB, ConfigError
-from moorage.sdk.quantities import QuantityError, parse_bytes, parse_count, parse_listen, parse_seconds
+from moorage.sdk.config import QuantityError, parse_count, parse_seconds
 
 READ = {
     parse_seconds: {

@@ -30,7 +30,7 @@ def moorage_load_tokenizer():
 DEAF = """
 import asyncio
 from moorage import sdk
-from moorage.sdk.testing.echo import _Echo, moorage_resolve_model
+from moorage.sdk.testing._echo import _Echo, moorage_resolve_model
 
 class Deaf(_Echo):
     async def start(self, devices, environment):

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from moorage.core.config.loading import start
-from moorage.sdk.store.settings import StoreSettings
+from moorage.sdk.config import StoreSettings
 from moorage.sdk.testing import LiveServer, run_cli, wait_until
 from tests.core import talk
 from tests.dialects.clients import GENERATING

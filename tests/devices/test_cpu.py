@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moorage.plugins.cpu.device import on_linux
+from moorage.plugins.llama.backends.cpu.device import on_linux
 from moorage.sdk import GIB, KIB, MoorageError
 from tests.devices.trees import host, write
 

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 
 from moorage.core.devices.validation import explain
-from moorage.plugins.cuda.builds import with_refusals
-from moorage.plugins.cuda.errors import SYMPTOMS
+from moorage.plugins.llama.backends.cuda.builds import with_refusals
+from moorage.plugins.llama.backends.cuda.errors import SYMPTOMS
+from moorage.plugins.llama.backends.wheels import suitable_wheels
 from moorage.sdk import GIB, Backend, ChildCrashedError, Device, Discovery
 from moorage.sdk.testing.rig import Card
-from moorage.sdk.wheels import suitable_wheels
 from tests.devices.harbour import obey_file_modes
 from tests.devices.trees import write
 
@@ -22,7 +22,7 @@ B = Card(name="Tesla P40", architecture="6.1", total=22 * GIB, free=10 * GIB)
 
 _PROGRAM = """
 import msgspec, pathlib, sys
-from moorage.plugins.cuda.discovery import discover
+from moorage.plugins.llama.backends.cuda.discovery import discover
 print(msgspec.json.encode(discover(pathlib.Path(sys.argv[1]), seconds=2)).decode())
 """
 

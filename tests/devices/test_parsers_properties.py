@@ -3,13 +3,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.plugins.cpu.cgroups import parse_membership
-from moorage.plugins.cpu.processors import parse_cpu_list
-from moorage.plugins.cuda.builds import parse_version
-from moorage.plugins.rocm import variables
-from moorage.plugins.rocm.topology import Node, Pool
+from moorage.plugins.llama.backends.cpu.cgroups import parse_membership
+from moorage.plugins.llama.backends.cpu.processors import parse_cpu_list
+from moorage.plugins.llama.backends.cuda.builds import parse_version
+from moorage.plugins.llama.backends.rocm import variables
+from moorage.plugins.llama.backends.rocm.topology import Node, Pool
+from moorage.plugins.llama.backends.sysfs import parse_table
 from moorage.sdk import Problem
-from moorage.sdk.sysfs import parse_table
 
 noise = st.text() | st.text("0123456789²٣,-.: \nGPU")
 names = st.from_regex(r"[a-z_]{1,12}", fullmatch=True)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from moorage.core.devices.discovery import Discovered
 from moorage.core.devices.validation import Validator
-from moorage.plugins.cpu import device as cpu
-from moorage.plugins.cuda import builds as cuda
-from moorage.plugins.rocm import builds as rocm
+from moorage.plugins.llama.backends.cpu import device as cpu
+from moorage.plugins.llama.backends.cuda import builds as cuda
+from moorage.plugins.llama.backends.rocm import builds as rocm
 from moorage.sdk import GIB, Backend, Config, Device
 from moorage.sdk.testing.hollow import BLUEPRINTS
 from moorage.sdk.testing.random_model import write_random
@@ -85,7 +85,7 @@ def test_the_remedy_that_replaces_the_engine_puts_its_gpu_backend_back(monkeypat
 
 def traits_and_pools(backend, model, layout):
     """Runs in the engine's child."""
-    from moorage.plugins.llama import threads
+    from moorage.plugins.llama.bindings import threads
     from moorage.plugins.llama.generation.traits import describe
 
     if "engine" not in child._held:

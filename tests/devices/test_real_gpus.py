@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from moorage.core.config.loading import start
-from moorage.plugins.cuda.nvml import bindings
+from moorage.plugins.llama.backends.cuda.nvml import bindings
 from moorage.sdk import GIB, MIB
 from moorage.sdk.testing import LiveServer
 from moorage.sdk.testing.hollow import BLUEPRINTS

@@ -6,11 +6,11 @@ import pytest
 
 from moorage.core.devices.matching import environment_for
 from moorage.core.devices.validation import worth_trying
-from moorage.plugins.rocm.builds import with_refusals
-from moorage.plugins.rocm.discovery import discover
+from moorage.plugins.llama.backends.rocm.builds import with_refusals
+from moorage.plugins.llama.backends.rocm.discovery import discover
 from moorage.sdk import GIB, MIB, Backend
 from moorage.sdk.testing.rig import Card
-from moorage.sdk.testing.rig.sysfs import write_tree
+from moorage.sdk.testing.rig._sysfs import write_tree
 from tests.devices.harbour import obey_file_modes
 from tests.devices.trees import write
 
@@ -151,7 +151,7 @@ def test_the_search_for_rocblas_passes_over_a_folder_that_may_not_be_entered(tmp
     (tmp_path / "closed").mkdir(mode=0)
     write(tmp_path / "lib/rocblas/library", {"TensileLibrary_lazy_gfx1100.dat": ""})
     program = f"""
-from moorage.plugins.rocm.builds import Backend, rocblas_targets
+from moorage.plugins.llama.backends.rocm.builds import Backend, rocblas_targets
 backend = Backend(name="rocm", engine="llama", kind="rocm", path={str(tmp_path / "closed")!r})
 print(*rocblas_targets(backend, {{"ROCM_PATH": {str(tmp_path)!r}}})[1])
 """

@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from moorage.plugins.cuda.errors import EXPLANATIONS
+from moorage.plugins.llama.backends.cuda.errors import EXPLANATIONS
 
 ROOT = Path(__file__).parents[2]
 _CODE = re.compile(r"[a-z]+(?:_[a-z]+)+")

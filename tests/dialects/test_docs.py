@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from msgspec import inspect
 
-from moorage.plugins.anthropic.wire import MessagesBody
-from moorage.plugins.llama_server import wire as llama_server
-from moorage.plugins.ollama import wire as ollama
-from moorage.plugins.ollama.environment import ELSEWHERE, NO_EQUIVALENT, VARIABLES
-from moorage.plugins.openai.chat_wire import ChatBody
-from moorage.plugins.openai.completions import CompletionsBody
-from moorage.plugins.openai.embeddings import EmbeddingsBody
-from moorage.plugins.openai.rerank import RerankBody
-from moorage.plugins.openai.responses.wire import ResponsesBody
+from moorage.plugins.apis.anthropic.wire import MessagesBody
+from moorage.plugins.apis.llama_server import wire as llama_server
+from moorage.plugins.apis.ollama import wire as ollama
+from moorage.plugins.apis.ollama.environment import ELSEWHERE, NO_EQUIVALENT, VARIABLES
+from moorage.plugins.apis.openai.chat_wire import ChatBody
+from moorage.plugins.apis.openai.completions import CompletionsBody
+from moorage.plugins.apis.openai.embeddings import EmbeddingsBody
+from moorage.plugins.apis.openai.rerank import RerankBody
+from moorage.plugins.apis.openai.responses.wire import ResponsesBody
 
 DOCS = Path(__file__).parents[2] / "docs"
 LEVELS = {"harmless": "accepted", "ignored": "warning", "refused": "400"}

@@ -51,7 +51,7 @@ def measure(model, layout):
 
 
 def estimate(model, layout):
-    with mock.patch("moorage.plugins.llama.abi._is_known_library", return_value=False):
+    with mock.patch("moorage.plugins.llama.bindings.abi._is_known_library", return_value=False):
         return measure(model, layout)
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.engine import LlamaEngine
 from moorage.plugins.llama.kernels.choice import GeneratedKernels
 from moorage.plugins.llama.kernels.settings import KernelSettings
-from moorage.plugins.llama.native import llama
+from moorage.plugins.sources.descriptions import describe
 from moorage.sdk import CPU, Backend, Layout, ModelSettings
-from moorage.sdk.gguf import describe, shards_of
+from moorage.sdk.gguf import shards_of
 from tests.conftest import CACHE
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from moorage.plugins.llama.pixels import read_pixels
+from moorage.plugins.llama.vision.pixels import read_pixels
 from moorage.sdk import BadRequestError
 
 

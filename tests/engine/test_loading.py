@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gguf import TokenType
 
-from moorage.plugins.llama import abi
+from moorage.plugins.llama.bindings import abi
 from moorage.sdk import CPU, MIB, MoorageError, Shape
 from moorage.sdk.gguf import read_header
 from moorage.sdk.testing.hollow import write_hollow

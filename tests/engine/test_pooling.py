@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf import PoolingType
 
-from moorage.plugins.llama.embedding import packs
+from moorage.plugins.llama.embeddings.embedding import packs
 from moorage.sdk import BadRequestError, Control, Plain, PromptTooLongError
 from tests.engine import tiny
 from tests.engine.loading import cpu_engine, measure, model_of

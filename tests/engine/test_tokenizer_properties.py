@@ -5,7 +5,7 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.plugins.llama.spellings import Spellings
+from moorage.plugins.llama.tokenization.spellings import Spellings
 from moorage.sdk import Control, Plain
 from tests.engine import tiny
 from tests.engine.vocabularies import as_the_engine_does, tokenizer_of

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.pixels import read_pixels
+from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.vision.pixels import read_pixels
 from moorage.sdk import MIB, BadRequestError, Image
 from tests.engine import tiny
 from tests.engine.loading import decode, measure

@@ -3,9 +3,9 @@
 import os
 from functools import cache
 
-from moorage.plugins.llama import engine_log
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.tokenizer import LlamaTokenizer
+from moorage.plugins.llama.bindings import engine_log
+from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.tokenization.tokenizer import LlamaTokenizer
 
 
 @cache

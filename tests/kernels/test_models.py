@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from gguf import GGUFReader
 
-from moorage.plugins.llama.quantize import quantize
+from moorage.plugins.llama.bindings.quantize import quantize
 from moorage.sdk import Kernel, Plain
-from moorage.sdk.batcher.logprobs import log_softmax
+from moorage.sdk.batcher._logprobs import log_softmax
 from moorage.sdk.testing.hollow import Blueprint
 from moorage.sdk.testing.random_model import write_random
 from tests.batcher.tiny import KINDS, write_tiny

@@ -18,9 +18,11 @@ async def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
-    monkeypatch.setattr("moorage.sdk.download.client._FIRST_WAIT", 0.001)
-    monkeypatch.setattr("moorage.sdk.convert.external.packages._install", None)  # only a slow test may
-    monkeypatch.setattr("moorage.sdk.convert.external.packages._torch_index", None)
+    monkeypatch.setattr("moorage.sdk.download._client._FIRST_WAIT", 0.001)
+    monkeypatch.setattr(
+        "moorage.plugins.sources.convert.external.packages._install", None
+    )  # only a slow test may
+    monkeypatch.setattr("moorage.plugins.sources.convert.external.packages._torch_index", None)
     return Machine(tmp_path / "home")
 
 

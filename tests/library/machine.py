@@ -4,11 +4,10 @@ from functools import partial
 
 from moorage.core.config import loading
 from moorage.core.serving.host import CoreHost
-from moorage.plugins.library import upkeep
-from moorage.plugins.library.recipes import read_modelfile
-from moorage.sdk import Caller
-from moorage.sdk.progress import reporting
-from moorage.sdk.store.names import Name
+from moorage.plugins.sources.library import upkeep
+from moorage.plugins.sources.library.recipes import read_modelfile
+from moorage.sdk import Caller, reporting
+from moorage.sdk.store import Name
 
 LOCAL = Caller(request_id="test", local=True, admin=True)
 CLIENT = Caller(request_id="test")

@@ -9,10 +9,10 @@ import sys
 import pytest
 from PIL import Image, ImageDraw
 
+from moorage.plugins.sources.convert import Checkpoint
+from moorage.plugins.sources.convert.external import converter, packages
 from moorage.sdk import MoorageError
-from moorage.sdk.convert import Checkpoint
-from moorage.sdk.convert.external import converter, packages
-from moorage.sdk.store.settings import StoreSettings
+from moorage.sdk.config import StoreSettings
 from moorage.sdk.testing import LiveServer, run_cli
 from tests.library.samples import files_in, write_checkpoint
 

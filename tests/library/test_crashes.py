@@ -12,11 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from moorage.plugins.registry.pulling import pull
+from moorage.plugins.sources.registry.pulling import pull
 from moorage.sdk import Config
-from moorage.sdk.store.names import Name
-from moorage.sdk.store.reader import StoreReader
-from moorage.sdk.store.store import DiskError
+from moorage.sdk.store import DiskError, Name, StoreReader
 from tests.library.samples import write_gguf
 from tests.library.sources import sha256
 

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from moorage.sdk.convert.external.packages import python_command
+from moorage.plugins.sources.convert.external.packages import python_command
+from moorage.plugins.sources.translation import families, writer
+from moorage.sdk.config import StoreSettings
 from moorage.sdk.gguf import read_header
-from moorage.sdk.gguf.translation import families, writer
-from moorage.sdk.store.settings import StoreSettings
 from moorage.sdk.testing import LiveServer
 from tests.library.real_ollama import Ollama
 from tests.library.tiny.configs import CONFIGS, SEEING

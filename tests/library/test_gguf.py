@@ -9,9 +9,11 @@ import sys
 import gguf
 import pytest
 
+from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.translation import layouts
 from moorage.sdk import NotFoundError
-from moorage.sdk.gguf import DamagedError, LongArray, describe, foreign_layout, read_header, shards_of
-from moorage.sdk.gguf.kinds import QUANTIZATIONS, TENSOR_TYPES
+from moorage.sdk.gguf import TENSOR_TYPES, DamagedError, LongArray, read_header, shards_of
+from moorage.sdk.gguf._kinds import QUANTIZATIONS
 from tests.library.samples import write_adapter, write_gguf, write_projector, write_shards
 
 
@@ -197,4 +199,4 @@ EPSILON = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6}
 )
 def test_ollamas_own_layouts_are_told_from_the_usual_ones(tmp_path, architecture, keys, tensor, is_foreign):
     path = write_gguf(tmp_path / "m.gguf", architecture=architecture, keys=keys, tensors=[tensor])
-    assert (foreign_layout(read_header(path)) is not None) == is_foreign
+    assert layouts.is_foreign(read_header(path)) == is_foreign

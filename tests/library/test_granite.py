@@ -5,8 +5,8 @@ import re
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from moorage.sdk.gguf.infill import SUFFIX_TOKENS
-from moorage.sdk.gguf.summary import summarize
+from moorage.sdk.gguf import summarize
+from moorage.sdk.gguf._infill import SUFFIX_TOKENS
 from tests.library.samples import TEXTS
 from tests.library.test_import import ask_engine
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from moorage.plugins.huggingface.variants import choose, projector, variants
+from moorage.plugins.sources.convert import UnsupportedError
+from moorage.plugins.sources.huggingface.variants import choose, projector, variants
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError
-from moorage.sdk.convert import UnsupportedError
 from moorage.sdk.download import SourceError
 from moorage.sdk.gguf import read_header
-from moorage.sdk.store.names import Name
+from moorage.sdk.store import Name
 from tests.library.listings import read_listings
 from tests.library.machine import CLIENT
 from tests.library.samples import (

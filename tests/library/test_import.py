@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from moorage.sdk.convert import Checkpoint, UnsupportedError
-from moorage.sdk.convert.writer import write_gguf
+from moorage.plugins.sources.convert import Checkpoint, UnsupportedError
+from moorage.plugins.sources.convert.writer import write_gguf
 from moorage.sdk.gguf import DamagedError, read_header
 from tests.library.samples import (
     CORPUS,
@@ -110,7 +110,7 @@ def test_sixteen_bit_shards_are_read_in_blocks(tmp_path, monkeypatch, dtype):
     (folder / "model.safetensors").unlink()
     for n in (1, 2):
         write_safetensors(folder / f"model-0000{n}-of-00002.safetensors", dict(tensors[n - 1 :: 2]), dtype)
-    monkeypatch.setattr("moorage.sdk.convert.writer._BLOCK_VALUES", 1500)
+    monkeypatch.setattr("moorage.plugins.sources.convert.writer._BLOCK_VALUES", 1500)
     found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(convert(folder, "F16")).tensors}
     assert len(found) == len(whole.tensors)
     for tensor in whole.tensors:

@@ -3,12 +3,11 @@ import codecs
 import pytest
 from msgspec import structs
 
-from moorage.plugins.library.modelfile import ModelfileError
-from moorage.plugins.library.recipes import read_modelfile
+from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.library.modelfile import ModelfileError
+from moorage.plugins.sources.library.recipes import read_modelfile
 from moorage.sdk import MoorageError, Options
-from moorage.sdk.gguf import describe
-from moorage.sdk.modelfile import render
-from moorage.sdk.store.contents import Turn
+from moorage.sdk.store import StoredMessage, render_modelfile
 from tests.library.samples import write_gguf
 
 CLEAN = '''\
@@ -41,7 +40,10 @@ def test_every_instruction_is_read(read):
     assert (recipe.base, recipe.licenses, recipe.warnings) == ("base:7b", ["MIT"], [])
     assert recipe.options == Options(temperature=0.7, stop=("<|end|> ", "###"))
     assert recipe.system == 'Parle « pirate ».\n  Say "arr" # often\n'
-    assert recipe.turns == [Turn("user", "Who's there? #1"), Turn("assistant", "Me,\nmatey")]
+    assert recipe.turns == [
+        StoredMessage("user", "Who's there? #1"),
+        StoredMessage("assistant", "Me,\nmatey"),
+    ]
 
 
 VARIANTS = {
@@ -153,4 +155,4 @@ def test_an_escape_in_a_stop_string_earns_one_warning(read):
 )
 def test_a_printed_modelfile_reads_back(read, tmp_path, system):
     model = structs.replace(describe("m", [write_gguf(tmp_path / "m.gguf")]), system=system)
-    assert read(render(model)).system == system
+    assert read(render_modelfile(model)).system == system

@@ -10,14 +10,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from moorage.plugins.huggingface.variants import choose, variants
-from moorage.plugins.library.recipes import read_modelfile
-from moorage.sdk import Message, MoorageError, Options, modelfile
-from moorage.sdk.convert import Checkpoint
-from moorage.sdk.convert.writer import write_gguf as convert
-from moorage.sdk.gguf import IncompleteError, describe, parse_header
-from moorage.sdk.store.manifest import Manifest, blob_name
-from moorage.sdk.store.names import Name, as_part
+from moorage.plugins.sources.convert import Checkpoint
+from moorage.plugins.sources.convert.writer import write_gguf as convert
+from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.huggingface.variants import choose, variants
+from moorage.plugins.sources.library.recipes import read_modelfile
+from moorage.sdk import Message, MoorageError, Options
+from moorage.sdk.gguf import IncompleteError, parse_header
+from moorage.sdk.store import OPTION_NAMES, Manifest, Name, as_part, blob_name, read_options, render_modelfile
 from tests.library.samples import byte_tokenizer, write_checkpoint, write_gguf
 
 EDITS = st.lists(st.tuples(st.integers(0, 4000), st.binary(min_size=1, max_size=8)), min_size=1, max_size=4)
@@ -113,7 +113,7 @@ PROSE = st.lists(
 def test_a_rendered_modelfile_reads_back_the_same(folder, sound, text):
     turns, options = (Message(role="user", content=(text,)),), Options(stop=(text,))
     model = structs.replace(describe("m", [sound]), system=text, messages=turns, options=options)
-    (folder / "Modelfile").write_text(modelfile.render(model), encoding="utf-8")
+    (folder / "Modelfile").write_text(render_modelfile(model), encoding="utf-8")
     recipe = read_modelfile(folder / "Modelfile")
     assert (recipe.system, recipe.turns[0].content, recipe.options) == (text, text, options)
 
@@ -138,10 +138,10 @@ def test_a_manifest_that_parses_names_only_blobs(data):
     assert {blob_name(layer.digest) for layer in manifest.everything()} == {f"sha256-{'a' * 64}"}
 
 
-@given(st.dictionaries(st.sampled_from(modelfile.OPTION_NAMES) | st.text(max_size=3), JSON))
+@given(st.dictionaries(st.sampled_from(OPTION_NAMES) | st.text(max_size=3), JSON))
 @example({"temperature": "NULL"})
 def test_every_parameter_is_taken_or_explained(parameters):
-    options, faults = modelfile.read_options(parameters)
+    options, faults = read_options(parameters)
     taken = {name for name, value in structs.asdict(options).items() if value is not None}
     assert taken == {name for name, value in parameters.items() if value is not None} - set(faults)
 

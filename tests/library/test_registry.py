@@ -11,7 +11,7 @@ import pytest
 from moorage.sdk import BadRequestError, ForbiddenError, MoorageError, NotFoundError
 from moorage.sdk.download import SourceError
 from moorage.sdk.gguf import DamagedError
-from moorage.sdk.store.store import DiskError
+from moorage.sdk.store import DiskError
 from tests.library.machine import CLIENT, LOCAL, Machine
 from tests.library.samples import content, snapshot, write_gguf
 from tests.library.sources import Reply, Server, ranged, sha256

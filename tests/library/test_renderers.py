@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.translation.renderers import RENDERERS, template_for
 from moorage.sdk import ModelDetails, Tool
-from moorage.sdk.gguf import describe
-from moorage.sdk.gguf.translation.renderers import RENDERERS, template_for
 from tests.chat.support import Subject, assistant, calling, parse, result, system, user
 from tests.engine import tiny
 from tests.library.real_ollama import Ollama

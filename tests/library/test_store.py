@@ -9,11 +9,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from moorage.plugins.library.cards import Card
-from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, modelfile
-from moorage.sdk.store.names import Name
-from moorage.sdk.store.reader import StoreReader
-from moorage.sdk.store.store import KEEP_LEFTOVERS_SECONDS, Store
+from moorage.plugins.sources.library.cards import Card
+from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError
+from moorage.sdk.store import Name, Store, StoreReader, render_modelfile
+from moorage.sdk.store._store import KEEP_LEFTOVERS_SECONDS
 from moorage.sdk.testing import run_cli
 from tests.library.machine import CLIENT, Machine
 from tests.library.samples import (
@@ -83,7 +82,7 @@ async def test_the_modelfile_that_show_prints_makes_the_same_model(machine, tmp_
         "lora",
         "draft",
     ]
-    await machine.create("second", modelfile.render(first))
+    await machine.create("second", render_modelfile(first))
     assert (await machine.find("second")).digest == first.digest
 
 

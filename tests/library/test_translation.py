@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.translation import families, writer
+from moorage.plugins.sources.translation.layouts import layout_of
 from moorage.sdk import BadRequestError, ForbiddenError
-from moorage.sdk.gguf import describe, read_header
-from moorage.sdk.gguf.layouts import key_overrides
-from moorage.sdk.gguf.translation import families, writer
-from moorage.sdk.store.store import DiskError
+from moorage.sdk.gguf import read_header
+from moorage.sdk.store import DiskError
 from moorage.sdk.testing import LiveServer, install_plugin, run_cli
 from tests.engine import tiny
 from tests.library.machine import LOCAL
@@ -178,7 +179,7 @@ def test_an_old_llama3_is_repaired_as_it_loads_with_no_copy(tmp_path):
     keys = BPE | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 128001}
     old = write(tmp_path / "old.gguf", "llama", keys, {})
     assert describe("old", [old]).problems == ()
-    assert key_overrides(old, read_header(old)) == {
+    assert layout_of(old, None).overrides == {
         "tokenizer.ggml.pre": "llama-bpe",
         "tokenizer.ggml.eos_token_id": 128009,
         "tokenizer.ggml.eot_token_id": 128009,

@@ -6,9 +6,9 @@ import pytest
 from msgspec import structs
 
 from moorage.core.serving.pace import Pace
-from moorage.plugins.llama import prediction
 from moorage.plugins.llama.engine import LlamaEngine
-from moorage.plugins.llama.rates import DeviceRates, WeightRates
+from moorage.plugins.llama.speed import prediction
+from moorage.plugins.llama.speed.rates import DeviceRates, WeightRates
 from moorage.plugins.planner.display import show_plan
 from moorage.sdk import CPU, Alternative, Backend, Placement, Usage
 from moorage.sdk.gguf import read_header

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from moorage.plugins.rpc.worker.cache import Tray, WeightCache
+from moorage.plugins.llama.backends.rpc.worker.cache import Tray, WeightCache
 
 
 @pytest.fixture

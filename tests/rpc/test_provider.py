@@ -7,11 +7,12 @@ from contextlib import ExitStack, suppress
 import msgspec
 import pytest
 
-from moorage.plugins.rpc.provider import discover
-from moorage.plugins.rpc.settings import RpcSettings
-from moorage.plugins.rpc.status import STATUS_VERSION, WorkerStatus
+from moorage.plugins.llama.backends.rpc.provider import discover
+from moorage.plugins.llama.backends.rpc.settings import RpcSettings
+from moorage.plugins.llama.backends.rpc.status import STATUS_VERSION, WorkerStatus
+from moorage.plugins.llama.bindings.workers import ENDPOINTS_VARIABLE
 from moorage.sdk import GIB, Device, Problem
-from moorage.sdk.backends import ENDPOINTS_VARIABLE, engine_version
+from moorage.sdk.backends import engine_version
 
 CARD = Device(id="cuda:0", name="card", kind="discrete", total_bytes=8 * GIB, free_bytes=GIB, usable=True)
 

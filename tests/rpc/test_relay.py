@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from moorage.plugins.rpc.worker import relay
-from moorage.plugins.rpc.worker.cache import Tray, WeightCache
+from moorage.plugins.llama.backends.rpc.worker import relay
+from moorage.plugins.llama.backends.rpc.worker.cache import Tray, WeightCache
 from tests.rpc.workers import HELLO
 
 

@@ -3,9 +3,9 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.plugins.rpc.provider import read_status
-from moorage.plugins.rpc.settings import parse_address
-from moorage.plugins.rpc.status import STATUS_VERSION, WorkerStatus
+from moorage.plugins.llama.backends.rpc.provider import read_status
+from moorage.plugins.llama.backends.rpc.settings import parse_address
+from moorage.plugins.llama.backends.rpc.status import STATUS_VERSION, WorkerStatus
 from moorage.sdk import ConfigError
 from moorage.sdk.backends import engine_version
 

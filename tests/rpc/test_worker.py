@@ -7,7 +7,7 @@ import struct
 import psutil
 import pytest
 
-from moorage.plugins.rpc.worker.relay import Request
+from moorage.plugins.llama.backends.rpc.worker.relay import Request
 from moorage.sdk import GIB
 from moorage.sdk.testing import run_cli, wait_until
 from moorage.sdk.testing.rig import Card

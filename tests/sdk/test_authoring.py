@@ -11,8 +11,8 @@ import pytest
 from moorage.core.config.loading import start
 from moorage.core.plugins import HOOKS
 from moorage.core.serving.host import CoreHost
+from moorage.plugins.developer.conformance import check_plugin, child_rules, server_rules
 from moorage.sdk.testing import install_plugin, run_cli
-from moorage.sdk.testing.conformance import check_plugin, child_rules, server_rules
 from tests.packages import install_package
 
 BUILT_IN = sorted(entry.name for entry in entry_points(group="moorage") if entry.dist.name == "moorage")

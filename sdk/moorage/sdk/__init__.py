@@ -27,6 +27,7 @@ from moorage.core.errors import (
 )
 from moorage.core.hookspecs import hookimpl
 from moorage.core.logs import log
+from moorage.core.progress import Report, reporting
 from moorage.core.types.engine import (
     Binding,
     Embedder,
@@ -72,7 +73,7 @@ from moorage.core.types.hardware import (
     Symptom,
     has_fault,
 )
-from moorage.core.types.host import Events, Host, Probe, Reply
+from moorage.core.types.host import Events, Hooks, Host, Probe, Reply
 from moorage.core.types.models import Capability, Model, ModelDetails, Progress
 from moorage.core.types.options import Options
 from moorage.core.types.placement import (
@@ -203,6 +204,7 @@ __all__ = [
     "Generation",
     "Generator",
     "Heartbeat",
+    "Hooks",
     "Host",
     "Image",
     "Inventory",
@@ -251,6 +253,7 @@ __all__ = [
     "Rendered",
     "Reply",
     "ReplyParser",
+    "Report",
     "Request",
     "RequestEnded",
     "RequestStatus",
@@ -290,4 +293,5 @@ __all__ = [
     "has_fault",
     "hookimpl",
     "log",
+    "reporting",
 ]

@@ -1,12 +1,26 @@
 """Terminal output that commands share."""
 
 import re
+import shlex
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
+from moorage.core.logs import set_log_level
 from moorage.sdk import Kernel, Progress, format_bytes
+
+__all__ = [
+    "describe_kernels",
+    "format_table",
+    "print_json",
+    "print_table",
+    "printable",
+    "set_log_level",
+    "shell_command",
+    "show_progress",
+]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -14,6 +28,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Text that a model or a stranger wrote, without the control characters that would drive a terminal."""
     return _CONTROL.sub("\ufffd", text.replace("\r", ""))
+
+
+def shell_command(*words: str) -> str:
+    """A command as it must be typed on this system. Windows knows no single quotes."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def print_json(value: object) -> None:

@@ -19,7 +19,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from moorage import sdk
-from moorage.plugins import anthropic, llama_server, ollama, openai
+from moorage.plugins.apis import anthropic, llama_server, ollama, openai
 
 PLACEMENT = sdk.Placement(
     layers=31,

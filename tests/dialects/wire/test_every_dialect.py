@@ -8,7 +8,7 @@ import pytest
 
 from moorage import sdk
 from moorage.sdk.web import ReplyReader
-from moorage.sdk.web.body import MOST_CONTAINERS
+from moorage.sdk.web._body import MOST_CONTAINERS
 from tests.dialects.clients import GENERATING, HELLO
 from tests.dialects.wire.scripted import CRASH, HANG, STARTED, TOO_LONG, ScriptedReply, says, server_events
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from moorage import sdk
-from moorage.plugins.llama_server.limits import LineLimits
+from moorage.plugins.apis.llama_server.limits import LineLimits
 from tests.dialects.wire.scripted import CRASH, HANG, MODEL, STARTED, TOO_LONG, says, server_events
 
 

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from moorage import sdk
-from moorage.plugins.openai.responses.store import Store
+from moorage.plugins.apis.openai.responses.store import Store
 from tests.dialects.clients import CITY, HELLO, WEATHER_FLAT
 from tests.dialects.wire.scripted import CRASH, STARTED, THINKS_AND_CALLS, call, says, server_events
 

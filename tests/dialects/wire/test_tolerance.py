@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moorage import sdk
-from moorage.sdk.web import replies
+from moorage.sdk.web import _replies as replies
 from tests.dialects.clients import CITY, GENERATING, HELLO
 from tests.dialects.wire.scripted import TOO_LONG, call, says
 

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage import sdk
-from moorage.plugins.ollama.environment import VARIABLES, settings_from
-from moorage.sdk.web import decode_json, floats, inline_image, reply_headers
+from moorage.plugins.apis.images import inline_image
+from moorage.plugins.apis.ollama.environment import VARIABLES, settings_from
+from moorage.sdk.web import decode_json, floats, reply_headers
 from tests.dialects import agents
 from tests.dialects.clients import GENERATING, HELLO, WEATHER_NESTED
 from tests.dialects.wire.scripted import call, says, server_events

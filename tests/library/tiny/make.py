@@ -19,7 +19,7 @@ from tokenizers import pre_tokenizers
 
 _TABLES = runpy.run_path(Path(__file__).with_name("configs.py"))
 BUILT_AS, CONFIGS, SEEING, VOCABULARY = map(_TABLES.get, ("BUILT_AS", "CONFIGS", "SEEING", "VOCABULARY"))
-SCRIPT = Path(__file__).parents[3] / "sdk/moorage/sdk/convert/external/script.py"
+SCRIPT = Path(__file__).parents[3] / "plugins/moorage/plugins/sources/convert/external/script.py"
 PROMPT = "the quick brown fox jumps over the lazy dog and runs far away"
 MARKERS = [
     *("<start_of_image>", "<end_of_image>", "<|image>", "<image|>", "<|vision_start|>", "<|vision_end|>"),

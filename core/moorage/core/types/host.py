@@ -1,7 +1,7 @@
 """What core offers to a plugin's routes, commands and model sources."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from moorage.core.types.engine import Engine
 from moorage.core.types.events import Embeddings, Event, Result, Scores
@@ -43,11 +43,26 @@ class Events(Protocol):
     def close(self) -> None: ...
 
 
+class Hooks(Protocol):
+    """The plugins of this process, for a tool that calls one plugin's hook by itself."""
+
+    def implementers(self, hook: str) -> list[str]:
+        """The plugins that implement `hook`, in calling order."""
+        ...
+
+    def call(self, plugin: str, hook: str, **arguments: object) -> Any:
+        """What one plugin answers, or None. An exception reaches the caller."""
+        ...
+
+
 class Probe(Protocol):
     """What a function has at hand when it runs in a child process."""
 
     @property
     def config(self) -> Config: ...
+
+    @property
+    def plugins(self) -> Hooks: ...
 
     def open_engine(self, backend: Backend) -> Engine:
         """A process can open one backend only."""
@@ -63,6 +78,9 @@ class Host(Protocol):
     def config(self) -> Config:
         """The settings in force now; a reload replaces them."""
         ...
+
+    @property
+    def plugins(self) -> Hooks: ...
 
     def submit(self, request: Request, caller: Caller) -> Events:
         """Send any request, even of a plugin's own kind, which only that plugin's models will take."""

@@ -40,6 +40,8 @@ class Model(Struct, frozen=True, kw_only=True):
     adapters: tuple[str, ...] = ()
     draft: str | None = None
     """The file of a smaller model that proposes tokens for this one."""
+    metadata_overrides: dict[str, dict[str, bool | int | float | str]] = {}
+    """By the path of a file, metadata that the engine must use in place of the file's own."""
     template: str | None = None
     """A template kept beside the weights. `settings.template` wins over it."""
     system: str = ""

@@ -14,10 +14,9 @@ from moorage.plugins.control.conversation import Conversation
 from moorage.plugins.control.editor import Editor, unquoted
 from moorage.plugins.control.interrupts import on_interrupt
 from moorage.plugins.control.manual import COMMANDS, PAGES, PARTS, SWITCHES
-from moorage.plugins.control.run import THINKING, read_format
+from moorage.plugins.control.values import THINKING, read_format
 from moorage.sdk import BadRequestError, MoorageError, format_bytes
-from moorage.sdk.modelfile import OPTION_NAMES, read_options, render_parameters
-from moorage.sdk.store.names import Name
+from moorage.sdk.store import OPTION_NAMES, Name, read_options, render_parameters
 from moorage.sdk.terminal import format_table, print_table, printable
 
 

@@ -14,7 +14,7 @@ from moorage.plugins.control.printing import Printer, Style, remark
 from moorage.plugins.control.session import Local, Session
 from moorage.plugins.control.wording import names_a_host
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, Options
-from moorage.sdk.store.names import Name
+from moorage.sdk.store import Name
 from moorage.sdk.terminal import show_progress
 from moorage.sdk.web import floats
 

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from moorage.sdk.modelfile import OPTION_NAMES
+from moorage.sdk.store import OPTION_NAMES
 
 PARTS = ("info", "license", "modelfile", "parameters", "system", "template")
 SWITCHES = ("history", "nohistory", "wordwrap", "nowordwrap", "verbose", "quiet", "think", "nothink")

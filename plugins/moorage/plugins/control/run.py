@@ -1,19 +1,15 @@
 """`moorage run`: one prompt, piped input, or a chat. Its flags are those of `ollama run`."""
 
-import json
 import os
 import stat
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any
 
+from moorage.plugins.control.values import THINKING, read_format
 from moorage.sdk import BadRequestError, Command, Invocation
-from moorage.sdk.quantities import QuantityError, parse_seconds
-from moorage.sdk.text import decode_text
-
-THINKING: dict[str, Any] = {"true": True, "false": False} | {
-    level: level for level in ("low", "medium", "high", "max")
-}
+from moorage.sdk.config import QuantityError, parse_seconds
+from moorage.sdk.files import decode_text
 
 
 def _configure(parser: ArgumentParser) -> None:
@@ -42,17 +38,6 @@ def _configure(parser: ArgumentParser) -> None:
         add(f"--think={word}", dest="think", action="store_const", const=level, help=SUPPRESS)
     for word in ("true", "false"):
         add(f"--truncate={word}", dest="truncate", action=f"store_{word}", default=True, help=SUPPRESS)
-
-
-def read_format(text: str) -> Any:
-    """`json`, or a JSON Schema."""
-    try:
-        value = "json" if text.lower() == "json" else json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    if value != "json" and not isinstance(value, dict):
-        raise BadRequestError(f"{text!r:.60} is not a format.", "Give json, or a JSON Schema.")
-    return value
 
 
 def _format_argument(text: str) -> Any:

@@ -28,9 +28,7 @@ from moorage.sdk import (
     Result,
     UnavailableError,
 )
-from moorage.sdk.store.names import Name
-from moorage.sdk.store.saving import save
-from moorage.sdk.store.store import Store
+from moorage.sdk.store import Name, Store, save
 
 _T = TypeVar("_T")
 

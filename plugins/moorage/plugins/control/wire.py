@@ -21,10 +21,10 @@ from moorage.sdk import (
     Options,
     Problem,
     Request,
-    modelfile,
 )
+from moorage.sdk.config import parse_seconds
 from moorage.sdk.gguf import read_header
-from moorage.sdk.quantities import parse_seconds
+from moorage.sdk.store import render_modelfile
 from moorage.sdk.web import Wire
 
 Think = bool | Literal["low", "medium", "high", "max"] | None
@@ -144,5 +144,5 @@ async def describe(host: Host, reference: str, caller: Caller) -> Description:
         template=template or "",
         license=model.license,
         messages=tuple(Turn(role=m.role, content=m.text) for m in model.messages if m.role != "tool"),
-        modelfile=modelfile.render(model) if caller.admin else "",
+        modelfile=render_modelfile(model) if caller.admin else "",
     )

@@ -25,13 +25,14 @@ async def _list(invocation: Invocation) -> int:
 
 
 async def _check(invocation: Invocation) -> int:
-    from moorage.sdk.testing.conformance import check_plugin
+    from moorage.plugins.developer.conformance import check_plugin
 
     args = invocation.args
     _require_loaded(invocation, args.name)
     async with invocation.host() as host:
         model = await host.resolve(args.model, invocation.caller) if args.model else None
-        findings = await check_plugin(host, args.name, model)
+        hooks = [hook for hook, plugins in invocation.hook_order.items() if args.name in plugins]
+        findings = await check_plugin(host, args.name, hooks, model)
     if not findings:
         raise MoorageError(f'Plugin "{args.name}" implements no hook.', "Mark its functions with @hookimpl.")
     if args.json:

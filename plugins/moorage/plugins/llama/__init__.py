@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 
+from moorage.plugins.llama.backends.wheels import compile_command
 from moorage.plugins.llama.settings import EngineSettings, LlamaSettings
 from moorage.sdk import Backend, BackendError, Command, Config, Device, Engine, Manifest, hookimpl
-from moorage.sdk.wheels import compile_command
 
 manifest = Manifest(settings=LlamaSettings, model_settings=EngineSettings)
 
@@ -32,14 +32,14 @@ def moorage_prepare_child() -> None:
 
 @hookimpl
 def moorage_find_backends(config: Config, devices: Sequence[Device]) -> Sequence[Backend]:
-    from moorage.plugins.llama.building import find_backends
+    from moorage.plugins.llama.backends.install import find_backends
 
     return find_backends(config, devices)
 
 
 @hookimpl
 def moorage_register_commands() -> Sequence[Command]:
-    from moorage.plugins.llama.building import COMMANDS
+    from moorage.plugins.llama.backends.install import COMMANDS
 
     return COMMANDS
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.plugins.llama import devices, ggml, remote
-from moorage.plugins.llama.arrangement import Arrangement, arrange
-from moorage.plugins.llama.cpu_kernels import CpuKernels, choose_kernels
-from moorage.plugins.llama.dry_runs import DryRuns
-from moorage.plugins.llama.loaded import LlamaModel
-from moorage.plugins.llama.modules import open_module
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.prediction import Predictor
-from moorage.plugins.llama.quantize import quantize
-from moorage.plugins.llama.timings import Timings
+from moorage.plugins.llama.bindings import devices, ggml, remote
+from moorage.plugins.llama.bindings.modules import open_module
+from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.bindings.quantize import quantize
+from moorage.plugins.llama.loading.arrangement import Arrangement, arrange
+from moorage.plugins.llama.loading.cpu_kernels import CpuKernels, choose_kernels
+from moorage.plugins.llama.memory.dry_runs import DryRuns
+from moorage.plugins.llama.model import LlamaModel
+from moorage.plugins.llama.speed.prediction import Predictor
+from moorage.plugins.llama.speed.timings import Timings
 from moorage.sdk import (
     Backend,
     BackendError,
@@ -64,7 +64,7 @@ class LlamaEngine(Engine):
         return _Descriptions(list(self._devices.values()))
 
     def multiply(self, device: EngineDevice, weights: Floats, inputs: Floats, weight_type: str) -> Floats:
-        from moorage.plugins.llama.multiply import multiply
+        from moorage.plugins.llama.bindings.multiply import multiply
 
         return multiply(self._find(device), weights, inputs, weight_type)
 

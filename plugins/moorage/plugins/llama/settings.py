@@ -5,13 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from moorage.sdk import Bytes, CacheType, Count, FilePath, Model, ModelSettings, Settings
-from moorage.sdk.wheels import INDEX
 
 LoadMode = Literal["auto", "mmap", "mlock", "mmap+mlock", "dio", "none"]
 
 
 class LlamaSettings(Settings, frozen=True, kw_only=True):
-    wheel_index: str = INDEX
+    wheel_index: str = "https://abetlen.github.io/llama-cpp-python/whl"
     """Where `moorage backend install` finds the engine's prebuilt wheels."""
 
 

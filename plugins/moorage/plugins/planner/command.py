@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from moorage.sdk import CacheType, Command, Inventory, Invocation, MoorageError, Placement
-from moorage.sdk.quantities import QuantityError, parse_count
+from moorage.sdk.config import QuantityError, parse_count
 from moorage.sdk.terminal import print_json
 
 if TYPE_CHECKING:

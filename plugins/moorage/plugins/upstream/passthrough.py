@@ -17,8 +17,7 @@ from starlette.responses import Response
 
 from moorage import sdk
 from moorage.plugins.upstream.settings import UpstreamSettings
-from moorage.sdk.web import Stream, caller_of, json_response, read_json, reply_headers
-from moorage.sdk.web.disconnects import while_connected
+from moorage.sdk.web import Stream, caller_of, json_response, read_json, reply_headers, while_connected
 
 _PATHS = ("/v1/{a}", "/v1/{a}/{b}", "/v1/{a}/{b}/{c}")
 _PLAIN_PATH = re.compile(r"(/[\w-]+)+", re.ASCII)

@@ -4,32 +4,18 @@ A backend is either linked into the installed engine, or a folder with a ggml mo
 provider calls `find_backends` for its own kind; the engine asks `modules_of` what to open.
 """
 
-from moorage.sdk.backends.engine import (
+from moorage.core.devices.matching import bind, environment_for
+from moorage.sdk.backends._cuda import has_machine_code, parse_version
+from moorage.sdk.backends._engine import (
     ENGINE,
     ENGINE_PACKAGE,
-    engine_libraries,
     engine_version,
     kind_of_module,
     linked_kinds,
     module_name,
 )
-from moorage.sdk.backends.folders import (
-    RECORD_NAME,
-    UNKNOWN_KIND,
-    BuildRecord,
-    read_folder,
-    read_record,
-    rebuild_remedy,
-)
-from moorage.sdk.backends.remote import (
-    ENDPOINTS_VARIABLE,
-    hide_workers,
-    may_reach,
-    remote_endpoints,
-    remote_uuid,
-    workers_are_hidden,
-)
-from moorage.sdk.backends.search import (
+from moorage.sdk.backends._folders import RECORD_NAME, UNKNOWN_KIND, BuildRecord, read_folder, read_record
+from moorage.sdk.backends._search import (
     all_backends,
     cards_to_compile_for,
     claim,
@@ -42,32 +28,28 @@ from moorage.sdk.backends.search import (
 )
 
 __all__ = [
-    "ENDPOINTS_VARIABLE",
     "ENGINE",
     "ENGINE_PACKAGE",
     "RECORD_NAME",
     "UNKNOWN_KIND",
     "BuildRecord",
     "all_backends",
+    "bind",
     "cards_to_compile_for",
     "claim",
     "combine",
-    "engine_libraries",
     "engine_version",
+    "environment_for",
     "find_backends",
-    "hide_workers",
+    "has_machine_code",
     "install_folder",
     "kind_of_module",
     "kinds_of",
     "linked_kinds",
-    "may_reach",
     "module_name",
     "modules_of",
+    "parse_version",
     "read_folder",
     "read_record",
-    "rebuild_remedy",
-    "remote_endpoints",
-    "remote_uuid",
     "retired_folder",
-    "workers_are_hidden",
 ]

@@ -4,12 +4,11 @@ An engine supplies a `Decoder` and a `Sampler` for each job. `Batcher` is then i
 admission, the prefix cache and speculation. Nothing here does I/O or calls native code.
 """
 
-from moorage.sdk.batcher.batcher import Batcher
-from moorage.sdk.batcher.drafter import Drafter
-from moorage.sdk.batcher.host_cache import HostKVCache, Saved
-from moorage.sdk.batcher.invariants import check_invariants
-from moorage.sdk.batcher.primitives import Decoder, Memory, Sampler, Span, State, Traits
-from moorage.sdk.batcher.shelf import Shelf
+from moorage.sdk.batcher._batcher import Batcher
+from moorage.sdk.batcher._drafter import Drafter
+from moorage.sdk.batcher._host_cache import HostKVCache, Saved
+from moorage.sdk.batcher._invariants import check_invariants
+from moorage.sdk.batcher._primitives import Decoder, Memory, Sampler, Span, State, Traits
 
 __all__ = [
     "Batcher",
@@ -19,7 +18,6 @@ __all__ = [
     "Memory",
     "Sampler",
     "Saved",
-    "Shelf",
     "Span",
     "State",
     "Traits",

@@ -1,19 +1,21 @@
-"""What every model source needs: HTTP that retries, blobs that resume, and stand-ins made from headers."""
+"""What every model source needs: HTTP that retries, and blobs that resume."""
 
-from moorage.sdk.download.blobs import Remote, fetch_blobs, take_turn
-from moorage.sdk.download.client import Client, RefusedError, SourceError, check_host
-from moorage.sdk.download.headers import check_loadable, fetch_start, stand_in_model, write_stand_in
+from moorage.sdk.download._blobs import Remote, fetch_blobs, holding, take_turn
+from moorage.sdk.download._client import Client, RefusedError, SourceError, TransientError, check_host
+from moorage.sdk.download._partial import Partial
+from moorage.sdk.download._transfer import check_range, transfer
 
 __all__ = [
     "Client",
+    "Partial",
     "RefusedError",
     "Remote",
     "SourceError",
+    "TransientError",
     "check_host",
-    "check_loadable",
+    "check_range",
     "fetch_blobs",
-    "fetch_start",
-    "stand_in_model",
+    "holding",
     "take_turn",
-    "write_stand_in",
+    "transfer",
 ]

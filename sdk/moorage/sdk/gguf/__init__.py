@@ -1,36 +1,42 @@
 """GGUF files, read by their headers alone: quickly, in bounded memory, and without numpy."""
 
-from moorage.sdk.gguf.header import (
+from moorage.sdk.gguf._header import (
+    ARRAY,
+    SCALARS,
+    STRING,
     DamagedError,
     Header,
     IncompleteError,
     LongArray,
+    Scalar,
     Tensor,
-    Value,
     parse_header,
     read_header,
+    unreadable,
 )
-from moorage.sdk.gguf.kinds import QUANTIZATIONS
-from moorage.sdk.gguf.layouts import foreign_layout
-from moorage.sdk.gguf.models import describe, unusable
-from moorage.sdk.gguf.shards import Shard, shards_of
-from moorage.sdk.gguf.summary import Summary, summarize
+from moorage.sdk.gguf._kinds import TENSOR_TYPES
+from moorage.sdk.gguf._models import describe, unusable
+from moorage.sdk.gguf._shards import Shard, shards_of
+from moorage.sdk.gguf._summary import Summary, summarize
 
 __all__ = [
-    "QUANTIZATIONS",
+    "ARRAY",
+    "SCALARS",
+    "STRING",
+    "TENSOR_TYPES",
     "DamagedError",
     "Header",
     "IncompleteError",
     "LongArray",
+    "Scalar",
     "Shard",
     "Summary",
     "Tensor",
-    "Value",
     "describe",
-    "foreign_layout",
     "parse_header",
     "read_header",
     "shards_of",
     "summarize",
+    "unreadable",
     "unusable",
 ]

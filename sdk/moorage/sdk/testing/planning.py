@@ -1,6 +1,21 @@
 """A model on paper and devices on paper, for testing a planner with no engine."""
 
-from moorage.sdk import CPU, GIB, Demand, Device, DeviceUse, Layout, ModelSettings, Placement, Policy, Shape
+from collections.abc import Sequence
+
+from moorage.core.placement.plans import validate_plan
+from moorage.sdk import (
+    CPU,
+    GIB,
+    Demand,
+    Device,
+    DeviceUse,
+    Layout,
+    ModelSettings,
+    Placement,
+    Plan,
+    Policy,
+    Shape,
+)
 
 LAYERS = 10
 LAYER_BYTES = GIB
@@ -37,3 +52,8 @@ def measure(layout: Layout) -> Placement:
         for device, n in {CPU: LAYERS - on_gpus, **layers}.items()
     )
     return Placement(layers=LAYERS, gpu_layers=on_gpus, context=layout.context, devices=uses)
+
+
+def fault(plan: Plan, demand: Demand, devices: Sequence[Device]) -> str | None:
+    """Why core would refuse this plan for that model, if it would."""
+    return next(validate_plan(plan, demand, devices, measure), None)

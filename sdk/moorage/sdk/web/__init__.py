@@ -4,21 +4,13 @@
 struct, asks the host, and answers with `json_response` or a `Stream`.
 """
 
-from moorage.sdk.web.body import decode_json, read_json
-from moorage.sdk.web.exchange import Exchange, caller_of, json_route
-from moorage.sdk.web.fields import FieldReader, Harmless, Wire, ignored, quoted, refused
-from moorage.sdk.web.images import inline_image
-from moorage.sdk.web.neutral import (
-    arguments_text,
-    describe_token,
-    message_from,
-    paragraphs,
-    placeholder,
-    token_limit,
-)
-from moorage.sdk.web.replies import Answer, Part, ReplyReader, json_object
-from moorage.sdk.web.responses import floats, json_response, plain_error, reply_headers
-from moorage.sdk.web.streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
+from moorage.sdk.web._body import decode_json, read_json
+from moorage.sdk.web._disconnects import while_connected
+from moorage.sdk.web._exchange import Exchange, caller_of, json_route
+from moorage.sdk.web._fields import FieldReader, Harmless, Wire, ignored, quoted, refused
+from moorage.sdk.web._replies import Answer, Part, ReplyReader, json_object
+from moorage.sdk.web._responses import floats, json_response, plain_error, reply_headers
+from moorage.sdk.web._streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
 
 __all__ = [
     "NDJSON",
@@ -31,20 +23,14 @@ __all__ = [
     "ReplyReader",
     "Stream",
     "Wire",
-    "arguments_text",
     "caller_of",
     "decode_json",
-    "describe_token",
     "floats",
     "ignored",
-    "inline_image",
     "json_line",
     "json_object",
     "json_response",
     "json_route",
-    "message_from",
-    "paragraphs",
-    "placeholder",
     "plain_error",
     "quoted",
     "read_json",
@@ -53,5 +39,5 @@ __all__ = [
     "sse_comment",
     "sse_data",
     "sse_event",
-    "token_limit",
+    "while_connected",
 ]

@@ -8,7 +8,7 @@ from moorage.plugins.llama.generation.costs import StepCosts, measure_costs, ste
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.generation.mtp import MtpDrafter
 from moorage.plugins.llama.generation.samplers import Samplers
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import ModelSettings
 from moorage.sdk.batcher import Batcher
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.bindings.native import llama
 from moorage.sdk.batcher import Span
 
 _Int32Pointer = ctypes.POINTER(ctypes.c_int32)

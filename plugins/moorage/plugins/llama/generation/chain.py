@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.recipe import Recipe
-from moorage.plugins.llama.native import llama
 from moorage.sdk import Floats
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

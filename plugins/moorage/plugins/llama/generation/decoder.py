@@ -13,12 +13,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.batch import Batch
 from moorage.plugins.llama.generation.mtp import MtpHead
 from moorage.plugins.llama.generation.plain_kernel import plain_kernel_switch
 from moorage.plugins.llama.generation.traits import describe
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import Floats, Media, MoorageError
 from moorage.sdk.batcher import Span, State
 

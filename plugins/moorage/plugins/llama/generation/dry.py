@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.chain import CANDIDATE
 from moorage.plugins.llama.generation.recipe import Recipe
-from moorage.plugins.llama.native import llama
 from moorage.sdk import Floats
 
 

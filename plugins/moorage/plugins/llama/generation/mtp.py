@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.batch import Batch
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import Floats
 from moorage.sdk.batcher import Drafter, Span
 

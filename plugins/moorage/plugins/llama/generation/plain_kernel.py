@@ -10,8 +10,8 @@ from collections.abc import Callable
 from ctypes import c_bool, c_void_p
 from functools import partial
 
-from moorage.plugins.llama import abi, ggml
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.bindings import abi, ggml
+from moorage.plugins.llama.loading.session import Session
 
 
 def plain_kernel_switch(session: Session) -> Callable[[bool], None] | None:

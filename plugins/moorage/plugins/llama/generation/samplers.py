@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.chain import Chain
 from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
 from moorage.plugins.llama.generation.recipe import Recipe, recommended
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import BadRequestError, Floats, Job, MoorageError
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """What the batcher must know of a session."""
 
-from moorage.plugins.llama.native import llama
-from moorage.plugins.llama.session import Session
+from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.loading.session import Session
 from moorage.sdk.batcher import Traits
 
 _ATTENDS_BY_SEQUENCE = "Flash Attention over K/V rows enabled"

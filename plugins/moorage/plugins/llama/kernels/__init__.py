@@ -9,7 +9,7 @@ from moorage.plugins.llama.kernels.settings import KernelSettings, ModelKernelSe
 from moorage.sdk import Backend, Config, Engine, Manifest, Problem, hookimpl
 
 if TYPE_CHECKING:
-    from moorage.plugins.llama.cpu_kernels import CpuKernels
+    from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
 
 manifest = Manifest(settings=KernelSettings, model_settings=ModelKernelSettings)
 
@@ -32,7 +32,7 @@ def moorage_prepare_child() -> None:
 
 def _open(config: Config) -> "CpuKernels":
     """A broken llvmlite must not cost the engine its own kernels."""
-    from moorage.plugins.llama.cpu_kernels import CpuKernels
+    from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
 
     if find_spec("llvmlite") is None:
         return CpuKernels("llvmlite is not installed")

@@ -1,7 +1,7 @@
 """Which kernels there are, and which processors can run them. A test holds this against the generator."""
 
-from moorage.plugins.llama.cpu_kernels import attention_over
 from moorage.plugins.llama.kernels.settings import InstructionSet
+from moorage.plugins.llama.loading.cpu_kernels import attention_over
 
 WEIGHT_TYPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"),

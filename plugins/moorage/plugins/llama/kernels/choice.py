@@ -7,14 +7,14 @@ from functools import cached_property
 import llvmlite
 import llvmlite.binding as llvm
 
-from moorage.plugins.llama import abi, devices, ggml
-from moorage.plugins.llama.cpu_kernels import CpuKernels
+from moorage.plugins.llama.bindings import abi, devices, ggml
+from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
 from moorage.plugins.llama.kernels.layouts import Tensor
 from moorage.plugins.llama.kernels.settings import InstructionSet, KernelSettings, ModelKernelSettings
 from moorage.plugins.llama.kernels.verdicts import Verdict, Verdicts
-from moorage.plugins.llama.native import llama
+from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
 from moorage.sdk import Kernel, ModelSettings, Problem
 from moorage.sdk.backends import engine_version
 

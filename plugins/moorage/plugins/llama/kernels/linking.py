@@ -12,10 +12,10 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from moorage.plugins.llama import ggml
-from moorage.plugins.llama.abi import Vector
+from moorage.plugins.llama.bindings import ggml
+from moorage.plugins.llama.bindings.abi import Vector
+from moorage.plugins.llama.bindings.native import bind
 from moorage.plugins.llama.kernels.layouts import BufferType
-from moorage.plugins.llama.native import bind
 
 _EXTRA_BUFFER_TYPES = "_Z39ggml_backend_cpu_get_extra_buffer_typesv"
 _MOST_ENTRIES = 64

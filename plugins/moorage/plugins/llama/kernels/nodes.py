@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.plugins.llama import ggml
+from moorage.plugins.llama.bindings import ggml
+from moorage.plugins.llama.bindings.native import bind
 from moorage.plugins.llama.kernels.layouts import Tensor
-from moorage.plugins.llama.native import bind
 from moorage.sdk import MIB
 
 Array: TypeAlias = NDArray[Any]

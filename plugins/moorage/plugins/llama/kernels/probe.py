@@ -7,7 +7,7 @@ import sys
 
 import msgspec
 
-from moorage.plugins.llama import engine_log
+from moorage.plugins.llama.bindings import engine_log
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.codegen.compiler import compile_kernel
 from moorage.plugins.llama.kernels.proof import find_fault

@@ -4,9 +4,9 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from moorage.plugins.llama import ggml
-from moorage.plugins.llama.bench import Bench
+from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.kernels import linking
+from moorage.plugins.llama.speed.bench import Bench
 from moorage.sdk import MIB
 
 _BATCHES = (1, 4, 64)

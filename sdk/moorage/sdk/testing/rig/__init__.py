@@ -5,8 +5,8 @@ The real driver bindings and the real engine meet stand-in libraries through `LD
 the engine's source.
 """
 
-from moorage.sdk.testing.rig.cards import Card
-from moorage.sdk.testing.rig.ledger import Use
-from moorage.sdk.testing.rig.machine import Rig
+from moorage.sdk.testing.rig._cards import Card
+from moorage.sdk.testing.rig._ledger import Use
+from moorage.sdk.testing.rig._machine import Rig
 
 __all__ = ["Card", "Rig", "Use"]

@@ -6,7 +6,7 @@ Check it at each upgrade.
 from collections.abc import Iterator
 from typing import Protocol
 
-from moorage.plugins.llama import ggml
+from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.kernels.codegen.ir import (
     CACHE_LINE,
     I32,

@@ -1,0 +1,20 @@
+"""Which handler serves which path."""
+
+from functools import partial
+
+from moorage.plugins.apis.llama_server import generation, properties, tokens, wire
+from moorage.plugins.apis.llama_server.errors import error_response
+from moorage.sdk import Host, Route
+from moorage.sdk.web import json_route
+
+
+def routes(host: Host) -> list[Route]:
+    post = partial(json_route, host, on_error=error_response)
+    return [
+        post("/completion", generation.complete, body=wire.CompletionBody),
+        post("/completions", generation.complete, body=wire.CompletionBody),
+        post("/infill", generation.infill, body=wire.InfillBody),
+        post("/tokenize", tokens.tokenize, body=wire.TokenizeBody),
+        post("/detokenize", tokens.detokenize, body=wire.DetokenizeBody),
+        Route(path="/props", handler=partial(properties.properties, host), on_error=error_response),
+    ]

@@ -1,0 +1,83 @@
+"""What the rules share: the plugin under test, and the way to fail."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from moorage.sdk import Config, Hooks, Model, ModelDetails, MoorageError
+
+_T = TypeVar("_T")
+
+STRANGER = Model(
+    name="conformance-stranger",
+    files=("conformance-stranger",),
+    digest="0" * 64,
+    size_bytes=0,
+    modified=datetime.fromtimestamp(0, UTC),
+    details=ModelDetails(format="unheard-of"),
+)
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    hook: str
+    rule: str
+    failure: str | None = None
+    skipped: str | None = None
+
+
+class BrokenRuleError(Exception):
+    pass
+
+
+class NotApplicableError(Exception):
+    """The rule has nothing to judge here; the message says what it would need."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    plugin: str
+    hook: str
+    plugins: Hooks
+    config: Config
+    model: Model | None
+
+    def call(self, **arguments: object) -> Any:
+        return self.plugins.call(self.plugin, self.hook, config=self.config, **arguments)
+
+    def answers(self, hook: str, **arguments: object) -> list[Any]:
+        """What every plugin answers to another hook, but for those that pass."""
+        names = self.plugins.implementers(hook)
+        answers = (self.plugins.call(name, hook, config=self.config, **arguments) for name in names)
+        return [answer for answer in answers if answer is not None]
+
+
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise BrokenRuleError(failure)
+
+
+def typed(value: object, kind: type[_T]) -> _T:
+    """A struct's constructor checks no types, so a wrong one would first show in another process."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value), kind)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise BrokenRuleError(f"its answer is not a sound {kind.__name__}: {error}") from error
+
+
+def finding(hook: str, rule: Callable[..., object], error: Exception | None) -> Finding:
+    """A rule's name is its wording."""
+    name = rule.__name__.replace("_", " ")
+    if isinstance(error, NotApplicableError):
+        return Finding(hook=hook, rule=name, skipped=str(error))
+    if error is None:
+        return Finding(hook=hook, rule=name)
+    if isinstance(error, BrokenRuleError | MoorageError):
+        return Finding(hook=hook, rule=name, failure=str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    failure = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+    return Finding(hook=hook, rule=name, failure=failure)

@@ -1,0 +1,83 @@
+"""Build tools from wheels, unpacked into the cache, for a machine that has none installed."""
+
+import asyncio
+import hashlib
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from filelock import AsyncFileLock
+
+from moorage.plugins.llama.backends.install.display import shown
+from moorage.plugins.llama.backends.install.packages import download_packages
+from moorage.plugins.llama.backends.install.recipes import CUDA_TOOLS, MissingToolsError, Recipe, make_recipe
+from moorage.sdk import MoorageError, Progress, Report
+from moorage.sdk.backends import parse_version
+from moorage.sdk.config import StoreSettings
+from moorage.sdk.packages import engine_cache
+
+_FIRST_NVCC_WHEEL = (13, 0)
+_OLDEST_CARD = (7, 5)
+
+
+async def find_tools(
+    kind: str, architectures: Sequence[str], toolkit: Path | None, driver: str, settings: StoreSettings
+) -> Recipe:
+    """A recipe from the tools that are here, with wheels in place of those that are not."""
+    try:
+        return make_recipe(kind, architectures, toolkit)
+    except MissingToolsError as error:
+        lacking = set(str(error.details["names"]).split()) - {"cmake", "make"}
+        may_fetch = kind == "cuda" and not toolkit and sys.platform == "linux" and lacking <= CUDA_TOOLS
+        cuda = cuda_requirement(architectures, driver) if lacking and may_fetch else None
+        if lacking and not cuda:
+            prebuilt = "" if kind == "rpc" else f" `moorage backend install {kind}` needs no tools."
+            raise MoorageError(error.cause, error.remedy + prebuilt) from error
+    if cuda:
+        toolkit = await shown(partial(_unpacked, cuda, settings)) / "nvidia" / "cu13"
+    programs: list[Path] = []
+    for name in ("cmake", "ninja"):  # both, as an older CMake may not know this CUDA
+        folder = await shown(partial(_unpacked, name, settings))
+        programs += (*folder.glob("*/data/bin"), *folder.glob("*.data/scripts"), folder / "bin")
+    return make_recipe(kind, architectures, toolkit, programs)
+
+
+def cuda_requirement(architectures: Sequence[str], driver: str) -> str | None:
+    """NVIDIA's compiler wheels, no newer than the driver if there is one; None if they will not do."""
+    major, minor = parse_version(driver) or _FIRST_NVCC_WHEEL
+    oldest = min(filter(None, map(parse_version, architectures)), default=_OLDEST_CARD)
+    if (major, minor) < _FIRST_NVCC_WHEEL or oldest < _OLDEST_CARD:
+        return None
+    return f"cuda-toolkit[nvcc,crt,nvvm,cccl,cudart,cublas,nvml]>=13,<13.{minor + 1 if major == 13 else 99}"
+
+
+async def _unpacked(requirement: str, settings: StoreSettings, report: Report) -> Path:
+    """A folder laid out like `site-packages`. Once it is there, it needs no network."""
+    folder = engine_cache() / f"tools-{hashlib.sha256(requirement.encode()).hexdigest()[:12]}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    async with AsyncFileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            report(Progress(status=f"finding {requirement}"))
+            archives = await download_packages(requirement, settings, report)
+            await asyncio.to_thread(_unpack, archives, folder)
+    return folder
+
+
+def _unpack(archives: Sequence[Path], folder: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=".tools-", dir=folder.parent) as scratch:
+        made = Path(scratch, "made")
+        for path in archives:
+            with zipfile.ZipFile(path) as archive:
+                for member in archive.infolist():
+                    Path(archive.extract(member, made)).chmod(0o755 if _runs(member) else 0o644)
+        shutil.move(made, folder)
+    for path in archives:
+        path.unlink()
+
+
+def _runs(member: zipfile.ZipInfo) -> bool:
+    return member.is_dir() or bool(member.external_attr >> 16 & 0o111)

@@ -1,0 +1,84 @@
+"""The engine's prebuilt wheels: what each covers, and the commands that replace the installed engine."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from moorage.sdk.backends import has_machine_code, parse_version
+from moorage.sdk.terminal import shell_command
+
+_ENGINE = "llama-cpp-python"
+
+
+class Wheel(NamedTuple):
+    """One flavour, as the workflows in the engine's source archive build it."""
+
+    kind: str
+    flavour: str
+    toolkit: str = ""
+    architectures: tuple[str, ...] = ()
+    """Those with machine code. Empty where the driver compiles for any card."""
+    ptx: str = ""
+    """From this compute capability on, NVIDIA's driver can compile the kernels itself."""
+    runtime: str = ""
+    """The requirement that brings the libraries which the wheel leaves out."""
+    platforms: tuple[str, ...] = ("linux", "win32")
+
+    def covers(self, architecture: str) -> bool:
+        if self.kind != "cuda":
+            return not self.architectures or architecture in self.architectures
+        card, ptx = parse_version(architecture), parse_version(self.ptx)
+        return has_machine_code(self.architectures, architecture) or bool(card and ptx and ptx <= card)
+
+
+def _cuda(toolkit: str, architectures: str, ptx: str = "9.0") -> Wheel:
+    flavour, runtime = f"cu{toolkit.replace('.', '')}", f"cuda-toolkit[cudart,cublas]=={toolkit}.*"
+    return Wheel("cuda", flavour, f"CUDA {toolkit}", tuple(architectures.split()), ptx, runtime)
+
+
+_RADEON = ("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
+
+WHEELS = (
+    *(_cuda(f"13.{minor}", "7.5 8.0 8.6 8.9 9.0") for minor in (2, 0)),
+    *(_cuda(f"12.{minor}", "6.0 6.1 7.0 7.5 8.0 8.6 8.9 9.0") for minor in (5, 4, 3, 2, 1)),
+    _cuda("11.8", "6.0 6.1 7.0 7.5 8.0 8.6 8.9", ptx=""),
+    Wheel("rocm", "rocm72", "ROCm 7.2", ("gfx908", "gfx90a", "gfx942", *_RADEON), platforms=("linux",)),
+    Wheel("vulkan", "vulkan"),
+)
+"""Of each kind, the newest first."""
+
+
+def suitable_wheels(kind: str, architectures: Sequence[str], driver: str = "") -> list[Wheel]:
+    """Those that cover every card, best first. `driver` is the newest CUDA that NVIDIA's driver can run."""
+    newest = parse_version(driver) or (0, 0)
+    return [
+        wheel
+        for wheel in WHEELS
+        if wheel.kind == kind
+        and sys.platform in wheel.platforms
+        and (kind != "cuda" or (parse_version(wheel.toolkit) or newest) <= newest)
+        and all(map(wheel.covers, architectures))
+    ]
+
+
+def compile_command() -> str:
+    """Compiles the engine for this machine."""
+    return _install("--no-cache-dir", "--no-binary", _ENGINE)
+
+
+def _install(*options: str) -> str:
+    has_only_pip = find_spec("pip") and not shutil.which("uv")
+    pip, uv = (sys.executable, "-m", "pip", "install"), ("uv", "pip", "install", "--python", sys.executable)
+    return shell_command(
+        *(pip if has_only_pip else uv), "--force-reinstall", "--no-deps", *options, _requirement()
+    )
+
+
+def _requirement() -> str:
+    try:
+        return f"{_ENGINE}=={version(_ENGINE)}"
+    except PackageNotFoundError:
+        return _ENGINE

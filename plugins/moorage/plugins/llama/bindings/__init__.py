@@ -1,0 +1,1 @@
+"""Thin layers over the C and C++ interfaces of llama.cpp and ggml."""

@@ -1,0 +1,1 @@
+"""From a planned layout to weights and a context in memory."""

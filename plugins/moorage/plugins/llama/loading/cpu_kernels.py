@@ -1,0 +1,138 @@
+"""The work that a model gives the CPU, and whose kernels do it. The `kernels` plugin offers Moorage's own."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from moorage.plugins.llama.settings import EngineSettings, adapters_of
+from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings, Problem
+from moorage.sdk.gguf import TENSOR_TYPES, Tensor, read_header, shards_of
+
+_NOT_MULTIPLIED = re.compile(
+    r"token_embd|position_embd|patch_embd|token_types|conv(1d)?\.|norm\.|\.bias$|ssm_[ad]$"
+)
+_WIDTH_STEP = 16
+
+
+class CpuKernels:
+    """Leaves all work to the engine."""
+
+    def __init__(
+        self, why: str = "the `kernels` plugin is not running", problem: Problem | None = None
+    ) -> None:
+        self._why, self._problem = why, problem
+
+    def choose(self, work: Collection[str], settings: ModelSettings) -> tuple[Kernel, ...]:
+        """Whose kernel is to do each kind of work. The first time, that may take seconds."""
+        return tuple(Kernel(work=each, detail=self._why, problem=self._problem) for each in work)
+
+    def survey(self, settings: ModelSettings) -> tuple[Kernel, ...]:
+        """The same for all the work that has a kernel. Any that failed is tried again."""
+        return self.choose(["all work"], settings)
+
+    def activate(self, kernels: Sequence[Kernel]) -> None:
+        """From now on, compute with those of these that are Moorage's, throughout the process."""
+
+    def prepare_context(self, context: int) -> None:
+        """Called with each new context that is to compute."""
+
+
+class KernelChoice(NamedTuple):
+    kernels: tuple[Kernel, ...] = ()
+    repacks: bool = True
+    """Whether the engine may copy weights into a layout of its own. Moorage's kernels read the file's."""
+
+
+def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelChoice:
+    blocks, head_widths = _dimensions(model.files[0], model.digest)
+    has_layers = sum(share.layers for share in layout.gpus) <= blocks
+    parts = [[model.projector]] if model.projector and layout.projector == CPU else []
+    if has_layers or layout.cpu_experts:
+        parts += [list(model.files), *([adapter.path] for adapter in adapters_of(model))]
+    if model.draft and model.settings.speculation and not layout.gpus:
+        parts.append(list(map(str, shards_of(Path(model.draft)))))
+    products, repacks = _products(
+        offered, [matrix for files in parts for matrix in matrices_in(files)], model.settings
+    )
+    attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
+    return KernelChoice((*products, *attention), repacks)
+
+
+def attention_over(cache_type: str) -> str:
+    """The name of that kind of work."""
+    return f"{cache_type.upper()} attention"
+
+
+def matrices_in(files: Sequence[str]) -> Iterator[Tensor]:
+    """The tensors of one model that are multiplied.
+
+    With no output layer of its own, a model's embeddings serve as that.
+    """
+    tensors = {tensor.name: tensor for path in files for tensor in tensors_of(path)}
+    for name, tensor in tensors.items():
+        tied = name == "token_embd.weight" and "output.weight" not in tensors
+        if (
+            len(tensor.shape) > 1
+            and tensor.type_id in TENSOR_TYPES
+            and (tied or not _NOT_MULTIPLIED.search(name))
+        ):
+            yield tensor
+
+
+@cache
+def tensors_of(path: str) -> Sequence[Tensor]:
+    """Remembered, as a plan asks again for each layout that it tries."""
+    return read_header(path).tensors
+
+
+def _products(offered: CpuKernels, matrices: Sequence[Tensor], settings: ModelSettings) -> KernelChoice:
+    """The engine repacks all of a model's types or none, so where it has the main one, it gets them all."""
+    sizes, odd = Counter[str](), dict[str, Kernel]()
+    for matrix in matrices:
+        name = TENSOR_TYPES[matrix.type_id].name
+        if matrix.shape[0] % _WIDTH_STEP:
+            odd[name] = Kernel(
+                work=f"some {name}", detail=f"the rows' length is not a multiple of {_WIDTH_STEP}"
+            )
+        else:
+            sizes[name] += math.prod(matrix.shape)
+    kernels = offered.choose([name for name, _ in sizes.most_common()], settings)
+    if repacks := not kernels or kernels[0].by == "engine":
+        kernels = tuple(
+            each
+            if each.by == "engine"
+            else Kernel(work=each.work, detail=f"it has the main type, {kernels[0].work}")
+            for each in kernels
+        )
+    return KernelChoice((*kernels, *odd.values()), repacks)
+
+
+def _attention(
+    offered: CpuKernels, model: Model, layout: Layout, widths: Sequence[int]
+) -> tuple[Kernel, ...]:
+    work = attention_over(layout.kv_cache)
+    if model.settings.flash_attention is False:
+        return (Kernel(work=work, detail="flash_attention = false"),)
+    if EngineSettings.of(model.settings).kv_cache_v not in (None, layout.kv_cache):
+        return (Kernel(work=work, detail="its keys and values have different types"),)
+    if any(width % _WIDTH_STEP for width in widths):
+        return (Kernel(work=work, detail=f"the heads' width is not a multiple of {_WIDTH_STEP}"),)
+    return offered.choose([work], model.settings)
+
+
+@cache
+def _dimensions(path: str, _digest: str) -> tuple[int, tuple[int, ...]]:
+    """The number of blocks, and the widths of a head's keys and values, if the model has attention."""
+    header = read_header(path)
+
+    def number(key: str) -> int:
+        return header.number(f"{header.architecture}.{key}")
+
+    heads = header.metadata.get(f"{header.architecture}.attention.head_count")  # It may be a list, by layer.
+    usual = number("embedding_length") // heads if heads and isinstance(heads, int) else 0
+    widths = (number(f"attention.{part}_length") or usual for part in (("key", "value") if heads else ()))
+    return number("block_count") - number("nextn_predict_layers"), tuple(widths)

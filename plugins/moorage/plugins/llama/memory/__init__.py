@@ -1,0 +1,1 @@
+"""What a model would take on each device, and what it does take."""

@@ -1,0 +1,251 @@
+"""A model in memory: its weights, a session on them, and whichever ability that gives."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import structs
+
+from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.loading.arrangement import Arrangement
+from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
+from moorage.plugins.llama.loading.session import Session, open_session
+from moorage.plugins.llama.loading.tally import Tally
+from moorage.plugins.llama.loading.weights import Weights
+from moorage.plugins.llama.memory.placement import read_placement
+from moorage.plugins.llama.settings import EngineSettings, adapters_of
+from moorage.plugins.llama.speed.timings import Timings
+from moorage.plugins.llama.tokenization.tokenizer import LlamaTokenizer
+from moorage.plugins.llama.tokenization.vocabulary import listed_ends
+from moorage.plugins.llama.vision.checks import projector_fault
+from moorage.sdk import (
+    Binding,
+    Image,
+    Layout,
+    LoadedModel,
+    Media,
+    Model,
+    MoorageError,
+    OutOfMemoryError,
+    Placement,
+    Warned,
+    log,
+)
+from moorage.sdk.backends import engine_version
+from moorage.sdk.files import stamp_of
+
+if TYPE_CHECKING:
+    from moorage.plugins.llama.generation import StepCosts
+    from moorage.plugins.llama.generation.prefix_files import PrefixFiles
+    from moorage.plugins.llama.vision.projector import Projector
+    from moorage.sdk.batcher import Batcher
+
+_VOCABULARY_PADDING = 128
+"""Models of one family pad the same vocabulary to different sizes."""
+
+
+class LlamaModel(LoadedModel):
+    tokenizer: LlamaTokenizer
+    session: Session
+    resizes_live = True
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        arrangement: Arrangement,
+        binding: Binding,
+        timings: Timings,
+        cpu_kernels: CpuKernels,
+    ) -> None:
+        self._model, self._binding, self._timings = model, binding, timings
+        self._cpu_kernels, self._kernels = cpu_kernels, arrangement.kernels
+        cpu_kernels.activate(self._kernels)
+        self._draft: Weights | None = None
+        self._projector: Projector | None = None
+        self._batcher: Batcher | None = None
+        self._identity = _identity(model, layout, arrangement)  # now: a file may be replaced while it serves
+        load_mode = EngineSettings.of(model.settings).load_mode
+        with ExitStack() as held:
+            self._weights = held.enter_context(closing(Weights(*arrangement.main, load_mode=load_mode)))
+            for adapter in adapters_of(model):
+                self._weights.add_adapter(adapter.path, adapter.scale)
+            if arrangement.draft is not None:
+                self._draft = held.enter_context(closing(Weights(*arrangement.draft, load_mode=load_mode)))
+                _check_draft(self._weights, self._draft)
+            fault = projector_fault(model)
+            if arrangement.sight is not None:
+                from moorage.plugins.llama.vision import projector as vision
+
+                try:
+                    projector = vision.Projector(arrangement.sight, self._weights, layout, model.settings)
+                    self._projector = held.enter_context(closing(projector))
+                except OutOfMemoryError:
+                    raise
+                except MoorageError as error:  # as when it is another model's
+                    fault = error
+            blind = [Warned("vision_unavailable", f"The model runs as text only. {fault}")] if fault else []
+            self.warnings = [*self._weights.log.doubts, *blind]
+            self.metadata = self._weights.metadata
+            self.tokenizer = LlamaTokenizer(self._weights.vocab, listed_ends(model.files[0]))
+            self._open(layout)
+            with ExitStack() as on_failure:
+                on_failure.callback(self.session.close)
+                self.session.warm_up()
+                self._costs = self._step_costs()
+                self.tokens_per_second = 1 / self._costs.seconds[1] if self._costs else 0
+                self._equip()
+                on_failure.pop_all()
+            self._held = held.pop_all()
+
+    def placement(self) -> Placement:
+        tally = Tally(self._binding)
+        if self._projector is not None:
+            self._projector.count(tally)
+        return read_placement(tally, self._model, self.session, self._kernels)
+
+    def resize(self, context: int) -> None:
+        before = self._layout
+        if self._batcher:
+            self._batcher.vacate()
+        # The old context goes first: the new one was planned to fit beside the weights, not beside both. The
+        # abilities stay until they are replaced, as other threads may be preparing requests with them.
+        self.session.close()
+        try:
+            self._start(structs.replace(before, context=context))
+        except MoorageError:
+            self._restart(before)
+            raise
+
+    def wanted_context(self) -> int:
+        return self._batcher.wanted_context if self._batcher else 0
+
+    def keep_context(self) -> None:
+        if self._batcher:
+            self._batcher.keep_context()
+
+    def save_prefixes(self, memory: str | None, folder: str) -> None:
+        if self._batcher and (memory or EngineSettings.of(self._model.settings).prefix_cache_disk):
+            self._prefix_files(folder).save(self._batcher.vacate().take_all(), memory)
+
+    def restore_prefixes(self, memory: str | None, folder: str) -> None:
+        assert self._batcher
+        settings = self._model.settings
+        if EngineSettings.of(settings).prefix_cache_disk and not settings.prefix_cache_ram:
+            log.warning(
+                "prefix_cache_disk_unused", cause="Prefixes reach it through `prefix_cache_ram`, which is 0."
+            )
+        for entry in self._prefix_files(folder).load(memory):
+            self._batcher.cache.shelf.add(entry)
+
+    def cached_bytes(self) -> int:
+        return self._batcher.cache.shelf.size if self._batcher else 0
+
+    def limit_cache(self, size: int) -> None:
+        if self._batcher and self._model.settings.prefix_cache:
+            self._batcher.cache.shelf.resize(size)
+
+    def tidy(self) -> bool:
+        return self._batcher is not None and self._batcher.tidy()
+
+    def image_tokens(self, image: Image) -> int:
+        cutter = self._projector and self._projector.cutter
+        return cutter.least_tokens(image) if cutter else 0
+
+    def prepare_image(self, image: Image) -> Sequence[int | Media] | None:
+        cutter = self._projector and self._projector.cutter
+        return cutter.outline(image) if cutter else None
+
+    def close(self) -> None:
+        """Free everything, for a process that outlives the model."""
+        self.session.close()
+        self._held.close()
+
+    def _start(self, layout: Layout) -> None:
+        self._open(layout)
+        self._equip()
+
+    def _open(self, layout: Layout) -> None:
+        session = open_session(self._model, self._weights, self._draft, layout)
+        session.projector = self._projector
+        for each in filter(None, (session, session.draft, session.head)):
+            self._cpu_kernels.prepare_context(each.context)
+        self.session, self._layout = session, layout
+
+    def _step_costs(self) -> "StepCosts | None":
+        """None where nothing would be decided by them."""
+        model, layout, session, settings = self._model, self._layout, self.session, self._model.settings
+        if session.pooling is not None or not (settings.speculation or settings.kernel_trials):
+            return None
+        from moorage.plugins.llama.generation import StepCosts, time_steps
+
+        causes = (
+            (model.digest, self._draft and stamp_of(self._draft.files[0]), model.adapters),
+            (structs.replace(layout, context=0), min(session.n_outputs_max, 16)),
+            [device.name for device in self._binding.values()],
+            (settings.kernel_trials, settings.flash_attention, EngineSettings.of(settings)),
+            self._kernels,
+        )
+        threads = 0 if layout.gpus else layout.threads
+        return self._timings.get(causes, StepCosts, partial(time_steps, session, settings), threads)
+
+    def _equip(self) -> None:
+        session, settings = self.session, self._model.settings
+        if session.pooling is None:
+            from moorage.plugins.llama.generation import create_generator
+
+            self.generator = self._batcher = create_generator(session, settings, self._costs, self._batcher)
+            self.saves_prefixes = True
+        elif session.pooling == llama.LLAMA_POOLING_TYPE_RANK:
+            from moorage.plugins.llama.embeddings.reranking import LlamaReranker
+
+            self.reranker = LlamaReranker(session, self.tokenizer)
+        else:
+            from moorage.plugins.llama.embeddings.embedding import LlamaEmbedder
+
+            self.embedder = LlamaEmbedder(session)
+
+    def _prefix_files(self, folder: str) -> "PrefixFiles":
+        from moorage.plugins.llama.generation.prefix_files import PrefixFiles
+
+        settings = self._model.settings
+        disk_bytes = EngineSettings.of(settings).prefix_cache_disk if settings.prefix_cache else 0
+        return PrefixFiles(self._identity, Path(folder), disk_bytes)
+
+    def _restart(self, layout: Layout) -> None:
+        try:
+            self._start(layout)
+        except MoorageError as error:
+            # Another process took the memory in between. With no context, the runner can only end.
+            raise SystemExit(f"The context was lost in a resize. {error}") from error
+
+
+def _identity(model: Model, layout: Layout, arrangement: Arrangement) -> str:
+    """Stands for all that the bytes of a cached sequence depend on."""
+    adapters, draft = [adapter.path for adapter in adapters_of(model)], arrangement.draft
+    head = draft.files if draft and draft.siting.mtp else ()
+    files = filter(None, (*model.files, *adapters, *head, model.projector))
+    stamps = list(filter(None, map(stamp_of, files)))  # The load says what is wrong with a missing file.
+    own = structs.replace(
+        EngineSettings.of(model.settings), prefix_cache_disk=0, load_mode="auto", expert_cache=0
+    )
+    causes = engine_version(), model.digest, stamps, layout.kv_cache, layout.mtp, own
+    return hashlib.sha256(msgspec.json.encode(causes)).hexdigest()
+
+
+def _check_draft(target: Weights, draft: Weights) -> None:
+    shared = range(min(target.n_vocab, draft.n_vocab) - _VOCABULARY_PADDING)
+    text = llama.llama_vocab_get_text
+    if (
+        abs(target.n_vocab - draft.n_vocab) > _VOCABULARY_PADDING
+        or llama.llama_vocab_type(target.vocab) != llama.llama_vocab_type(draft.vocab)
+        or any(text(target.vocab, token) != text(draft.vocab, token) for token in shared[::16])
+    ):
+        raise MoorageError(
+            f"The draft model {Path(draft.files[0]).name} has another vocabulary than the main model.",
+            "Use a smaller model of the same family, or remove `draft`.",
+        )

@@ -1,0 +1,1 @@
+"""Timing devices, and predicting a layout's speed from that."""

@@ -1,0 +1,1 @@
+"""Images. Only a model with a projector imports these modules."""

@@ -1,0 +1,172 @@
+"""Images, through the engine's multimodal library. Only a model with a projector imports this."""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moorage.plugins.llama.bindings import abi, engine_log
+from moorage.plugins.llama.bindings.devices import describe
+from moorage.plugins.llama.bindings.failures import explain, ran_out_of_memory
+from moorage.plugins.llama.bindings.native import import_bindings, llama
+from moorage.plugins.llama.loading.arrangement import Sight
+from moorage.plugins.llama.loading.cpu_kernels import tensors_of
+from moorage.plugins.llama.loading.session import Session, batch_size, flash_attention
+from moorage.plugins.llama.loading.tally import Tally
+from moorage.plugins.llama.loading.weights import Weights
+from moorage.plugins.llama.vision.tiles import Cutter, Tile
+from moorage.sdk import (
+    Layout,
+    Media,
+    ModelSettings,
+    MoorageError,
+    OutOfMemoryError,
+    format_bytes,
+)
+
+if TYPE_CHECKING:
+    from llama_cpp import mtmd_cpp as mtmd
+else:
+    mtmd = import_bindings("mtmd_cpp")
+
+mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
+
+_POOL_FULL = 1
+_OWN_LIMIT = -1
+_REMEDY = "Use the projector that came with this model, or set `vision = false`."
+
+
+class Projector:
+    def __init__(self, sight: Sight, weights: Weights, layout: Layout, settings: ModelSettings) -> None:
+        self._sight = sight
+        self._batch = batch_size(layout)
+        params = _parameters(sight, self._batch, flash_attention(settings))
+        params.n_threads = layout.threads
+        _check_room(sight)
+        with engine_log.capture() as self._log:
+            context = mtmd.mtmd_init_from_file(os.fsencode(sight.file), weights.model, params)
+        if context and ran_out_of_memory(self._log):  # It carries on without its compute buffer.
+            mtmd.mtmd_free(context)
+            context = None
+        if not context:
+            raise explain(self._log, f"The projector {Path(sight.file).name} could not be loaded", _REMEDY)
+        self._context = context
+        self.cutter = Cutter(context, self._batch) if mtmd.mtmd_support_vision(context) else None
+        """None if the projector is for sound alone."""
+
+    def count(self, tally: Tally) -> None:
+        """Add what it holds."""
+        tally.weights[tally.id_of_device(self._sight.device)] += _weights_bytes(self._sight)
+        tally.compute += tally.logged(self._log.text, "compute")
+
+    def decode(self, session: Session, media: Media, sequence: int, position: int) -> int | None:
+        assert isinstance(media, Tile) and self.cutter
+        chunks = self.cutter.cut(media)
+        after = llama.llama_pos(position)
+        with engine_log.capture(echo=False) as log:
+            status = mtmd.mtmd_helper_eval_chunk_single(
+                self._context,
+                session.context,
+                chunks.items[media.index],
+                llama.llama_pos(position),
+                llama.llama_seq_id(sequence),
+                session.n_ubatch,
+                False,
+                ctypes.pointer(after),
+            )
+        # A failure to encode the image has the same status as a full pool.
+        if status == _POOL_FULL and "failed to find a memory slot" in log.text:
+            return None
+        if status != 0:
+            raise explain(log, "The engine failed to read an image", "Try a smaller one.")
+        return after.value
+
+    def close(self) -> None:
+        mtmd.mtmd_free(self._context)
+
+
+@cache
+def file_fault(path: str) -> MoorageError | None:
+    """Why the engine cannot read it, if it cannot. That costs the model only its vision."""
+    try:
+        tensors_of(path)
+    except MoorageError as error:
+        return error
+    with engine_log.capture(echo=False) as log:
+        usage = _usage(path, _OWN_LIMIT)
+    if usage is None or usage.total_bytes:
+        return None
+    return explain(log, f"The projector {Path(path).name} could not be read", _REMEDY)
+
+
+def count_projector(tally: Tally, sight: Sight, layout: Layout, settings: ModelSettings) -> None:
+    """Add what a projector would hold."""
+    weights, home = _weights_bytes(sight), tally.id_of_device(sight.device)
+    total = _total_bytes(sight.file, batch_size(layout), flash_attention(settings))
+    tally.weights[home] += weights
+    if total is None:
+        tally.estimated = True
+    else:
+        tally.compute[home] += max(total - weights, 0)
+
+
+def _weights_bytes(sight: Sight) -> int:
+    return sum(tensor.size_bytes for tensor in tensors_of(sight.file))
+
+
+@cache
+def _total_bytes(path: str, batch: int, flash: int) -> int | None:
+    """Counted on the CPU, wherever the projector is to go.
+
+    The engine's dry run of a projector does allocate. In RAM, pages that are never touched cost nothing; on a
+    card it would take memory that is promised to another model, or abort for the lack of it.
+    """
+    usage = abi.projector_usage(
+        mtmd._libmtmd, os.fsencode(path), _parameters(Sight(path, None), batch, flash)
+    )
+    if usage is not None and not usage.total_bytes:
+        raise MoorageError(f"The engine cannot read the projector {Path(path).name}.", _REMEDY)
+    return None if usage is None else usage.total_bytes
+
+
+def _check_room(sight: Sight) -> None:
+    """The engine aborts if it cannot allocate a projector's weights."""
+    if sight.device is None:
+        return
+    device, needed = describe(sight.device), _weights_bytes(sight)
+    if device.total_bytes and device.free_bytes < needed:
+        raise OutOfMemoryError(
+            f"The projector needs {format_bytes(needed)}, and {device.handle} has "
+            f"{format_bytes(device.free_bytes)} free.",
+            "Free some memory, or set `vision = false`.",
+        )
+
+
+def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
+    params: mtmd.mtmd_context_params = mtmd.mtmd_context_params_default()
+    params.use_gpu = sight.device is not None  # Or it would take the first GPU, whatever the plan said.
+    params.device = ctypes.c_void_p(sight.device)
+    params.flash_attn_type = flash
+    params.print_timings = False
+    params.image_min_tokens, params.image_max_tokens = _token_limits(sight.file, batch)
+    return params
+
+
+@cache
+def _token_limits(path: str, batch: int) -> tuple[int, int]:
+    """The fewest and the most tokens of an image: it must fit one batch, if the model reads it at once."""
+
+    own = _usage(path, _OWN_LIMIT)
+    if own is None or not own.non_causal or own.image_max_tokens <= batch:
+        return _OWN_LIMIT, _OWN_LIMIT
+    capped = _usage(path, batch)  # It fails if the batch is below the projector's own minimum.
+    return _OWN_LIMIT if capped and capped.total_bytes else 1, batch
+
+
+@cache
+def _usage(path: str, image_max_tokens: int) -> abi.ProjectorUsage | None:
+    params = mtmd.mtmd_context_params_default()
+    params.use_gpu = params.warmup = False
+    params.image_max_tokens = image_max_tokens
+    return abi.projector_usage(mtmd._libmtmd, os.fsencode(path), params)

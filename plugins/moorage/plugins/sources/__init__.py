@@ -1,0 +1,1 @@
+"""Where models come from. `library`, `huggingface` and `registry` are plugins; they share the rest."""

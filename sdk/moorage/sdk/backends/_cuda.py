@@ -1,0 +1,16 @@
+"""Which NVIDIA cards a build has machine code for."""
+
+import re
+from collections.abc import Sequence
+
+
+def has_machine_code(built_for: Sequence[str], capability: str) -> bool:
+    """NVIDIA's machine code also runs on later cards of the same major version."""
+    card = parse_version(capability) or (0, 0)
+    return any(built[0] == card[0] and built <= card for built in filter(None, map(parse_version, built_for)))
+
+
+def parse_version(text: str) -> tuple[int, int] | None:
+    """The first two numbers of `12.4`, `12.4.131` or `CUDA 12.4`."""
+    found = re.search(r"([0-9]{1,4})\.([0-9]{1,4})", text)
+    return (int(found[1]), int(found[2])) if found else None

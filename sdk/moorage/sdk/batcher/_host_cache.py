@@ -1,0 +1,65 @@
+"""Sequences and checkpoints that are kept in host RAM."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moorage.sdk.batcher._primitives import State
+
+_BYTES_PER_TOKEN = 36
+"""A list's pointer and the integer behind it."""
+
+_MOST_ENTRIES = 256
+"""Every admission compares its prompt with each entry, so their number is bounded as well as their size."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Saved:
+    """A whole sequence, or else a checkpoint: a point to which any sequence that begins so can go back."""
+
+    scope: str
+    tokens: list[int]
+    state: State
+    whole: bool
+
+    @property
+    def size(self) -> int:
+        return self.state.size + _BYTES_PER_TOKEN * len(self.tokens)
+
+
+class HostKVCache:
+    """Holds at most `capacity` bytes, and forgets the least recently used first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self._entries: dict[Saved, None] = {}
+
+    def __iter__(self) -> Iterator[Saved]:
+        return iter(tuple(self._entries))
+
+    def add(self, entry: Saved) -> None:
+        """Keep the entry, as the most recently used, unless it alone is too large."""
+        self.discard(entry)
+        if entry.size > self.capacity:
+            return
+        self._entries[entry] = None
+        self.size += entry.size
+        if len(self._entries) > _MOST_ENTRIES:
+            self.discard(next(iter(self._entries)))
+        self.resize(self.capacity)
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        while self.size > self.capacity:
+            # One whose state is on disk would free next to nothing.
+            self.discard(min(self._entries, key=lambda each: not each.state.size))
+
+    def take_all(self) -> list[Saved]:
+        """Empty the cache. The least recently used is first."""
+        entries, self._entries, self.size = list(self._entries), {}, 0
+        return entries
+
+    def discard(self, entry: Saved) -> None:
+        if entry in self._entries:
+            del self._entries[entry]
+            self.size -= entry.size

@@ -1,0 +1,81 @@
+"""One request with a JSON body, from its arrival to the end of its response."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, Literal, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from moorage.sdk import BadRequestError, Caller, GenerateRequest, Host, MoorageError, Route, Warned
+from moorage.sdk.web._body import read_json
+from moorage.sdk.web._disconnects import while_connected
+from moorage.sdk.web._fields import FieldReader
+from moorage.sdk.web._replies import ReplyReader
+from moorage.sdk.web._responses import plain_error
+from moorage.sdk.web._streams import Stream
+
+_T = TypeVar("_T")
+_CLIENT_LEFT = 499
+"""No client reads this status. It is the one that nginx uses for this."""
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+class Exchange:
+    """What the handler of a `json_route` has at hand."""
+
+    def __init__(
+        self, host: Host, caller: Caller, body: dict[str, Any], fields: FieldReader, cleanup: ExitStack
+    ) -> None:
+        self.host = host
+        self.caller = caller
+        self.body = body
+        self.fields = fields
+        self._cleanup = cleanup
+
+    def read(self, kind: type[_T]) -> _T:
+        return self.fields.read(kind, self.body)
+
+    def warnings(self) -> tuple[Warned, ...]:
+        """What the fields have earned: ask once all are read. Under `strict_requests`, any is an error."""
+        found = self.fields.warnings
+        if found and self.host.config.server.strict_requests:
+            raise BadRequestError(
+                " ".join(warning.message for warning in found),
+                "This server has strict_requests on, so correct the request.",
+            )
+        return found
+
+    def generate(self, request: GenerateRequest) -> ReplyReader:
+        """Start a reply. It is cancelled if the response ends before it does."""
+        reply = self.host.generate(request, self.caller)
+        self._cleanup.callback(reply.close)
+        return ReplyReader(reply)
+
+
+def json_route(
+    host: Host,
+    path: str,
+    handler: Callable[[Exchange], Awaitable[Response]],
+    *,
+    on_error: Callable[[MoorageError], Response] = plain_error,
+    method: str = "POST",
+    access: Literal["open", "user", "admin"] = "user",
+    body: type | None = None,
+) -> Route:
+    """A route that takes a JSON object, which `body` describes. A client that leaves cancels the handler."""
+
+    async def handle(request: Request) -> Response:
+        given, warnings = await read_json(request, host.config.limits)
+        with ExitStack() as cleanup:
+            exchange = Exchange(host, caller_of(request), given, FieldReader(warnings), cleanup)
+            response = await while_connected(request.receive, handler(exchange))
+            if isinstance(response, Stream):
+                response.on_close = cleanup.pop_all().close
+            return response or Response(status_code=_CLIENT_LEFT)
+
+    return Route(path=path, handler=handle, methods=(method,), access=access, on_error=on_error, body=body)
