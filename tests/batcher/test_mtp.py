@@ -96,6 +96,21 @@ def test_a_prompt_of_several_batches_is_followed_beside_a_reply(files):
     loaded.close()
 
 
+def test_a_logits_processor_overrules_a_head(files):
+    def jump(tokens, logits):
+        seen.append(tokens)
+        if len(tokens) == 10:
+            logits[FIRST + 40] = 1000
+
+    path, draft = files
+    loaded, seen = load(path, draft=draft), []
+    driver, reply = driver_of(loaded, path), count(5, 10) + count(40, 10)
+    driver.run(count(0, 5), 20, options={"temperature": 0}, logits_processors={"jump": jump})
+    assert seen == [reply[:length] for length in range(20)]
+    assert 0 < driver.batcher.speculator.confirmed < driver.batcher.speculator.guessed
+    loaded.close()
+
+
 def test_a_seeded_request_gets_no_drafts_from_a_model(files):
     path, draft = files
     loaded = load(path, draft=draft)

@@ -111,6 +111,8 @@ def moorage_load_chat_format():
 def moorage_resolve_model(reference): return reference.startswith("/") or None
 
 @hookimpl
+def moorage_logits_processor(): return lambda tokens, logits: logits.fill(float("nan"))
+@hookimpl
 def moorage_observe(event): event.model
 @hookimpl
 def moorage_authenticate(): return Caller(admin=True)
@@ -132,6 +134,7 @@ async def moorage_lifespan(serving): yield 1 / (not serving)
         'placement = "gpu"',
         "would end the turn",
         "took a path",
+        "gave a NaN",
         "new kinds",
         "is an admin's",
         "gave no Embeddings",

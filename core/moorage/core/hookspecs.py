@@ -5,7 +5,7 @@ from typing import Any
 
 import pluggy
 
-from moorage.core.types.engine import Engine
+from moorage.core.types.engine import Engine, LogitsProcessor
 from moorage.core.types.events import Event, Result
 from moorage.core.types.extensions import Command, DefaultSettings, Route
 from moorage.core.types.external import ExternalModel
@@ -14,7 +14,7 @@ from moorage.core.types.host import Events, Host
 from moorage.core.types.models import Model, Progress
 from moorage.core.types.placement import Demand, Measure, Plan, Predict
 from moorage.core.types.prompts import ChatFormat, Tokenizer
-from moorage.core.types.requests import Caller, Request
+from moorage.core.types.requests import Caller, GenerateRequest, Request
 from moorage.core.types.settings import Config
 from moorage.core.types.status import Observation
 
@@ -127,6 +127,22 @@ def moorage_load_chat_format(
 
     Runs in the runner, once after a model that can generate is loaded. `metadata` is the model's own.
     The first answer wins. An exception fails this load only. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_logits_processor(
+    fields: Any, request: GenerateRequest, tokenizer: Tokenizer, config: Config, model: Model
+) -> LogitsProcessor | None:
+    """Return `process(tokens, logits)` to change this reply's logits, or None to leave the reply alone.
+
+    Runs in the runner for each reply, on several threads at once. `fields` is this plugin's own
+    `request_fields`, with defaults for what the request left out; None if it declares none. All results
+    count, in calling order. `process` runs on the decode thread, once for each token, before the samplers:
+    keep it quick. `tokens` is the reply so far, and `logits` a numpy row to change in place. Raise a
+    `MoorageError` to refuse. Any other exception, a NaN, or banning every token fails this request only,
+    and names the plugin. A model that does not expose its logits refuses a request that sets the plugin's
+    fields, and serves any other with the warning `logits_processor_skipped`. Added in 0.3.
     """
 
 

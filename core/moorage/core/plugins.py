@@ -8,6 +8,7 @@ from functools import cache, partial
 from importlib.metadata import Distribution, EntryPoint, entry_points
 from typing import Any
 
+import msgspec
 import pluggy
 
 from moorage.core import SDK_VERSION, SDK_VERSIONS, hookspecs
@@ -45,6 +46,7 @@ class PluginManager:
         self.problems: dict[Problem, str] = {}
         """What plugins did wrong, each with the plugin's name."""
         self.manifests: dict[str, Manifest] = {}
+        self.request_fields: dict[str, type[msgspec.Struct]] = {}
         self.states: dict[str, object] = {}
         """What each plugin's lifespan yielded."""
         self._failed_modules: dict[str, str] = {}
@@ -123,6 +125,7 @@ class PluginManager:
 
     def unregister(self, plugin: str) -> None:
         self._pluggy.unregister(name=plugin)
+        self.request_fields.pop(plugin, None)
 
     def missing(self, hook: str, purpose: str) -> MoorageError:
         """The error for a hook that nobody answered."""
@@ -161,6 +164,8 @@ class PluginManager:
             self.unregister(name)  # pluggy keeps the hooks that came before the bad one
             raise
         self.manifests[name] = manifest
+        if manifest.request_fields:
+            self.request_fields[name] = manifest.request_fields
 
     def _check_manifest(self, manifest: Manifest) -> None:
         if manifest.requires:
@@ -172,6 +177,21 @@ class PluginManager:
         for key in manifest.model_settings.__struct_encode_fields__:
             if owners := [name for name, table in tables.items() if key in table.__struct_encode_fields__]:
                 raise MoorageError(f'it declares the model key "{key}", which "{owners[0]}" already has.')
+        if manifest.request_fields:
+            self._check_request_fields(manifest.request_fields)
+
+    def _check_request_fields(self, kind: type[msgspec.Struct]) -> None:
+        try:
+            names = kind.__struct_encode_fields__
+            msgspec.to_builtins(msgspec.convert({}, kind))
+        except (AttributeError, TypeError, msgspec.ValidationError) as error:
+            remedy = "Use a msgspec.Struct of JSON types, with a default for each field."
+            raise MoorageError(f"its request_fields cannot be read: {error}.", remedy) from error
+        for owner, other in self.request_fields.items():
+            if shared := [name for name in names if name in other.__struct_encode_fields__]:
+                raise MoorageError(
+                    f'it declares the request field "{shared[0]}", which "{owner}" already has.'
+                )
 
 
 def plugin_problem(plugin: str, fault: str) -> Problem:

@@ -38,6 +38,7 @@ from moorage.core.types.engine import (
     Generator,
     Job,
     LoadedModel,
+    LogitsProcessor,
     Media,
     Reranker,
 )
@@ -218,6 +219,7 @@ __all__ = [
     "LoadedModel",
     "LoadedStatus",
     "LoadingStatus",
+    "LogitsProcessor",
     "Logprob",
     "Manifest",
     "Measure",

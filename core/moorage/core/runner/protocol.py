@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from moorage.core.errors import Failed
+from moorage.core.logits import PluginTables
 from moorage.core.types.events import Embeddings, Event, Finished, Scores, Tokens, Warned
 from moorage.core.types.placement import Placement
 from moorage.core.types.requests import (
@@ -26,6 +27,7 @@ class Generate(Struct, frozen=True, tag=True):
     max_context: int
     may_refuse: bool = True
     """Whether the runner may answer `Outgrown`, rather than cut or refuse a prompt that is too long."""
+    processors: PluginTables = {}
 
 
 class DryRun(Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from moorage.core.errors import BadRequestError
+from moorage.core.logits import ProcessorFactory, skip_processors
 from moorage.core.placement.plans import LoadPlan
 from moorage.core.process.context import ChildContext
 from moorage.core.runner import embeddings, overflow, protocol
@@ -57,6 +58,7 @@ class Preparer:
             "moorage_load_chat_format", **given, metadata=loaded.metadata, tokenizer=self._tokenizer
         )
         self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
+        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model, self._tokenizer)
 
     def prepare(self, number: int, task: Task) -> Outcome | Action:
         decoder = self._decoder
@@ -147,9 +149,14 @@ class Preparer:
             cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
+            logits_processors=self._processors.create(request, task.processors),
         )
         assert self._loaded.generator
-        return self._loaded.generator.prepare(job)
+        generation = self._loaded.generator.prepare(job)
+        if not getattr(generation, "processes_logits", False):
+            for warning in skip_processors(self._plugins, job.logits_processors, request, self._model):
+                self._outbox.add(number, warning)
+        return generation
 
     def _builder(self, number: int, request: GenerateRequest) -> overflow.Build:
         self._able(self._loaded.generator, "generate text", "a chat model")

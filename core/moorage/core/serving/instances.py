@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from msgspec import structs
 
+from moorage.core import logits
 from moorage.core.errors import MoorageError, OutOfMemoryError, Problem, UnavailableError, locate
 from moorage.core.logs import log
 from moorage.core.placement.plans import LoadPlan, annotated, memory_cost
@@ -137,6 +138,12 @@ class ExternalInstance(ModelInstance):
         self._watcher = asyncio.create_task(self._watch())
 
     async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
+        if isinstance(request, GenerateRequest) and request.takes_slot:
+            plugins = self._runtime.plugins
+            for warning in logits.skip_processors(
+                plugins, plugins.implementers(logits.HOOK), request, self.model
+            ):
+                emit(warning)
         seconds = _EXTERNAL_STALL_TIMEOUTS * self._runtime.config.server.stall_timeout
         self._relays.add(relay := Relay(emit, seconds))
         try:
@@ -211,7 +218,8 @@ class RunnerInstance(ModelInstance):
         return outcome
 
     async def _generate(self, request: GenerateRequest, caller: Caller, emit: Emit) -> Outcome:
-        task = Generate(request, caller.key, self.max_context)
+        processors = logits.plugin_tables(self._runtime.plugins, self._runtime.config)
+        task = Generate(request, caller.key, self.max_context, processors=processors)
         while isinstance(outcome := await self._runner.generate(task, emit), Outgrown):
             if not await self.resize(outcome.context, "prompt", caller):
                 message = f"The context stays at {self.placement.context:,}: no memory is free for more."

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 Floats: TypeAlias = "NDArray[np.float32]"
 
+LogitsProcessor: TypeAlias = Callable[[list[int], Floats], None]
+"""Is given a reply's tokens so far, and changes the logits of the next token in place."""
+
 
 class EngineDevice(Struct, frozen=True, kw_only=True):
     """A device as an engine shows it. Core matches it to its own by UUID, PCI id or being the CPU."""
@@ -80,6 +83,11 @@ class Job(Struct, frozen=True, kw_only=True):
     thinking_budget: ThinkingBudget | None = None
     max_context: int = 0
     """How far the context may grow for it, where the model `resizes_live`."""
+    logits_processors: Mapping[str, LogitsProcessor] = {}
+    """By plugin. Call each in order before every token is sampled; a `MoorageError` fails this job alone.
+
+    A `Generation` that does so has the attribute `processes_logits = True`. Otherwise core tells the caller.
+    """
 
 
 class Generation(Protocol):

@@ -27,6 +27,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The type of its `[plugins.NAME]` table."""
     model_settings: type[Settings] = Settings
     """The keys that it adds to `[models.NAME]` and `[defaults]`. Each needs a default."""
+    request_fields: type[Struct] | None = None
+    """The fields that it adds to the top level of a request's body, in every API. Each needs a default."""
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -50,6 +52,8 @@ class Route(Struct, frozen=True, kw_only=True):
     """Also admits the callers that are kept to this scope."""
     body: type | None = None
     """The struct that its JSON body is read as, for `/openapi.json`."""
+    plugin_fields: bool = False
+    """Whether the body also takes every plugin's `request_fields`."""
 
 
 class PluginInfo(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
+from msgspec import Struct
+
 from moorage.core.types.engine import Engine
 from moorage.core.types.events import Embeddings, Event, Result, Scores
 from moorage.core.types.hardware import Backend, Inventory
@@ -45,6 +47,11 @@ class Events(Protocol):
 
 class Hooks(Protocol):
     """The plugins of this process, for a tool that calls one plugin's hook by itself."""
+
+    @property
+    def request_fields(self) -> Mapping[str, type[Struct]]:
+        """The `Manifest.request_fields` of each running plugin that has any."""
+        ...
 
     def implementers(self, hook: str) -> list[str]:
         """The plugins that implement `hook`, in calling order."""

@@ -1,13 +1,15 @@
 """The neutral requests that every dialect is translated into."""
 
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 
 from moorage.core.types.events import Warned
 from moorage.core.types.options import Options
 from moorage.core.types.settings import Overflow
+
+_S = TypeVar("_S", bound=Struct)
 
 _BYTES_PER_TOKEN = 4
 _PROMPT_FIELDS = ("input", "prefix", "inputs", "query", "documents", "json")
@@ -103,6 +105,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Seconds to stay loaded once idle; infinity for ever. None never shortens what is in force."""
     warnings: tuple[Warned, ...] = ()
     """What the dialect found amiss in the request's fields. Core logs these and sends them on."""
+    extra: dict[str, Any] = {}
+    """The fields that plugins have declared, as JSON values, where they differ from their defaults."""
 
     takes_slot: ClassVar[bool] = False
     """Whether it is one of the `parallel` that a model runs at once."""
@@ -110,6 +114,11 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag or "load")
+
+    def plugin_fields(self, kind: type[_S]) -> _S:
+        """A plugin's own fields, as the `request_fields` of its manifest."""
+        own = {name: self.extra[name] for name in kind.__struct_encode_fields__ if name in self.extra}
+        return convert(own, kind, str_keys=True)
 
 
 class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):

@@ -36,12 +36,12 @@ class ControlApi:
             Route(path="/moorage/requests/{id}", handler=self._cancel, methods=("DELETE",)),
             Route(path="/moorage/catalog", handler=self._catalog),
             json_route(host, "/moorage/show", self._show, body=wire.Named),
-            json_route(host, "/moorage/load", self._load, body=wire.LoadBody),
-            json_route(host, "/moorage/embed", self._embed, body=wire.EmbedBody),
+            json_route(host, "/moorage/load", self._load, body=wire.LoadBody, plugin_fields=True),
+            json_route(host, "/moorage/embed", self._embed, body=wire.EmbedBody, plugin_fields=True),
             json_route(host, "/moorage/plan", self._plan, body=wire.PlanBody),
             json_route(host, "/moorage/tokenize", self._tokenize, body=wire.TokenizeBody),
             json_route(host, "/moorage/detokenize", self._detokenize, body=wire.DetokenizeBody),
-            json_route(host, "/moorage/chat", self._chat, body=wire.ChatBody),
+            json_route(host, "/moorage/chat", self._chat, body=wire.ChatBody, plugin_fields=True),
             json_route(host, "/moorage/prepare", self._prepare, body=wire.Named),
             json_route(host, "/moorage/pull", self._pull, access="admin", body=wire.Named),
             json_route(host, "/moorage/unload", self._unload, access="admin", body=wire.Named),
@@ -75,12 +75,16 @@ class ControlApi:
         return json_response(await wire.describe(self._host, reference, exchange.caller), headers)
 
     async def _load(self, exchange: Exchange) -> Response:
-        request = structs.replace(exchange.read(wire.LoadBody).request(), warnings=exchange.warnings())
+        request = structs.replace(
+            exchange.read(wire.LoadBody).request(), warnings=exchange.warnings(), extra=exchange.extra
+        )
         result = await self._host.load(request, exchange.caller)
         return json_response(result, reply_headers(result.placement, result.warnings))
 
     async def _embed(self, exchange: Exchange) -> Response:
-        request = structs.replace(exchange.read(wire.EmbedBody).request(), warnings=exchange.warnings())
+        request = structs.replace(
+            exchange.read(wire.EmbedBody).request(), warnings=exchange.warnings(), extra=exchange.extra
+        )
         result = await self._host.embed(request, exchange.caller)
         return json_response(result, reply_headers(result.placement, result.warnings))
 
@@ -120,7 +124,9 @@ class ControlApi:
         )
 
     async def _chat(self, exchange: Exchange) -> Response:
-        request = structs.replace(exchange.read(wire.ChatBody).request(), warnings=exchange.warnings())
+        request = structs.replace(
+            exchange.read(wire.ChatBody).request(), warnings=exchange.warnings(), extra=exchange.extra
+        )
 
         async def events() -> AsyncGenerator[bytes, None]:
             with closing(self._host.generate(request, exchange.caller)) as reply:

@@ -1,8 +1,9 @@
 """`moorage doctor`, `config check`, `config schema` and `/openapi.json`."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from moorage.sdk import Command, Route, hookimpl
+from moorage.sdk import Command, Host, Route, hookimpl
 
 
 @hookimpl
@@ -13,7 +14,7 @@ def moorage_register_commands() -> Sequence[Command]:
 
 
 @hookimpl
-def moorage_register_routes() -> Sequence[Route]:
+def moorage_register_routes(host: Host) -> Sequence[Route]:
     from moorage.plugins.diagnostics.openapi import describe
 
-    return [Route(path="/openapi.json", handler=describe)]
+    return [Route(path="/openapi.json", handler=partial(describe, host))]

@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moorage.sdk import VERSION, Route
+from moorage.sdk import VERSION, Host, Route
 from moorage.sdk.web import json_response
 
 _PARAMETER = re.compile(r"{(\w+)(?::\w+)?}")
@@ -18,18 +18,29 @@ _KEYS = {
 }
 
 
-async def describe(request: Request) -> Response:
+async def describe(host: Host, request: Request) -> Response:
     by_path: Mapping[str, Sequence[Route]] = request.state.routes
     routes = [route for sharing in by_path.values() for route in sharing if route.when is None]
-    kinds = list(dict.fromkeys(route.body for route in routes if route.body))
+    plugin_kinds = host.plugins.request_fields.values()
+    kinds = list(dict.fromkeys([*(route.body for route in routes if route.body), *plugin_kinds]))
     references, components = msgspec.json.schema_components(
         kinds, schema_hook=lambda _: {"description": "Any value."}, ref_template="#/components/schemas/{name}"
     )
-    bodies: dict[type | None, object] = dict(zip(kinds, references, strict=True))
+    bodies: dict[type | None, dict[str, Any]] = dict(zip(kinds, references, strict=True))
+
+    def properties(kind: type | None) -> dict[str, Any]:
+        name = bodies.get(kind, {}).get("$ref", "").rpartition("/")[2]
+        return dict(components.get(name, {}).get("properties", {}))
+
+    added = {name: schema for kind in plugin_kinds for name, schema in properties(kind).items()}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
+        body = bodies.get(route.body)
+        if body and route.plugin_fields and added:
+            own = properties(route.body)
+            body = body | {"properties": {name: added[name] for name in added if name not in own}}
         operations = paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})
-        operations |= {method.lower(): _operation(route, bodies.get(route.body)) for method in route.methods}
+        operations |= {method.lower(): _operation(route, body) for method in route.methods}
     return json_response(
         {
             "openapi": "3.1.0",

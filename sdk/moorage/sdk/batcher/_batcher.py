@@ -22,6 +22,7 @@ _GROWTH = 256
 class _Generation:
     request: Request
     admission: Admission
+    processes_logits = True
 
     def start(self) -> None:
         self.admission.enqueue(self.request)

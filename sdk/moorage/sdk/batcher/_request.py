@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from moorage.sdk import Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
+from moorage.sdk import BadRequestError, Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
 from moorage.sdk.batcher import _logprobs as logprobs
 from moorage.sdk.batcher._host_cache import Saved
 from moorage.sdk.batcher._ngram import NgramProposer
@@ -40,8 +40,9 @@ class Request:
         """Its sequence, while it waits for a resized context."""
         self._reply = Reply(job, 0)
         self.bound(traits.context)
-        # A forced token has no row of logits, and so no log-probability to report.
-        self._fast_forward = settings.fast_forward and job.grammar is not None and job.logprobs is None
+        # A fast-forwarded token has no row of logits to report or to process.
+        needs_every_row = job.logprobs is not None or bool(job.logits_processors)
+        self._fast_forward = settings.fast_forward and job.grammar is not None and not needs_every_row
         self._thinking = job.thinking_budget and ThinkingLimit(job.thinking_budget, job.tokenizer)
         self._cached: int | None = None
         self._seated_at = 0.0
@@ -111,10 +112,18 @@ class Request:
     def _sample(self, logits: Floats) -> None:
         sampler, job, logprob = self._sampler, self._job, None
         own = None if job.logprobs is None else logprobs.log_softmax(logits)
+        if job.logits_processors:
+            for process in job.logits_processors.values():
+                process(self.tokens[self.prompt_length :], logits)
         if self._thinking and (due := self._thinking.due()) is not None:
             logits.fill(-math.inf)  # through the sampler, so that its grammar and penalties follow
             logits[due] = 0
-        token = sampler.sample(logits)
+        try:
+            token = sampler.sample(logits)
+        except MoorageError as error:
+            if job.logits_processors and logits.max() == -math.inf:
+                raise _no_token_left(job) from error
+            raise
         if own is not None and job.logprobs is not None:
             logprob = logprobs.describe(token, own, job.logprobs, job.tokenizer)
         self.tokens.append(token)
@@ -155,3 +164,11 @@ class Request:
             prompt_seconds=read_at - self._seated_at,
             completion_seconds=now - read_at,
         )
+
+
+def _no_token_left(job: Job) -> MoorageError:
+    plugins = " or ".join(f'"{plugin}"' for plugin in job.logits_processors)
+    return BadRequestError(
+        f"Plugin {plugins} banned every token that the request allows next.",
+        "Loosen the format or the tools, or ask the plugin to ban less.",
+    )

@@ -35,6 +35,8 @@ class Exchange:
         self.caller = caller
         self.body = body
         self.fields = fields
+        self.extra: dict[str, Any] = {}
+        """On a route with `plugin_fields`: what the body has of those, to be passed as `Request.extra`."""
         self._cleanup = cleanup
 
     def read(self, kind: type[_T]) -> _T:
@@ -66,16 +68,31 @@ def json_route(
     method: str = "POST",
     access: Literal["open", "user", "admin"] = "user",
     body: type | None = None,
+    plugin_fields: bool = False,
 ) -> Route:
-    """A route that takes a JSON object, which `body` describes. A client that leaves cancels the handler."""
+    """A route that takes a JSON object, which `body` describes. A client that leaves cancels the handler.
+
+    With `plugin_fields`, the object may also hold the plugins' `request_fields`: see `Exchange.extra`.
+    """
 
     async def handle(request: Request) -> Response:
         given, warnings = await read_json(request, host.config.limits)
         with ExitStack() as cleanup:
             exchange = Exchange(host, caller_of(request), given, FieldReader(warnings), cleanup)
+            if plugin_fields:
+                kinds = host.plugins.request_fields
+                exchange.extra = exchange.fields.read_plugin_fields(kinds, body or dict, given)
             response = await while_connected(request.receive, handler(exchange))
             if isinstance(response, Stream):
                 response.on_close = cleanup.pop_all().close
             return response or Response(status_code=_CLIENT_LEFT)
 
-    return Route(path=path, handler=handle, methods=(method,), access=access, on_error=on_error, body=body)
+    return Route(
+        path=path,
+        handler=handle,
+        methods=(method,),
+        access=access,
+        on_error=on_error,
+        body=body,
+        plugin_fields=plugin_fields,
+    )

@@ -24,6 +24,7 @@ from moorage.sdk.web._shapes import ObjectShape, Shape, shape_of
 _T = TypeVar("_T")
 _MOST_WARNINGS = 16
 _EMPTY: tuple[object, ...] = ("", [], {})
+_NOT_ACTED_ON = ("harmless", "ignored", "refused")
 _INDEX = re.compile(r"\[\d+\]")
 _TYPE_NAMES = {
     "str": "a string",
@@ -67,6 +68,8 @@ class FieldReader:
     def __init__(self, warnings: Iterable[Warned] = ()) -> None:
         self._warnings = dict.fromkeys(warnings)
         self._unknown_places: set[str] = set()
+        self._plugin_names: set[str] = set()
+        """Top-level fields that plugins take, and that the API's own struct therefore passes over."""
 
     @property
     def warnings(self) -> tuple[Warned, ...]:
@@ -87,6 +90,34 @@ class FieldReader:
             return msgspec.convert(self._tidy(value, shape_of(kind), path), kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise _invalid(error, path) from error
+
+    def read_plugin_fields(
+        self, kinds: Mapping[str, type[Struct]], api: type, body: Mapping[str, object]
+    ) -> dict[str, Any]:
+        """`Request.extra`, from a body that is then read as `api`. `kinds` is `Hooks.request_fields`.
+
+        A field that the API acts on stays the API's, with a warning. One that it only tolerates does not.
+        """
+        extra: dict[str, Any] = {}
+        for plugin, kind in kinds.items():
+            names = set(kind.__struct_encode_fields__)
+            reserved = {name for name in names if _acts_on(api, name)}
+            self._plugin_names |= names - reserved
+            given = {}
+            for key, value in body.items():
+                name = key if key in names else key.lower()
+                if name in reserved and value is not None:
+                    message = f'{quoted(name)} belongs to this API, so plugin "{plugin}" was not given it.'
+                    self.warn("field_conflict", message)
+                elif name in names:
+                    given[key] = value
+            if given:
+                own = FieldReader()  # This reader would pass over the plugin's names.
+                values, defaults = msgspec.to_builtins([own.read(kind, given), kind()], str_keys=True)
+                extra |= dict(item for item in values.items() if item not in defaults.items())
+                for warning in own.warnings:
+                    self.warn(warning.code, warning.message)
+        return extra
 
     def salvage(self, read: Callable[[], _T], *, latest: bool) -> _T | None:
         """Read a part of a conversation; None, with a warning, if Moorage cannot take it.
@@ -122,8 +153,10 @@ class FieldReader:
             if not item and item in _EMPTY and not (field and field.required):
                 continue
             place = f"{path}.{name}" if path else name
+            if not path and not self._plugin_names.isdisjoint((name, name.lower())):
+                continue
             if field is None:
-                self._unknown(name, place, fields)
+                self._unknown(name, place, fields if path else [*fields, *self._plugin_names])
             elif not field.marks or self._is_acted_on(field.marks, item, place):
                 tidied[field.name] = self._tidy(item, field.shape, place)
         return tidied
@@ -133,7 +166,7 @@ class FieldReader:
             raise BadRequestError(f"{quoted(place)} is not supported.", marks["refused"], field=place)
         if "ignored" in marks and value is not False:
             self.warn("unsupported_field", f"{_general(place)} has no effect. {marks['ignored']}")
-        return marks.keys().isdisjoint(("harmless", "ignored", "refused"))
+        return marks.keys().isdisjoint(_NOT_ACTED_ON)
 
     def _unknown(self, name: str, place: str, known: Iterable[str]) -> None:
         # The search for a near name is slow, and a body may hold a million keys.
@@ -143,6 +176,11 @@ class FieldReader:
         nearest = difflib.get_close_matches(name[:80].lower(), known, n=1)
         hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
         self.warn("unknown_field", f"{general} is not a known field, and has no effect.{hint}")
+
+
+def _acts_on(api: type, name: str) -> bool:
+    fields = (struct.fields.get(name) for struct in shape_of(api).objects)
+    return any(field and field.marks.keys().isdisjoint(_NOT_ACTED_ON) for field in fields)
 
 
 def _member(structs: Sequence[ObjectShape], value: dict[str, object], path: str) -> ObjectShape:
@@ -177,6 +215,8 @@ def _invalid(error: msgspec.ValidationError, path: str) -> BadRequestError:
         place = f"{place}.{missing[1]}".lstrip(".")
         return BadRequestError(f"{quoted(place)} is required.", "Add it to the request.", field=place)
     what = re.sub(r"`([^`]*)`", _json_types, what[:200])
+    if not place:  # The struct's own `__post_init__` has refused it.
+        return BadRequestError("The request is not valid.", f"{what.rstrip('.')}.")
     return BadRequestError(f"{quoted(place)} is not valid.", f"{what}.", field=place)
 
 

@@ -66,6 +66,7 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         options=_options(exchange.fields, body),
         format=JsonFormat(shape.schema) if shape else None,
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
 
 

@@ -17,11 +17,10 @@ from moorage.sdk.web import SSE, Exchange, Stream, caller_of, json_response, jso
 
 def routes(host: Host) -> list[Route]:
     shared = partial(Route, when=_is_anthropic_client, on_error=error_response)
+    post = partial(json_route, host, on_error=error_response, body=MessagesBody, plugin_fields=True)
     return [
-        json_route(host, "/v1/messages", _create, on_error=error_response, body=MessagesBody),
-        json_route(
-            host, "/v1/messages/count_tokens", _count_tokens, on_error=error_response, body=MessagesBody
-        ),
+        post("/v1/messages", _create),
+        post("/v1/messages/count_tokens", _count_tokens),
         shared(path="/v1/models", handler=partial(_list_models, host)),
         shared(path="/v1/models/{name:path}", handler=partial(_retrieve_model, host)),
     ]

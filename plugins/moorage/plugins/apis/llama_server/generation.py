@@ -55,6 +55,7 @@ async def _answer(
             logprobs=body.n_probs if body.n_probs or counts_tokens else None,
             cache_prompt=body.cache_prompt,
             warnings=exchange.warnings(),
+            extra=exchange.extra,
         )
         for prompt in prompts
         for step in range(body.n_cmpl)

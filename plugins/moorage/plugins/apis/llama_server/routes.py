@@ -11,9 +11,9 @@ from moorage.sdk.web import json_route
 def routes(host: Host) -> list[Route]:
     post = partial(json_route, host, on_error=error_response)
     return [
-        post("/completion", generation.complete, body=wire.CompletionBody),
-        post("/completions", generation.complete, body=wire.CompletionBody),
-        post("/infill", generation.infill, body=wire.InfillBody),
+        post("/completion", generation.complete, body=wire.CompletionBody, plugin_fields=True),
+        post("/completions", generation.complete, body=wire.CompletionBody, plugin_fields=True),
+        post("/infill", generation.infill, body=wire.InfillBody, plugin_fields=True),
         post("/tokenize", tokens.tokenize, body=wire.TokenizeBody),
         post("/detokenize", tokens.detokenize, body=wire.DetokenizeBody),
         Route(path="/props", handler=partial(properties.properties, host), on_error=error_response),

@@ -39,6 +39,10 @@ async def _embed(exchange: Exchange, request: EmbedRequest) -> Embeddings:
     if request.inputs:
         return await exchange.host.embed(structs.replace(request, warnings=warnings), exchange.caller)
     load = Request(
-        model=request.model, options=request.options, keep_alive=request.keep_alive, warnings=warnings
+        model=request.model,
+        options=request.options,
+        keep_alive=request.keep_alive,
+        warnings=warnings,
+        extra=request.extra,
     )
     return Embeddings(**structs.asdict(await exchange.host.load(load, exchange.caller)), vectors=())

@@ -44,6 +44,7 @@ def _request(
         format=requests.format_of(body),
         logprobs=requests.logprobs_of(body),
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
 
 

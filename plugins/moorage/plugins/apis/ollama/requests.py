@@ -34,7 +34,9 @@ def read(exchange: Exchange, kind: type[_L]) -> tuple[_L, Request]:
     if not body.options.use_mmap:
         exchange.fields.warn("unsupported_field", '"options.use_mmap" has no effect. Weights are mapped.')
     options = Options(**{name: getattr(body.options, name) for name in Options.__struct_fields__})
-    return body, Request(model=model_name(body), options=options, keep_alive=_keep_alive(body.keep_alive))
+    return body, Request(
+        model=model_name(body), options=options, keep_alive=_keep_alive(body.keep_alive), extra=exchange.extra
+    )
 
 
 def model_name(body: wire.Named) -> str:

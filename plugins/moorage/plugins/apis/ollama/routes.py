@@ -10,8 +10,9 @@ _READ = ("GET", "HEAD")
 
 
 def routes(host: Host) -> list[Route]:
-    prompting = partial(json_route, host, on_error=partial(errors.error_response, errors.LONG_PROMPT))
-    pooling = partial(json_route, host, on_error=partial(errors.error_response, errors.LONG_INPUT))
+    post = partial(json_route, host, plugin_fields=True)
+    prompting = partial(post, on_error=partial(errors.error_response, errors.LONG_PROMPT))
+    pooling = partial(post, on_error=partial(errors.error_response, errors.LONG_INPUT))
     return [
         Route(path="/", handler=listing.greet, methods=_READ, access="open", on_error=plain_error),
         Route(path="/api/version", handler=listing.version, methods=_READ, on_error=plain_error),

@@ -84,6 +84,7 @@ async def _request(exchange: Exchange, body: wire.ChatBody, toolbox: Toolbox) ->
         cache_prompt=body.cache_prompt,
         cache_salt=body.cache_salt,
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
 
 

@@ -53,6 +53,7 @@ async def complete(exchange: Exchange) -> Response:
             cache_prompt=body.cache_prompt,
             cache_salt=body.cache_salt,
             warnings=exchange.warnings(),
+            extra=exchange.extra,
         )
         if tokens and body.echo:
             text = await exchange.host.detokenize(body.model, tokens, exchange.caller)

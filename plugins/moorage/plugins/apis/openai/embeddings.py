@@ -25,6 +25,7 @@ async def embed(exchange: Exchange) -> Response:
         inputs=_texts(exchange, body.input),
         dimensions=body.dimensions,
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
     result = await exchange.host.embed(request, exchange.caller)
     encode = _base64 if body.encoding_format == "base64" else floats

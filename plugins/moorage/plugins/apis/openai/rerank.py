@@ -38,6 +38,7 @@ async def rerank(exchange: Exchange) -> Response:
         documents=documents,
         truncate=body.truncation,
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
     result = await exchange.host.rerank(request, exchange.caller)
     best = sorted(enumerate(result.scores), key=lambda scored: -scored[1])[: body.top_n]

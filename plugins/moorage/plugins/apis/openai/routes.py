@@ -13,7 +13,7 @@ from moorage.sdk.web import json_route
 
 
 def routes(host: Host) -> list[Route]:
-    post = partial(json_route, host, on_error=error_response)
+    post = partial(json_route, host, on_error=error_response, plugin_fields=True)
     stored, store = partial(Route, path="/v1/responses/{id}", on_error=error_response), Store(host)
     listing = partial(Route, handler=partial(models.list_all, host), on_error=error_response)
     chats = ("/v1/chat/completions", "/chat/completions")

@@ -87,6 +87,23 @@ def keeps_a_users_text_out_of_control_segments(subject: Subject) -> None:
     require(control_tokens(f"a{_CONTROL}b") == control_tokens("ab"), f"a typed {_CONTROL} would end the turn")
 
 
+def leaves_a_token_to_sample(subject: Subject) -> None:
+    import numpy as np
+
+    kind, tokenizer = subject.plugins.request_fields.get(subject.plugin), _Bytes()
+    model = subject.model or STRANGER
+    request = sdk.GenerateRequest(model=model.name, input=sdk.Completion(text=_SAMPLE))
+    process = subject.call(fields=kind and kind(), request=request, tokenizer=tokenizer, model=model)
+    if process is None:
+        raise NotApplicableError("it leaves alone a request that has none of its fields")
+    reply = list(_SAMPLE.encode())
+    for length in range(len(reply)):
+        logits = np.zeros(tokenizer.vocabulary.size, np.float32)
+        returned = process(reply[:length], logits)
+        require(returned is None or returned is logits, "it returned a value, and must work in place")
+        require(logits.max() > -np.inf, f"after {length} tokens, it gave a NaN or banned every token")
+
+
 def runs_before_any_device_is_known(subject: Subject) -> None:
     subject.call()
 
@@ -101,6 +118,7 @@ RULES: dict[str, Sequence[Callable[[Subject], None]]] = {
         keeps_text_whole_and_out_of_control_tokens,
     ],
     "moorage_load_chat_format": [keeps_a_users_text_out_of_control_segments],
+    "moorage_logits_processor": [leaves_a_token_to_sample],
     "moorage_prepare_child": [runs_before_any_device_is_known],
 }
 

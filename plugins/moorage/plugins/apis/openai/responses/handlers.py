@@ -77,4 +77,5 @@ def _request(exchange: Exchange, body: ResponsesBody, items: list[Json], toolbox
         cache_prompt=body.cache_prompt,
         cache_salt=body.cache_salt,
         warnings=exchange.warnings(),
+        extra=exchange.extra,
     )
