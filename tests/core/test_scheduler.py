@@ -157,7 +157,7 @@ def test_a_program_that_nobody_waits_for_gives_way_to_a_load_that_needs_its_memo
     first, _ = submit(scheduler, "program"), submit(scheduler, "b")
     submit(scheduler, "url", needs_memory=False)
     assert scheduler.schedule(0) == [Load("program"), Load("url")]
-    scheduler.loads["program"].aside = True
+    scheduler.loads["program"].non_blocking = True
     assert scheduler.schedule(0) == [Load("b")]
     scheduler.defer("b", behind="program")
     scheduler.release(first, 1)

@@ -1,9 +1,8 @@
-"""Describes all that a program or a plugin may rely on.
+"""Describes what the manual shows, and so what a program or a plugin may rely on.
 
-`python -m tests.release.surface > tests/release/VERSION/surface.json` pins a release.
+`python -m tests.release.surface > tests/release/surface.json` pins a release.
 """
 
-import ast
 import importlib
 import inspect
 import io
@@ -56,33 +55,29 @@ def parameters(function):
     return [marks.get(p.kind.name, "") + p.name + "=" * (p.default is not p.empty) for p in found]
 
 
-def public_names(module):
-    """Its `__all__`; without one, what it defines and does not merely import."""
-    if hasattr(module, "__all__"):
-        return module.__all__
-    names = []
-    for node in ast.parse(inspect.getsource(module)).body:
-        targets = getattr(node, "targets", [getattr(node, "target", node)])
-        names += [getattr(n, "id", getattr(n, "name", "_")) for t in targets for n in getattr(t, "elts", [t])]
-    return [name for name in names if not name.startswith("_")]
-
-
 def describe(value):
     if get_origin(value) is Literal:
         return list(get_args(value))
     return parameters(value) if inspect.isroutine(value) or inspect.isclass(value) else None
 
 
+def public_modules():
+    names = (module.name for module in pkgutil.walk_packages(sdk.__path__, "moorage.sdk."))
+    return [sdk, *(importlib.import_module(name) for name in names if "._" not in name)]
+
+
 def sdk_names():
+    """The manual shows each name of each `__all__`."""
     found = {}
-    for name in ["moorage.sdk", *(m.name for m in pkgutil.walk_packages(sdk.__path__, "moorage.sdk."))]:
-        module = importlib.import_module(name)
-        for attribute in public_names(module):
+    for module in public_modules():
+        name = module.__name__
+        for attribute in module.__all__:
             value = getattr(module, attribute)
             found[f"{name}:{attribute}"] = describe(value)
             for base in value.__mro__ if inspect.isclass(value) else ():
                 members = vars(base) if base.__module__.startswith("moorage") else ()
-                for member in (member for member in members if not member.startswith("_")):
+                fields = getattr(value, "__struct_fields__", ())  # its constructor shows these
+                for member in (name for name in members if name[0] != "_" and name not in fields):
                     found[f"{name}:{attribute}.{member}"] = describe(getattr(value, member))
     return found
 

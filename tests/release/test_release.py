@@ -1,4 +1,4 @@
-"""What a release offered, and what it wrote, held against today's code."""
+"""What the last release's manual showed, and what releases wrote, held against today's code."""
 
 import json
 import pkgutil
@@ -15,7 +15,7 @@ from moorage.sdk.testing.rig import Card
 from tests.release import surface
 
 RELEASE = Path(__file__).with_name("0.1.0")
-PINNED = json.loads((RELEASE / "surface.json").read_text())
+PINNED = json.loads(Path(__file__).with_name("surface.json").read_text())
 
 
 def takes_the_same_calls(old, new):

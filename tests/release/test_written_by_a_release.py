@@ -1,10 +1,7 @@
 """A home that the release of commit 1199e00 writes, by running that release's own code, opens whole today."""
 
 import json
-import os
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +12,8 @@ from tests.core import talk
 from tests.engine import tiny
 from tests.library.ollama_files import put_in_store
 from tests.library.test_translation import gemma3
+from tests.release import history
 
-RELEASE = "1199e00"
 KEYS = """api_keys = [
   { key = "spent", name = "spent", tokens_per_day = 50 },
   { key = "thrifty", name = "thrifty", tokens_per_day = 5000 },
@@ -39,21 +36,9 @@ def test_the_counts_in_usage_json_are_taken_over_once(toy, tmp_path):
     assert not (tmp_path / "usage.json").exists()
 
 
-@pytest.fixture
-def release(tmp_path_factory):
-    """The environment in which the release's code is what runs."""
-    folder, roots = tmp_path_factory.mktemp("release"), ("core", "sdk", "plugins")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, *roots], cwd=Path(__file__).parents[2], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": os.pathsep.join(str(folder / root) for root in roots)}
-
-
 @pytest.mark.slow
-def test_its_quotas_prefixes_translations_and_models_open_whole(release, tmp_path):
+def test_its_quotas_prefixes_translations_and_models_open_whole(tmp_path_factory, tmp_path):
+    release = history.install(tmp_path_factory.mktemp("release"))
     home, weights = tmp_path / "home", tiny.write_model(tmp_path / "m.gguf")
     put_in_store(home / "ollama", "gemma", gemma3(tmp_path))
     (tmp_path / "Modelfile").write_text(f"FROM {weights}\nSYSTEM Say arr.")

@@ -39,10 +39,10 @@ class ScheduledRequest:
 
 @dataclass(eq=False)
 class ScheduledLoad:
-    """Loads take turns. One that waits for a busy victim, or has stepped aside, lets the next go ahead."""
+    """Loads take turns. One that waits for a busy victim, or is non-blocking, lets the next go ahead."""
 
     began: float
-    aside: bool = False
+    non_blocking: bool = False
     victims: set[str] = field(default_factory=set)
     followers: set[str] = field(default_factory=set)
     """Models that need the memory that it has claimed, and so wait for its end."""
@@ -192,12 +192,14 @@ class Scheduler(Generic[_R, _M]):
             decisions += [Expire(self._dequeue(request)) for request in late]
         wanted = {request.model for request in self._heads()}
         for name, load in self.loads.items():
-            if name not in wanted and (self._busy_victims(load) or (load.aside and load.followers & wanted)):
+            if name not in wanted and (
+                self._busy_victims(load) or (load.non_blocking and load.followers & wanted)
+            ):
                 self._end_load(name)
                 return [*decisions, CancelLoad(name), *self.schedule(now)]
         for request in sorted(self._heads(), key=lambda request: request.number):
             if self._may_load(request):
-                self.loads[request.model] = ScheduledLoad(now, aside=not request.needs_memory)
+                self.loads[request.model] = ScheduledLoad(now, non_blocking=not request.needs_memory)
                 decisions.append(Load(request.model))
         return decisions
 
@@ -219,7 +221,9 @@ class Scheduler(Generic[_R, _M]):
         name, loads = request.model, self.loads.values()
         if name in self.models or name in self.loads or any(name in load.followers for load in loads):
             return False
-        return not request.needs_memory or all(load.aside or self._busy_victims(load) for load in loads)
+        return not request.needs_memory or all(
+            load.non_blocking or self._busy_victims(load) for load in loads
+        )
 
     def _end_load(self, name: str) -> ScheduledLoad:
         """Its victims that are still at work stay, unless another load wants their room too."""

@@ -9,6 +9,7 @@ from typing import NoReturn
 from moorage.core.process.context import failure
 from moorage.core.runner.embeddings import PoolingQueue, Work
 from moorage.core.runner.outbox import Outbox
+from moorage.core.runner.plugin_requests import PluginRequests
 from moorage.core.runner.protocol import LOAD, Cached, Measured, MovePrefixes, Outgrown
 from moorage.core.runner.watchdog import Watchdog
 from moorage.core.types.engine import Floats, Generation, LoadedModel
@@ -24,6 +25,7 @@ class Decoder:
         self.placement = loaded.placement()
         self.embeddings = PoolingQueue(self._embed, outbox)
         self.rerankings = PoolingQueue(self._score, outbox)
+        self.plugin_requests = PluginRequests(loaded, outbox)
         self._loaded = loaded
         self._outbox = outbox
         self._watchdog = watchdog
@@ -49,6 +51,7 @@ class Decoder:
             busy = (
                 (generator is not None and generator.step()) | self.embeddings.step() | self.rerankings.step()
             )
+            busy |= self.plugin_requests.step()
             if self._resizes and (self._loaded.resizes_live or not busy):
                 self._resize(*self._resizes.popleft())
                 busy = True
@@ -95,6 +98,7 @@ class Decoder:
             generation.cancel()
         self.embeddings.waiting.pop(task, None)
         self.rerankings.waiting.pop(task, None)
+        self.plugin_requests.cancel(task)
 
     def _await_action(self) -> Callable[[], object]:
         with suppress(Empty):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from moorage.core.errors import Failed
 from moorage.core.types.events import Embeddings, Event, Finished, Scores, Tokens, Warned
@@ -26,6 +26,13 @@ class Generate(Struct, frozen=True, tag=True):
     max_context: int
     may_refuse: bool = True
     """Whether the runner may answer `Outgrown`, rather than cut or refuse a prompt that is too long."""
+
+
+class PluginTask(Struct, frozen=True, tag=True):
+    """A request of a plugin's own kind, whose type only that plugin knows."""
+
+    kind: str
+    request: Raw
 
 
 class DryRun(Struct, frozen=True, tag=True):
@@ -56,7 +63,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 Unstreamed = EmbedRequest | RerankRequest | CountTokensRequest | TokenizeRequest | DetokenizeRequest
 Chore = DryRun | Resize | Answered | MovePrefixes | LimitCache
-Task = Generate | Unstreamed | Chore
+Task = Generate | PluginTask | Unstreamed | Chore
 
 
 class Measured(Struct, frozen=True, tag=True):
@@ -66,6 +73,10 @@ class Measured(Struct, frozen=True, tag=True):
     saves_prefixes: bool = False
     tokens_per_second: float = 0
     generates: bool = False
+
+
+class PluginResult(Struct, frozen=True, tag=True):
+    result: Raw
 
 
 class Cached(Struct, frozen=True, tag=True):
@@ -80,7 +91,7 @@ class Outgrown(Struct, frozen=True, tag=True):
     context: int
 
 
-Outcome = Finished | Failed | Embeddings | Scores | Measured | Outgrown | Tokens
+Outcome = Finished | Failed | Embeddings | Scores | Measured | Outgrown | Tokens | PluginResult
 """Exactly one ends each task that is not cancelled."""
 
 Report = Event | Outcome | Cached

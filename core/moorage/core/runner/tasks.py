@@ -13,6 +13,7 @@ from moorage.core.runner import embeddings, overflow, protocol
 from moorage.core.runner.decoder import Decoder
 from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.output import OutputProcessor
+from moorage.core.runner.plugin_requests import read_request
 from moorage.core.runner.prompt import Prompt, PromptBuilder, check_tokens
 from moorage.core.runner.protocol import Outcome, Task
 from moorage.core.types.engine import Generation, Job, LoadedModel
@@ -50,7 +51,7 @@ class Preparer:
         self._loaded, self._measure = loaded, measure
         self._decoder, self._outbox, self._plugins = decoder, outbox, child.plugins
         given = {"config": child.config, "model": chosen.model}
-        self._tokenizer: Tokenizer = (
+        self._any_tokenizer: Tokenizer | None = (
             child.plugins.call_first("moorage_load_tokenizer", **given) or loaded.tokenizer
         )
         chat = loaded.generator and child.plugins.call_first(
@@ -58,11 +59,18 @@ class Preparer:
         )
         self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
 
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return self._able(self._any_tokenizer, "read text", "a language model")
+
     def prepare(self, number: int, task: Task) -> Outcome | Action:
         decoder = self._decoder
         match task:
             case protocol.Generate():
                 return self._generate(number, task)
+            case protocol.PluginTask():
+                request = read_request(task, self._loaded, self._model.name)
+                return partial(decoder.plugin_requests.start, number, request)
             case EmbedRequest():
                 embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
                 work = embeddings.embedding_work(task, embedder, self._tokenizer)
@@ -78,6 +86,11 @@ class Preparer:
             case DetokenizeRequest():
                 check_tokens(task.tokens, self._tokenizer)
                 return Tokens(text=self._tokenizer.decode(task.tokens))
+        return self._chore(number, task)
+
+    def _chore(self, number: int, task: protocol.Chore) -> Outcome | Action:
+        decoder = self._decoder
+        match task:
             case protocol.DryRun(context):
                 return protocol.Measured(self._measure(structs.replace(self._layout, context=context)))
             case protocol.Resize(context):

@@ -31,7 +31,7 @@ class Preloader:
         """How many in a row, and when the last was."""
         self._retries: dict[str, asyncio.Task[None]] = {}
         host.runtime.observers.append(self._observe)
-        host.runtime.on_load_failed = self._doubt
+        host.runtime.on_load_failed = self._recheck
 
     async def load_all(self) -> None:
         """In the config's order. A model that fails is a problem, and costs no other."""
@@ -61,7 +61,7 @@ class Preloader:
             message, remedy = f'Model "{event.model}" has {event.cause}.', "It is being loaded again."
             self._retry(event.model, Problem(code="model_down", message=message, remedy=remedy))
 
-    def _doubt(self, name: str) -> None:
+    def _recheck(self, name: str) -> None:
         """A request's load may fail by what it asked for, so one with the config's own settings decides."""
         key = canonical_name(name)
         if key in self._preloaded() and key not in self.down and key not in self._retries:

@@ -85,6 +85,9 @@ class CoreHost:
     def submit(self, request: Request, caller: Caller) -> EventStream:
         return EventStream(partial(self._requests.handle, request, caller))
 
+    async def ask(self, request: Request, caller: Caller) -> Result:
+        return await self._result(request, caller, request.result_type)
+
     def generate(self, request: requests.GenerateRequest, caller: Caller) -> Reply:
         return cast(Reply, self.submit(request, caller))
 

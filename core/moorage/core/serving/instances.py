@@ -69,7 +69,7 @@ class LoadRequest:
     """For the requests that wait for it."""
     margin: Counter[str] = field(default_factory=Counter, compare=False)
     """Bytes to leave free, after a try that ran out of memory."""
-    suspicion: tuple[object, MoorageError] | None = field(default=None, compare=False)
+    last_failure: tuple[object, MoorageError] | None = field(default=None, compare=False)
     """After a try that crashed: which backends had passed validation, and the error."""
     claim: dict[str, float] | None = field(default=None, compare=False)
     """Once it waits for room or for a program: the bytes that are to be its, which on a GPU are all."""
@@ -77,6 +77,10 @@ class LoadRequest:
     @property
     def holds_memory(self) -> bool:
         return self.external is None or self.external.memory != 0
+
+    def check_policy(self, measured: Placement) -> None:
+        if self.settings.placement == "gpu" and not 0 < measured.layers == measured.gpu_layers:
+            raise load_refusal(self.model, *measured.reasons, 'To use it as it is, set placement = "auto".')
 
 
 class ModelInstance(ScheduledModel, ABC):
@@ -199,7 +203,7 @@ class RunnerInstance(ModelInstance):
 
     async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
         if type(request) is not GenerateRequest:
-            return await self._runner.submit(request)
+            return await self._runner.submit(request, emit)
         self._begun, self._replying = self._begun + 1, self._replying + 1
         alone = self._begun if self._replying == 1 else None
         try:

@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
 
@@ -25,6 +25,7 @@ from moorage.core.placement.plans import Sizes, with_contexts
 from moorage.core.process.child import with_log_tail
 from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Scheduler, Unload
 from moorage.core.serving.access import keep_alives_after
+from moorage.core.serving.attempts import Evictable, Retry, Room
 from moorage.core.serving.backoff import CrashBackoff
 from moorage.core.serving.instances import (
     LoadRequest,
@@ -34,7 +35,7 @@ from moorage.core.serving.instances import (
     origin_of,
     same_load,
 )
-from moorage.core.serving.loader import Defer, Evict, Evictable, Launch, Loader, Room
+from moorage.core.serving.loader import Loader
 from moorage.core.serving.runtime import Runtime
 from moorage.core.serving.tracker import RequestState
 from moorage.core.types.external import ExternalModel
@@ -169,7 +170,7 @@ class ModelManager:
                 stage="evicting"
                 if load.victims & self.instances.keys()
                 else "starting"
-                if load.aside
+                if load.non_blocking
                 else "loading",
                 seconds=round(time.monotonic() - load.began, 3),
                 waiting=len(self._scheduler.waiting(name)),
@@ -226,7 +227,7 @@ class ModelManager:
         try:
             self.backoff.check(load.model, began)
             load.external, load.claim = load.external or self._open_external(load.model), None
-            result: ModelInstance | Defer | Exception = await self._make_room_and_start(load)
+            result: ModelInstance | Retry | Exception = await self._make_room_and_start(load)
         except Exception as error:
             result = error
         if asyncio.current_task() in self._cancelled:  # just as it ended, or a plugin swallowed that
@@ -237,29 +238,33 @@ class ModelManager:
         if isinstance(result, ModelInstance):
             facts = {"placement": result.placement, "seconds": time.monotonic() - began, **origin}
             self._register(result, ModelLoaded(model=name, cause=load.cause, **facts))
-        elif isinstance(result, Defer):
+        elif isinstance(result, Retry):
+            assert result.behind
             log.info("load_deferred", model=name, behind=result.behind)
             self._scheduler.defer(name, result.behind)
         else:
             self._load_failed(load, result)
         self._step()
 
-    async def _make_room_and_start(self, load: LoadRequest) -> ModelInstance | Defer:
-        name = load.model.name
+    async def _make_room_and_start(self, load: LoadRequest) -> ModelInstance | Retry:
+        """A `Retry` that it returns names the load to wait behind."""
+        name, lock = load.model.name, AsyncExitStack()
+
+        async def unlock() -> None:
+            await lock.aclose()
+            self._scheduler.loads[name].non_blocking = True
+            self._step()
+
         while True:
             if load.holds_memory and self._cancelled:
                 await asyncio.wait(self._cancelled)
-            async with self._runtime.memory if load.holds_memory else nullcontext():
+            async with lock:
+                await lock.enter_async_context(self._runtime.memory if load.holds_memory else nullcontext())
                 room = self._room(load)
-                result = room if isinstance(room, Defer) else await self._loader.try_load(load, room)
-            if isinstance(result, Evict):
-                await self._evict([victim for victim in result.victims if victim in self.instances], name)
-            elif isinstance(result, Launch):
-                self._scheduler.loads[name].aside = True
-                self._step()
-                return await self._loader.launch(load, result)
-            else:
+                result = room if isinstance(room, Retry) else await self._loader.try_load(load, room, unlock)
+            if isinstance(result, ModelInstance) or result.behind:
                 return result
+            await self._evict([victim for victim in result.evict if victim in self.instances], name)
 
     def _open_external(self, model: Model) -> ExternalModel | None:
         plugins, hook = self._runtime.plugins, "moorage_open_model"
@@ -269,7 +274,7 @@ class ModelManager:
     def _evictable(self) -> Evictable:
         return {instance.name: instance.placement.bytes_by_device for instance in self._scheduler.evictable()}
 
-    def _room(self, load: LoadRequest) -> Room | Defer:
+    def _room(self, load: LoadRequest) -> Room | Retry:
         """A claim counts towards `max_loaded_models`; a model that holds no memory here does not."""
         evictable, claims = self._evictable(), {}
         for name, (other, _) in self._loading.items():
@@ -284,7 +289,7 @@ class ModelManager:
             return Room(evictable, (), claims)
         spare = [name for name in evictable if name in holders]
         if claims and (excess > len(spare) or any(self.instances[name].unload_cause for name in spare)):
-            return Defer(next(iter(claims)))
+            return Retry(behind=next(iter(claims)))
         if excess > len(spare):
             cause = f"`max_loaded_models` is {limit}, and the loaded models are pinned."
             raise UnavailableError(cause, 'Raise it, or take `keep_alive = "forever"` off one of them.')

@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager
 from itertools import count
 from typing import Any, get_args
 
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 
 from moorage.core.errors import (
-    BadRequestError,
     ChildCrashedError,
     ChildTimeoutError,
     Failed,
@@ -58,14 +57,14 @@ class RunnerClient:
         measured: protocol.Measured = await self._outcome(protocol.LOAD)
         return measured
 
-    async def submit(self, request: Request) -> Result:
-        """Run a request that is not streamed. Cancelling the call cancels the task."""
-        if not isinstance(request, protocol.Unstreamed):
-            cause = f'Model "{self._name}" does not take "{request.kind}" requests.'
-            raise BadRequestError(cause, "Name a model that another program serves.")
+    async def submit(self, request: Request, emit: Emit) -> Result:
+        """Run any request but one to generate. Cancelling the call cancels the task."""
         await self._unpaused()
-        result: Result = await self._run(request)
-        return result
+        if isinstance(request, protocol.Unstreamed):
+            result: Result = await self._run(request)
+            return result
+        answer = await self._run(protocol.PluginTask(request.kind, Raw(msgpack.encode(request))), emit)
+        return msgpack.decode(answer.result, type=request.result_type)
 
     async def generate(self, task: protocol.Generate, emit: Emit) -> Finished | protocol.Outgrown:
         """A machine that was lost while its model stood idle shows only when the runner next computes.

@@ -1,20 +1,20 @@
 """What an engine plugin provides. All of it lives in child processes, never in the server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from msgspec import Struct
 
 from moorage.core.errors import Failed, MoorageError
-from moorage.core.types.events import Finished, Text, Warned
+from moorage.core.types.events import Finished, Heartbeat, Result, Text, Warned
 from moorage.core.types.hardware import DeviceKind, Kernel
 from moorage.core.types.models import Model
 from moorage.core.types.options import Options
 from moorage.core.types.placement import Layout, Placement, Prediction, Shape
 from moorage.core.types.prompts import ThinkingBudget, Tokenizer
-from moorage.core.types.requests import Image
+from moorage.core.types.requests import Image, Request
 from moorage.core.types.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -127,9 +127,10 @@ class Reranker(Protocol):
 
 
 class LoadedModel(ABC):
-    """A model in memory. It sets whichever of the three abilities it has; its process's exit frees it."""
+    """A model in memory. It sets whichever abilities it has; its process's exit frees it."""
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None = None
+    """A generator, an embedder and a reranker each need one."""
     metadata: Mapping[str, str] = MappingProxyType({})
     """The model's own scalar metadata, in which a chat format finds its template."""
     warnings: Sequence[Warned] = ()
@@ -137,6 +138,8 @@ class LoadedModel(ABC):
     generator: Generator | None = None
     embedder: Embedder | None = None
     reranker: Reranker | None = None
+    request_types: Sequence[type[Request]] = ()
+    """The plugin's own kinds of request that `serve` takes. Each needs a `tag` of its own."""
     resizes_live: bool = False
     """Whether `resize` may be called between any two steps, and the started jobs then go on."""
     saves_prefixes: bool = False
@@ -148,6 +151,14 @@ class LoadedModel(ABC):
     @abstractmethod
     def placement(self) -> Placement:
         """Read back what is really allocated, and where."""
+
+    def serve(self, request: Request) -> Iterator[Text | Warned | Heartbeat | Result]:
+        """Answer a request of one of `request_types`. The last event is of the request's `result_type`.
+
+        Runs on the decode thread. Requests take turns, and can be cancelled, at each `yield`, so a long one
+        should yield `Heartbeat()` as it goes. An exception fails this request only.
+        """
+        raise NotImplementedError
 
     def resize(self, context: int) -> None:
         """Rebuild the context, keeping the weights. Called on the decode thread while no job is started.

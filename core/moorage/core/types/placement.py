@@ -13,7 +13,8 @@ class Shape(Struct, frozen=True, kw_only=True):
 
     layers: int
     """The parts that can be placed apart, the output layer included. 1 for a model that moves whole."""
-    trained_context: int
+    trained_context: int = 0
+    """0 for a model that reads no tokens, such as one for speech."""
     has_experts: bool = False
     has_projector: bool = False
     has_kv_cache: bool = True

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, structs
 
-from moorage.core.types.events import Warned
+from moorage.core.types.events import Result, Warned
 from moorage.core.types.options import Options
 from moorage.core.types.settings import Overflow
 
@@ -106,6 +106,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     takes_slot: ClassVar[bool] = False
     """Whether it is one of the `parallel` that a model runs at once."""
+    result_type: ClassVar[type[Result]] = Result
+    """For a plugin's own kind that is served in a runner: the type of its last event."""
 
     @property
     def kind(self) -> str:

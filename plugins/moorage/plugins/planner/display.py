@@ -59,7 +59,8 @@ def _headline(model: str, placement: Placement, fits: bool) -> Text:
         verdict = "fits", "green"
     else:
         verdict = "fits, partly on the CPU" if placement.gpu_layers else "fits on the CPU", "yellow"
-    facts = f"{placement.gpu_layers} of {placement.layers} layers on GPUs, context {placement.context:,}"
+    facts = f"{placement.gpu_layers} of {placement.layers} layers on GPUs"
+    facts += f", context {placement.context:,}" if placement.context else ""
     return Text.assemble((model, "bold"), " ", verdict, f": {facts}", " (an estimate)" * placement.estimated)
 
 

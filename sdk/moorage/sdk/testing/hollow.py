@@ -16,6 +16,8 @@ from msgspec import Struct
 _F32, _F16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16
 _Q4_0, _Q4_K, _Q6_K = GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K
 
+__all__ = ["BLUEPRINTS", "Blueprint", "write_hollow", "write_hollow_projector"]
+
 
 class Blueprint(Struct, frozen=True, kw_only=True):
     """The dimensions of a transformer. `width` and `feed_forward` must be multiples of 256."""

@@ -17,6 +17,8 @@ from moorage.sdk import (
     Shape,
 )
 
+__all__ = ["demand", "devices", "fault", "measure"]
+
 LAYERS = 10
 LAYER_BYTES = GIB
 _KV_BYTES = 1024

@@ -17,6 +17,8 @@ _RESERVED = len(_SPECIAL) + 256
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _LOGIT_SPREAD = 2
 
+__all__ = ["write_random"]
+
 
 def write_random(path: Path, model: str | Blueprint, seed: int = 0) -> Path:
     """Write a model, given as a blueprint or by its name in `BLUEPRINTS`, and return `path`.

@@ -74,7 +74,7 @@ def difference(found: Replies, expected: Replies) -> float:
 
 
 def _reply(loaded: LoadedModel, prompt: Sequence[int]) -> list[Logprob]:
-    assert loaded.generator is not None
+    assert loaded.generator and loaded.tokenizer
     events: list[Text | Warned | Finished | Failed] = []
     options = Options(temperature=0, num_predict=_REPLY_TOKENS)
     job = Job(
