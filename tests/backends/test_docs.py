@@ -11,7 +11,7 @@ from moorage.plugins.rpc.settings import RpcSettings, WorkerSettings
 from moorage.sdk.backends import BuildRecord
 
 DOCS = Path(__file__).parents[2] / "docs"
-BACKENDS, WORKERS = ((DOCS / name).read_text(encoding="utf-8") for name in ("backends.md", "workers.md"))
+BACKENDS, WORKERS = ((DOCS / name).read_text(encoding="utf-8") for name in ("gpus.md", "remote.md"))
 
 
 def test_every_option_and_key_is_documented():
@@ -28,5 +28,6 @@ def test_every_option_and_key_is_documented():
 @pytest.mark.slow
 def test_the_example_of_simulated_gpus_passes(rig, serve):
     example = {}
-    exec(re.search(r"```python\n(.*?)```", BACKENDS, re.DOTALL)[1], example)
+    pages = "".join(p.read_text(encoding="utf-8") for p in (*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")))
+    exec(re.search(r"```python\n([^`]*def test_a_card_that_computes_wrongly[^`]*)```", pages)[1], example)
     example["test_a_card_that_computes_wrongly_is_not_offered"](rig, serve)
