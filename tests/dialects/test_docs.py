@@ -26,7 +26,7 @@ CONVERSING = "Fields of chat completions and responses"
 
 
 def documented(page, headings):
-    sections = dict(part.split("\n", 1) for part in (DOCS / page).read_text("utf-8").split("\n## "))
+    sections = dict(part.split("\n", 1) for part in (DOCS / page).read_text("utf-8").split("\n### "))
     rows = (
         row for heading in headings for row in re.findall(r"^\| (`.+?) \| (\w+) \|", sections[heading], re.M)
     )
@@ -44,21 +44,21 @@ def supported(body):
 @pytest.mark.parametrize(
     ("body", "page", "headings"),
     [
-        (ollama.GenerateBody, "api-ollama.md", [LOADING, GENERATING, "POST /api/generate"]),
-        (ollama.ChatBody, "api-ollama.md", [LOADING, GENERATING, "POST /api/chat"]),
-        (ollama.EmbedBody, "api-ollama.md", [LOADING, "POST /api/embed"]),
-        (ollama.EmbeddingsBody, "api-ollama.md", [LOADING, "POST /api/embeddings"]),
-        (ollama.ShowBody, "api-ollama.md", ["POST /api/show"]),
-        (ollama.WireOptions, "api-ollama.md", ["Options"]),
-        (ChatBody, "api-openai.md", [SAMPLING, CONVERSING, "POST /v1/chat/completions"]),
-        (CompletionsBody, "api-openai.md", [SAMPLING, "POST /v1/completions"]),
-        (ResponsesBody, "api-openai.md", [SAMPLING, CONVERSING, "POST /v1/responses"]),
-        (EmbeddingsBody, "api-openai.md", ["POST /v1/embeddings"]),
-        (RerankBody, "api-openai.md", ["POST /v1/rerank"]),
-        (llama_server.CompletionBody, "api-llama-server.md", [COMPLETING, "POST /completion"]),
-        (llama_server.InfillBody, "api-llama-server.md", [COMPLETING, "POST /infill"]),
-        (llama_server.TokenizeBody, "api-llama-server.md", ["POST /tokenize"]),
-        (MessagesBody, "api-anthropic.md", ["POST /v1/messages"]),
+        (ollama.GenerateBody, "api.md", [LOADING, GENERATING, "POST /api/generate"]),
+        (ollama.ChatBody, "api.md", [LOADING, GENERATING, "POST /api/chat"]),
+        (ollama.EmbedBody, "api.md", [LOADING, "POST /api/embed"]),
+        (ollama.EmbeddingsBody, "api.md", [LOADING, "POST /api/embeddings"]),
+        (ollama.ShowBody, "api.md", ["POST /api/show"]),
+        (ollama.WireOptions, "api.md", ["Options"]),
+        (ChatBody, "api.md", [SAMPLING, CONVERSING, "POST /v1/chat/completions"]),
+        (CompletionsBody, "api.md", [SAMPLING, "POST /v1/completions"]),
+        (ResponsesBody, "api.md", [SAMPLING, CONVERSING, "POST /v1/responses"]),
+        (EmbeddingsBody, "api.md", ["POST /v1/embeddings"]),
+        (RerankBody, "api.md", ["POST /v1/rerank"]),
+        (llama_server.CompletionBody, "api.md", [COMPLETING, "POST /completion"]),
+        (llama_server.InfillBody, "api.md", [COMPLETING, "POST /infill"]),
+        (llama_server.TokenizeBody, "api.md", ["POST /tokenize"]),
+        (MessagesBody, "api.md", ["POST /v1/messages"]),
     ],
 )
 def test_each_field_is_documented_with_its_level_of_support(body, page, headings):
@@ -66,7 +66,7 @@ def test_each_field_is_documented_with_its_level_of_support(body, page, headings
 
 
 def test_each_variable_is_documented_with_its_key():
-    page = (DOCS / "coming-from-ollama.md").read_text("utf-8")
+    page = (DOCS / "migrating.md").read_text("utf-8")
     assert set(re.findall(r"`(OLLAMA_\w+)`", page)) == {*VARIABLES, *ELSEWHERE, *NO_EQUIVALENT}
     for variable, (table, key, _) in VARIABLES.items():
         assert f"| `{variable}` | `{table}.{key}` |" in page

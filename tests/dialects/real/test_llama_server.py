@@ -127,6 +127,6 @@ def test_its_own_tests_fail_only_where_the_manual_says(
     env = {"THEIR_MODELS": json.dumps(models), "PYTHONPATH": os.pathsep.join(map(str, (ROOT, folder)))}
     command = [sys.executable, "-m", "pytest", "--tb=no", "--show-capture=no", *options, *tests]
     report = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True).stdout
-    listed = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/api-llama-server.md").read_text()))
+    listed = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/api.md").read_text()))
     assert report.count("\nPASSED") >= 90, report
     assert set(re.findall(r"^(?:FAILED|ERROR) \S+?::(\w+)", report, re.MULTILINE)) <= listed
