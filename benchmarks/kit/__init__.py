@@ -1,1 +1,1 @@
-"""A kit that tries Moorage on an NVIDIA machine with no network. See docs/kit.md."""
+"""A kit that tries Moorage on an NVIDIA machine with no network. See docs/testing.md."""

@@ -1,6 +1,6 @@
 """Modules compiled with real toolkits. A first run takes minutes for Vulkan, and up to an hour for CUDA.
 
-Those that compile skip unless a variable asks for them: see docs/backends.md.
+Those that compile skip unless a variable asks for them: see CONTRIBUTING.md.
 """
 
 import json
