@@ -16,7 +16,7 @@ def moorage_load_backend(config: Config, backend: Backend) -> Engine | None:
     if backend.engine != "llama":
         return None
     try:
-        import_module(f"{__name__}.native")
+        import_module(f"{__name__}.bindings.native")
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise _cannot_import(error) from error
     from moorage.plugins.llama.engine import LlamaEngine
