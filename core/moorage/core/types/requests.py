@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct, convert, structs
 
-from moorage.core.types.events import Warned
+from moorage.core.types.events import Result, Warned
 from moorage.core.types.options import Options
 from moorage.core.types.settings import Overflow
 
@@ -110,6 +110,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     takes_slot: ClassVar[bool] = False
     """Whether it is one of the `parallel` that a model runs at once."""
+    result_type: ClassVar[type[Result]] = Result
+    """For a plugin's own kind that is served in a runner: the type of its last event."""
 
     @property
     def kind(self) -> str:
