@@ -136,7 +136,7 @@ def test_replies_that_are_preempted_resume_with_their_processors(server):
     with ThreadPoolExecutor(2) as threads:
         replies = list(threads.map(lambda spell: complete(server, spell[:9], spell=spell, n=2), spells))
     assert [texts(reply) for reply in replies] == [[spell] * 2 for spell in spells]
-    assert any("The context was full" in str(reply.headers) for reply in replies)
+    assert "request_suspended" in [warning["code"] for warning in talk.status(server)["warnings"]]
 
 
 @pytest.mark.parametrize(
