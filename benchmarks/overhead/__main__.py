@@ -38,7 +38,7 @@ def measure(folder: Path, vocabulary: int, wait: str, steps: int) -> None:
         idle_engine.WAIT: wait,
     }
     source = json.dumps(str(write_model(folder / "model.gguf", vocabulary)))
-    # Guesses are looked for in every step, as by default. They are seldom found: the text is random.
+    # N-gram drafts are looked for in every step, as by default. They are seldom found: the text is random.
     config = f'[models.{CHAT}]\nsource = {source}\nplacement = "cpu"\nparallel = 16\ncontext = 32768\n'
     with LiveServer(config, folder / "home", env) as server:
         client = Client(urlsplit(server.url).port or 0)

@@ -1,4 +1,4 @@
-"""A model on paper: a decoder that keeps the pool's rules strictly, and a language with one right answer.
+"""A model on paper: a decoder that keeps the KV cache's rules strictly, and a language with one right answer.
 
 The next token depends on every token before it, so a prefix that is wrongly reused changes the reply.
 """
@@ -72,7 +72,7 @@ class Cell:
 @dataclass
 class Copy:
     tokens: list
-    floor: int
+    min_length: int
     size: int
     whole: bool
 
@@ -85,7 +85,7 @@ class PaperDecoder:
         self.slack = slack
         """How far behind its last decode a window can be cut back."""
         self.cells = [[] for _ in range(self.traits.sequences)]
-        self.floors = [0] * self.traits.sequences
+        self.min_lengths = [0] * self.traits.sequences
         self.steps = []
         """The tokens of each decode, by sequence."""
 
@@ -128,34 +128,38 @@ class PaperDecoder:
     def _append(self, sequence, tokens):
         before = len(self.cells[sequence])
         self.cells[sequence] += map(Cell, tokens)
-        self.floors[sequence] = max(self.floors[sequence], before - self.slack)
+        self.min_lengths[sequence] = max(self.min_lengths[sequence], before - self.slack)
 
-    def floor(self, sequence):
-        floors = {"full": 0, "window": self.floors[sequence], "recurrent": len(self.cells[sequence])}
-        return floors[self.traits.memory]
+    def min_length(self, sequence):
+        min_lengths = {
+            "full": 0,
+            "window": self.min_lengths[sequence],
+            "recurrent": len(self.cells[sequence]),
+        }
+        return min_lengths[self.traits.memory]
 
     def rewind(self, sequence, length, checkpoint=None):
         assert length <= len(self.cells[sequence])
         if checkpoint:
             assert not checkpoint.whole and checkpoint.tokens == self.tokens(sequence)[:length]
-            self.floors[sequence] = length
+            self.min_lengths[sequence] = length
         else:
-            assert length >= self.floor(sequence), "this would corrupt a real model's reply"
+            assert length >= self.min_length(sequence), "this would corrupt a real model's reply"
         del self.cells[sequence][length:]
         return True
 
     def fork(self, source, target, length, checkpoint=None):
         assert not self.cells[target]
-        self.cells[target], self.floors[target] = self.cells[source].copy(), self.floors[source]
+        self.cells[target], self.min_lengths[target] = self.cells[source].copy(), self.min_lengths[source]
         return self.rewind(target, length, checkpoint)
 
     def clear(self, sequence):
-        self.cells[sequence], self.floors[sequence] = [], 0
+        self.cells[sequence], self.min_lengths[sequence] = [], 0
 
     def save(self, sequence, limit):
         tokens = self.tokens(sequence)
-        floor = 0 if self.traits.memory == "full" else len(tokens)
-        return Copy(tokens, floor, 100 * len(tokens), whole=True) if 100 * len(tokens) <= limit else None
+        min_length = 0 if self.traits.memory == "full" else len(tokens)
+        return Copy(tokens, min_length, 100 * len(tokens), whole=True) if 100 * len(tokens) <= limit else None
 
     def checkpoint(self, sequence, limit):
         tokens = self.tokens(sequence)
@@ -165,7 +169,7 @@ class PaperDecoder:
         assert state.whole and not self.cells[sequence]
         if self.used + len(state.tokens) > self.traits.context:
             return False
-        self.cells[sequence], self.floors[sequence] = list(map(Cell, state.tokens)), state.floor
+        self.cells[sequence], self.min_lengths[sequence] = list(map(Cell, state.tokens)), state.min_length
         return True
 
 
@@ -210,7 +214,7 @@ class Call:
 
 
 class Driver:
-    """Drives a batcher as a runner does, and checks its books after every step."""
+    """Drives a batcher as a runner does, and checks its invariants after every step."""
 
     def __init__(self, batcher, tokenizer):
         self.batcher = batcher
@@ -255,7 +259,7 @@ class PaperDriver(Driver):
         cache = self.batcher.cache
         assert cache.free_cells() == self.decoder.traits.context - self.decoder.used
         for slot in cache.slots:
-            held = self.decoder.tokens(slot.sequence)
+            held = self.decoder.tokens(slot.seq_id)
             assert [max(token, -1) for token in slot.tokens] == [-1 if t >= 1000 else t for t in held]
         return busy
 

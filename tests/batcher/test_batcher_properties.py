@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.sdk.batcher._detokenizer import ReplyText
+from moorage.sdk.batcher._detokenizer import Detokenizer
 from moorage.sdk.batcher._tokens import common_prefix
 from tests.batcher.paper import PaperDecoder, PaperDriver, Picture, copycat, words
 
@@ -70,7 +70,7 @@ def test_stop_strings_and_characters_survive_any_split(text, stops, cuts):
     for end in range(len(text), 0, -1):
         if met := [stop for stop in stops if stop and text[:end].endswith(stop)]:
             want = text[: end - len(max(met, key=len))], max(met, key=len)
-    reply, data, cuts, got = ReplyText(stops), text.encode(), sorted(cuts), ""
+    reply, data, cuts, got = Detokenizer(stops), text.encode(), sorted(cuts), ""
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
         if reply.stop is None:
             got += reply.feed(data[start:end])
@@ -79,7 +79,7 @@ def test_stop_strings_and_characters_survive_any_split(text, stops, cuts):
 
 @given(st.lists(st.binary(max_size=4)))
 def test_any_bytes_become_text_that_can_be_sent(pieces):
-    reply = ReplyText(())
+    reply = Detokenizer(())
     text = "".join(map(reply.feed, pieces)) + reply.finish()
     assert b"".join(pieces).decode(errors="replace").startswith(text)
 

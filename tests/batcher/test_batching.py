@@ -1,4 +1,4 @@
-"""Steps, endings, cancellation and a full pool."""
+"""Steps, endings, cancellation and a full KV cache."""
 
 from itertools import count
 
@@ -41,12 +41,12 @@ def test_a_job_beyond_the_slots_joins_as_soon_as_one_ends():
 
 def test_a_reply_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     driver = PaperDriver()
-    flowing = driver.start(words(1, 10), 50)
+    decoding = driver.start(words(1, 10), 50)
     driver.step()
     reading = driver.start(words(2, 600))
     for tokens in range(2, 11):
         driver.step()
-        assert len(flowing.text) == tokens
+        assert len(decoding.text) == tokens
     assert not reading.events
     assert max(sum(step.values()) for step in driver.decoder.steps) == 64
 
@@ -168,10 +168,10 @@ def test_jobs_that_each_fit_all_finish_though_together_they_do_not(memory, prefi
     assert all(len(call.finished.tokens) == 300 and driver.is_right(call) for call in calls)
     assert [call.warnings for call in calls] == [[], *[["request_suspended"]] * 3]
     if prefix_cache:
-        assert driver.decoder.decoded == 4 * 349, "a suspended job comes back from RAM"
+        assert driver.decoder.decoded == 4 * 349, "a preempted job comes back from RAM"
 
 
-def test_idle_prefixes_go_before_anyone_is_suspended():
+def test_idle_prefixes_go_before_anyone_is_preempted():
     driver = PaperDriver(PaperDecoder(context=400))
     driver.run(words(1, 300))
     calls = [driver.start(words(seed, 50), 100) for seed in (2, 3)]
@@ -268,7 +268,7 @@ def test_the_invariants_notice_a_slot_that_does_not_match_its_job():
     driver = PaperDriver()
     driver.start(words(1, 10))
     driver.step()
-    driver.batcher.admission.seats[0].slot.tokens[3] += 1
+    driver.batcher.scheduler.running[0].slot.tokens[3] += 1
     with pytest.raises(AssertionError, match="other than its job's tokens"):
         check_invariants(driver.batcher)
 

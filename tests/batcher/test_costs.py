@@ -40,7 +40,7 @@ def timed(unit, monkeypatch, *, kernels=True):
     return costs.measure_costs(processor, None, kernels=kernels), processor.now
 
 
-def test_each_size_gets_its_quicker_kernel_and_a_change_of_size_its_price(monkeypatch):
+def test_each_size_gets_its_quicker_kernel_and_a_change_of_size_its_cost(monkeypatch):
     measured, _ = timed(0.005, monkeypatch)
     assert measured.plain == {2, 5}
     assert measured.curve()[:5] == pytest.approx([1, 2, 3, 3, 5])
@@ -56,7 +56,7 @@ def test_a_slow_model_is_timed_at_two_sizes_only(monkeypatch):
 
 
 @pytest.mark.parametrize(("reshape", "most_sizes"), [(0.0, 12), (3.0, 3)])
-def test_guesses_follow_the_measured_curve(reshape, most_sizes):
+def test_draft_lengths_follow_the_measured_curve(reshape, most_sizes):
     passage = words(1, 300)
     curve = tuple(1.0 if size == 1 else 1 + size / 4 + 3 * (size % 4 > 0) for size in range(1, 49))
     decoder = PaperDecoder(reciting(passage, passage), batch=512, measured_costs=curve, reshape_cost=reshape)
@@ -77,7 +77,7 @@ def test_the_engine_changes_kernels_and_leaves_the_next_decoder_the_tiled_one(tm
     loaded.close()
 
 
-def test_a_timing_is_remembered_for_its_causes_and_a_damaged_one_is_made_again(tmp_path):
+def test_a_timing_is_remembered_by_its_key_and_a_damaged_one_is_made_again(tmp_path):
     def get(causes, seconds):
         timings = Timings(BACKEND, str(tmp_path))
         return timings.get(causes, StepCosts, lambda: StepCosts(seconds={1: seconds}), 0).seconds[1]

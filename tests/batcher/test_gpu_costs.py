@@ -21,7 +21,7 @@ def test_a_chunk_beside_a_reply_follows_the_fixed_cost_of_sending_weights(fixed,
     assert sum(decoder.steps[-1].values()) == chunk
 
 
-def test_idle_prefixes_leave_a_pool_that_every_step_pays_for_and_are_still_reused():
+def test_idle_prefixes_leave_a_kv_cache_that_every_step_pays_for_and_are_still_reused():
     driver = PaperDriver(PaperDecoder(context=4096, pays_for_idle=True))
     first = words(1, 500)
     driver.run(first)

@@ -20,7 +20,7 @@ class Growing(PaperDriver):
             return busy
         if self.decoder.traits.context < self.most:
             self.sizes.append(min(wanted, self.most))
-            self.batcher.vacate()
+            self.batcher.swap_out()
             self.decoder = PaperDecoder(memory=self.memory, context=self.sizes[-1])
             self.batcher.move_to(self.decoder)
         else:
@@ -54,7 +54,7 @@ def test_where_it_cannot_grow_a_reply_is_cut_with_a_warning(most, allowed):
     assert 100 + len(call.finished.tokens) == (most if allowed else 128)
 
 
-def test_and_replies_take_turns():
+def test_where_it_cannot_grow_a_reply_is_preempted():
     driver = Growing("full", 128)
     calls = [driver.start(words(seed, 10), 80, max_context=4096) for seed in range(2)]
     driver.drain()
@@ -67,7 +67,7 @@ def test_a_reply_that_waits_for_room_can_be_cancelled():
     call = driver.run(words(1, 100), 500, max_context=4096)
     assert driver.batcher.wanted_context
     call.generation.cancel()
-    assert (driver.step(), driver.batcher.wanted_context, driver.batcher.admission.seats) == (False, 0, [])
+    assert (driver.step(), driver.batcher.wanted_context, driver.batcher.scheduler.running) == (False, 0, [])
 
 
 def test_a_reply_that_must_wait_after_a_resize_says_so():

@@ -80,7 +80,7 @@ def test_a_head_that_gets_each_state_drafts_the_whole_reply(files):
     calls = [driver.start(count(start, 5), 50, options={"temperature": 0}) for start in (0, 9)]
     assert driver.drain() < 22
     assert [list(call.finished.tokens) for call in calls] == [count(5, 50), count(14, 50)]
-    assert driver.batcher.speculator.confirmed == driver.batcher.speculator.guessed
+    assert driver.batcher.speculator.accepted == driver.batcher.speculator.drafted
     loaded.close()
 
 
@@ -92,7 +92,7 @@ def test_a_prompt_of_several_batches_is_followed_beside_a_reply(files):
     calls = [driver.start(prompt, 30, options={"temperature": 0}) for prompt in prompts]
     assert driver.drain() < 16
     assert [list(call.finished.tokens) for call in calls] == [count(5, 30), count(10, 30)]
-    assert driver.batcher.speculator.confirmed == driver.batcher.speculator.guessed
+    assert driver.batcher.speculator.accepted == driver.batcher.speculator.drafted
     loaded.close()
 
 
@@ -107,7 +107,7 @@ def test_a_logits_processor_overrules_a_head(files):
     driver, reply = driver_of(loaded, path), count(5, 10) + count(40, 10)
     driver.run(count(0, 5), 20, options={"temperature": 0}, logits_processors={"jump": jump})
     assert seen == [reply[:length] for length in range(20)]
-    assert 0 < driver.batcher.speculator.confirmed < driver.batcher.speculator.guessed
+    assert 0 < driver.batcher.speculator.accepted < driver.batcher.speculator.drafted
     loaded.close()
 
 
@@ -116,7 +116,7 @@ def test_a_seeded_request_gets_no_drafts_from_a_model(files):
     loaded = load(path, draft=draft)
     driver = driver_of(loaded, path)
     driver.run(count(0, 5), 30, options={"seed": 7})
-    assert driver.batcher.speculator.guessed == 0
+    assert driver.batcher.speculator.drafted == 0
     loaded.close()
 
 

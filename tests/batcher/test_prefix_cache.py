@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.sdk.batcher import Saved
+from moorage.sdk.batcher import HostCacheEntry
 from tests.batcher.paper import Copy, PaperDecoder, PaperDriver, Picture, words
 
 SYSTEM = words(9, 300)
@@ -45,7 +45,7 @@ def test_identical_requests_that_arrive_together_compute_their_prompt_once(drive
     assert [call.cached >= 292 for call in calls] == [False, True, True]
 
 
-def test_followers_go_on_when_their_leader_is_cancelled(driver):
+def test_requests_that_await_a_prefix_go_on_when_its_request_is_cancelled(driver):
     leader, *followers = (driver.start([*SYSTEM, *words(seed, 20)]) for seed in range(3))
     driver.step()
     leader.generation.cancel()
@@ -60,7 +60,7 @@ def test_a_branch_that_two_prompts_have_shown_is_ready_for_the_third(driver):
     assert driver.is_right(third)
 
 
-def test_a_shared_prefix_takes_room_in_the_pool_once():
+def test_a_shared_prefix_takes_room_in_the_kv_cache_once():
     driver = PaperDriver(PaperDecoder(context=500))
     for seed in range(4):
         driver.start([*SYSTEM, *words(seed, 10)], 20)
@@ -79,11 +79,11 @@ def test_conversations_beyond_the_slots_come_back_from_ram(driver):
     for turn in range(3):
         calls = [driver.run(next_turn(call, turn)) for call in calls]
         assert all(len(call.prompt) - call.cached == 21 and driver.is_right(call) for call in calls)
-    assert sum(entry.whole for entry in driver.batcher.cache.shelf) == 4
+    assert sum(entry.whole for entry in driver.batcher.cache.host_cache) == 4
 
 
 @pytest.mark.parametrize("traits", [{"sequences": 4, "context": 4096}, {"sequences": 16, "context": 900}])
-def test_after_a_lull_a_new_prompt_waits_for_no_copy_and_the_evicted_one_still_comes_back(traits):
+def test_after_an_idle_moment_a_new_prompt_waits_for_no_copy_and_the_evicted_one_still_comes_back(traits):
     driver = PaperDriver(PaperDecoder(**traits))
     first = driver.run(words(0, 200))
     driver.run(words(1, 200))
@@ -126,7 +126,7 @@ def test_switched_off_it_keeps_nothing():
     calls = [driver.start(SYSTEM) for _ in range(2)]
     driver.drain()
     assert [call.cached for call in (*calls, driver.run(SYSTEM))] == [0, 0, 0]
-    assert driver.decoder.used == driver.batcher.cache.shelf.size == 0
+    assert driver.decoder.used == driver.batcher.cache.host_cache.size == 0
 
 
 def test_an_image_is_reused_only_if_it_is_the_same_one(driver):
@@ -149,7 +149,7 @@ def test_a_primitive_that_fails_costs_time_and_nothing_else(primitive):
 def test_a_checkpoint_that_proves_damaged_is_made_again():
     driver = PaperDriver(PaperDecoder(memory="recurrent"))
     driver.run(SYSTEM)
-    [damaged] = [entry.state for entry in driver.batcher.cache.shelf]
+    [damaged] = [entry.state for entry in driver.batcher.cache.host_cache]
     rewind = driver.decoder.rewind
     driver.decoder.rewind = lambda *arguments: arguments[-1] is not damaged and rewind(*arguments)
     assert [driver.run(SYSTEM).cached for _ in range(2)] == [0, 292]
@@ -157,7 +157,9 @@ def test_a_checkpoint_that_proves_damaged_is_made_again():
 
 def test_full_ram_does_not_forget_what_is_on_disk():
     driver = PaperDriver(PaperDecoder(sequences=1), prefix_cache_ram=90_000)
-    driver.batcher.cache.shelf.add(Saved("", SYSTEM, Copy(SYSTEM, floor=0, size=0, whole=True), whole=True))
+    driver.batcher.cache.host_cache.add(
+        HostCacheEntry("", SYSTEM, Copy(SYSTEM, min_length=0, size=0, whole=True), whole=True)
+    )
     for seed in range(6):
         driver.run(words(seed, 200))
     assert driver.run(SYSTEM).cached == 299

@@ -36,7 +36,7 @@ def test_drafts_are_verified_against_the_processed_logits(memory, drafts):
     driver = PaperDriver(PaperDecoder(copycat, memory=memory, token_cost=0.02), draft=draft)
     processor = Interrupter()
     processor.check(driver.run(PROMPT, 150, logits_processors={"p": processor}))
-    assert 0 < driver.batcher.speculator.confirmed < driver.batcher.speculator.guessed
+    assert 0 < driver.batcher.speculator.accepted < driver.batcher.speculator.drafted
 
 
 def test_a_preempted_reply_is_not_processed_again():

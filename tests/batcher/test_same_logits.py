@@ -56,7 +56,7 @@ class Reckless(MtpDrafter):
 
 
 class Trial(Driver):
-    def __init__(self, subject, decoder=None, draft=None, shelf=None, **settings):
+    def __init__(self, subject, decoder=None, draft=None, **settings):
         decoder = decoder or LlamaDecoder(subject.loaded.session)
         for sequence in range(decoder.traits.sequences):
             decoder.clear(sequence)
@@ -64,7 +64,7 @@ class Trial(Driver):
             draft = draft or Reckless(decoder.head, decoder.length, 0.01)
         self.subject, self.samplers, self.script = subject, [], None
         super().__init__(
-            Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft, shelf=shelf),
+            Batcher(decoder, self._sampler, ModelSettings(**settings), draft=draft),
             subject.loaded.tokenizer,
         )
 
@@ -95,9 +95,9 @@ class Trial(Driver):
 
 
 def eager(session):
-    """A decoder on which guessing is priced as nearly free."""
+    """A decoder on which drafting is nearly free."""
     decoder = LlamaDecoder(session)
-    decoder.traits = structs.replace(decoder.traits, step_cost=0.01, token_cost=0.01, batch_cost=0, tile=1)
+    decoder.traits = structs.replace(decoder.traits, step_cost=0.01, token_cost=0.01)
     return decoder
 
 
@@ -160,7 +160,7 @@ def test_the_kind_of_memory_is_recognised(tiny):
     assert memory == {"hybrid": "recurrent", "mtp": "recurrent"}.get(tiny.kind, tiny.kind)
 
 
-def test_followers_forked_from_one_prefix(tiny):
+def test_sequences_forked_from_one_prefix(tiny):
     trial = Trial(tiny)
     calls = [
         trial.say(tiny.text(0, 400) + tiny.text(seed, 20), tiny.text(seed + 9, 80)) for seed in (1, 2, 3)
@@ -199,9 +199,11 @@ def test_prefixes_that_outlive_a_resize(tiny):
     resized = type(tiny)(tiny.path, tiny.kind)
     before = Trial(resized)
     first = before.said(tiny.text(0, 300), tiny.text(1, 5))
-    shelf = before.batcher.vacate()
+    host_cache = before.batcher.swap_out()
     resized.loaded.resize(2 * CONTEXT)
-    trial = Trial(resized, shelf=shelf)
+    trial = Trial(resized)
+    for entry in host_cache:
+        trial.batcher.cache.host_cache.add(entry)
     assert (
         trial.said([*first.prompt, *first.finished.tokens, *tiny.text(2, 500)], tiny.text(3, 5)).cached == 304
     )
@@ -216,7 +218,7 @@ def test_running_replies_that_move_to_a_larger_context(tiny):
         trial.say(tiny.text(0, 200) + tiny.text(seed, 50), tiny.text(seed + 9, 40))
     for _ in range(20):
         trial.step()
-    trial.batcher.vacate()
+    trial.batcher.swap_out()
     resized.loaded.resize(2 * CONTEXT)
     trial.batcher.move_to(LlamaDecoder(resized.loaded.session))
     assert trial.drain() <= 40
@@ -229,10 +231,10 @@ def test_prefixes_that_have_been_through_a_file(tiny, tmp_path, disk):
     files, memory = PrefixFiles("same", tmp_path / "prefixes", disk), str(tmp_path / "memory")
     before = Trial(tiny)
     first = before.said(tiny.text(0, 300), tiny.text(1, 5))
-    files.save(list(before.batcher.vacate()), memory)
+    files.save(list(before.batcher.swap_out()), memory)
     trial = Trial(tiny)
     for entry in files.load(memory):
-        trial.batcher.cache.shelf.add(entry)
+        trial.batcher.cache.host_cache.add(entry)
     assert (
         trial.said([*first.prompt, *first.finished.tokens, *tiny.text(2, 50)], tiny.text(3, 5)).cached == 304
     )
@@ -249,30 +251,30 @@ def test_a_loaded_model_keeps_its_prefixes_through_a_resize(tmp_path):
     loaded.close()
 
 
-def test_jobs_that_are_suspended_and_resumed(tiny):
+def test_jobs_that_are_preempted_and_resumed(tiny):
     trial = Trial(tiny)
     calls = [trial.say(tiny.text(seed, 200), tiny.text(seed + 9, 220)) for seed in range(3)]
     trial.drain()
-    # A model with no attention has no pool to fill.
+    # A model with no attention has no KV cache to fill.
     assert any(call.warnings for call in calls) == (tiny.kind != "recurrent")
     assert trial.error() < tiny.tolerance
 
 
-def test_guesses_that_are_kept_and_taken_back(tiny):
+def test_draft_tokens_that_are_accepted_and_rolled_back(tiny):
     trial = Trial(tiny, eager(tiny.loaded.session))
     for seed in range(2):
         passage = tiny.text(seed, 180)
         trial.say(passage, [*passage[:70], 5, *passage[75:130], 6, *passage[131:]])
     trial.drain()
     speculator = trial.batcher.speculator
-    assert 100 < speculator.confirmed < speculator.guessed
+    assert 100 < speculator.accepted < speculator.drafted
     assert trial.error() < tiny.tolerance
 
 
-def test_forced_tokens_among_guesses(tiny):
+def test_forced_tokens_among_draft_tokens(tiny):
     trial, passage = Trial(tiny, eager(tiny.loaded.session)), tiny.text(0, 100)
     trial.said(passage, [*passage[:60], 5, *passage[61:]], grammar="scripted")
-    assert trial.batcher.speculator.confirmed
+    assert trial.batcher.speculator.accepted
     assert len(trial.samplers[0].seen) == 75
     assert trial.error() < tiny.tolerance
 
@@ -285,7 +287,7 @@ def test_either_kernel(tiny):
     assert trial.error() < tiny.tolerance
 
 
-def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
+def test_a_draft_model_that_is_the_model_itself_is_accepted(tiny):
     prompt, reply = tiny.text(0, 100), []
     decoder = eager(tiny.loaded.session)
     decoder.clear(0)
@@ -296,7 +298,7 @@ def test_a_draft_model_that_is_the_model_itself_guesses_right(tiny):
     trial = Trial(tiny, decoder, eager(other.session))
     trial.said(prompt, reply + tiny.text(1, 10))
     other.close()
-    assert 45 < trial.batcher.speculator.confirmed < trial.batcher.speculator.guessed
+    assert 45 < trial.batcher.speculator.accepted < trial.batcher.speculator.drafted
     assert trial.error() < tiny.tolerance
 
 
@@ -320,10 +322,10 @@ def test_overlapping_conversations_that_branch_anywhere(tiny, seed):
     assert trial.error() < tiny.tolerance
 
 
-def test_these_checks_notice_a_window_that_is_cut_back_too_far(tmp_path):
+def test_these_checks_notice_a_window_that_is_rolled_back_too_far(tmp_path):
     tiny = Tiny(write_tiny(tmp_path / "model.gguf", "window"), "window")
     careless = LlamaDecoder(tiny.loaded.session)
-    careless.floor = lambda sequence: 0
+    careless.min_length = lambda sequence: 0
     trial = Trial(tiny, careless)
     trial.said(tiny.text(0, 600), tiny.text(1, 5))
     trial.said(tiny.text(0, 600)[:100] + tiny.text(2, 50), tiny.text(4, 5))
@@ -359,7 +361,7 @@ class Flash(Tiny):
         return load(self.path, context=CONTEXT, parallel=2, batch=64, kv_cache="f32", kernels="engine")
 
 
-def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ram(tmp_path):
+def test_conversations_in_spare_sequences_and_those_that_a_full_kv_cache_sends_to_ram(tmp_path):
     tiny = Flash(write_tiny(tmp_path / "model.gguf", "full"), "full")
     trial = Trial(tiny)
     prompts, in_ram = [tiny.text(seed, 100) for seed in range(6)], []
@@ -367,13 +369,13 @@ def test_conversations_in_spare_sequences_and_those_that_a_full_pool_sends_to_ra
         calls = [trial.said(prompt, tiny.text(10 + turn, 5)) for prompt in prompts]
         assert not turn or all(len(call.prompt) - call.cached == 21 for call in calls)
         prompts = [[*call.prompt, *call.finished.tokens, *tiny.text(20 + turn, 20)] for call in calls]
-        in_ram.append(trial.batcher.cache.shelf.size > 0)
+        in_ram.append(trial.batcher.cache.host_cache.size > 0)
     assert in_ram == [False, True, True]
     assert trial.error() < tiny.tolerance
     tiny.loaded.close()
 
 
-def test_a_repeatable_request_gets_the_same_bits_again_in_a_pool_that_has_filled(tmp_path, monkeypatch):
+def test_a_repeatable_request_gets_the_same_bits_again_in_a_kv_cache_that_has_filled(tmp_path, monkeypatch):
     monkeypatch.setattr(Scripted, "repeatable", True)
     tiny = Flash(write_tiny(tmp_path / "model.gguf", "full"), "full")
     trial = Trial(tiny)
@@ -400,11 +402,11 @@ def test_the_real_model_with_every_technique_at_once(chat_model, subject_class):
         [*passage, *real.text(" In short,")], real.text(" she is careful."), grammar="scripted"
     )
     trial.drain()
-    trial.batcher.vacate()
+    trial.batcher.swap_out()
     back = trial.said(
         [*edit.prompt, *edit.finished.tokens, *real.text(" and")], real.text(" doubles the lines")
     )
     assert (follower.cached, len(back.prompt) - back.cached) == (len(passage), 2)
-    assert trial.batcher.speculator.confirmed > 10
+    assert trial.batcher.speculator.accepted > 10
     assert trial.error() < real.tolerance
     real.loaded.close()

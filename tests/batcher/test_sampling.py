@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.generation.chain import Chain, contenders
 from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
-from moorage.plugins.llama.generation.recipe import Recipe, recommended
+from moorage.plugins.llama.generation.sampler_chain import SamplerChain, top_k_candidates
 from moorage.plugins.llama.generation.samplers import LlamaSampler
+from moorage.plugins.llama.generation.sampling_params import SamplingParams, model_defaults
 from moorage.sdk import BadRequestError, MoorageError, Options
 from tests.batcher.paper import Driver
 from tests.batcher.tiny import write_tiny
@@ -34,8 +34,8 @@ def natively(links, logits):
         *((token, logit, 0) for token, logit in enumerate(logits.tolist()))
     )
     array = llama.llama_token_data_array(data, len(logits), -1, False)
-    for link in links:
-        llama.llama_sampler_apply(link, ctypes.byref(array))
+    for sampler in links:
+        llama.llama_sampler_apply(sampler, ctypes.byref(array))
     return data, array.selected
 
 
@@ -55,7 +55,9 @@ def natively(links, logits):
     ],
 )
 def test_draws_follow_the_options(options, weights):
-    sampler = LlamaSampler(Recipe(**{"temperature": 1, "top_p": 1, "seed": 1} | options), VOCABULARY, {})
+    sampler = LlamaSampler(
+        SamplingParams(**{"temperature": 1, "top_p": 1, "seed": 1} | options), VOCABULARY, {}
+    )
     draws, logits = 600, logits_of()
     counts = Counter(sampler.sample(logits) for _ in range(draws))
     assert {token for token, weight in zip(CHANCES, weights, strict=True) if weight > 0.02} <= set(counts)
@@ -65,21 +67,23 @@ def test_draws_follow_the_options(options, weights):
 
 
 def test_narrowing_the_vocabulary_first_draws_what_the_engine_alone_would():
-    chain = Chain(Recipe(seed=5), 32_000)
+    chain = SamplerChain(SamplingParams(seed=5), 32_000)
     links = [llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_top_p(0.9, 1)]
     links += [llama.llama_sampler_init_temp(0.8), llama.llama_sampler_init_dist(5)]
     for logits in np.random.default_rng(1).normal(0, 2, (30, 32_000)).astype(np.float32):
         data, selected = natively(links, logits)
         assert chain.draw(logits) == data[selected].id
-        assert len(contenders(logits, 40)) < 60
+        assert len(top_k_candidates(logits, 40)) < 60
 
 
 @pytest.mark.parametrize("last_n", [1, 8, -1])
 def test_penalties_are_the_engines(last_n):
     random = np.random.default_rng(2)
     prompt, reply = random.integers(0, 12, 20).tolist(), random.integers(0, 12, 70).tolist()
-    recipe = Recipe(repeat_last_n=last_n, repeat_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.2)
-    ours = Penalties(recipe, prompt, context=100)
+    params = SamplingParams(
+        repeat_last_n=last_n, repeat_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.2
+    )
+    ours = Penalties(params, prompt, context=100)
     theirs = llama.llama_sampler_init_penalties(16, last_n % 101, 1.3, 0.2, 0.4)
     for token in prompt:
         llama.llama_sampler_accept(theirs, token)
@@ -95,7 +99,7 @@ def test_penalties_are_the_engines(last_n):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_logits_that_are_no_numbers_give_an_error_and_not_a_token(temperature, value):
-    sampler = LlamaSampler(Recipe(temperature=temperature), VOCABULARY, {})
+    sampler = LlamaSampler(SamplingParams(temperature=temperature), VOCABULARY, {})
     with pytest.raises(MoorageError, match="no usable number"):
         sampler.sample(np.full(VOCABULARY, value, np.float32))
 
@@ -103,20 +107,20 @@ def test_logits_that_are_no_numbers_give_an_error_and_not_a_token(temperature, v
 @pytest.mark.parametrize("mirostat", [0, 1, 2])
 @pytest.mark.parametrize("temperature", [1e-6, 1e-38, 1e-44])
 def test_a_vanishing_temperature_picks_the_likeliest_token(temperature, mirostat):
-    sampler = LlamaSampler(Recipe(temperature=temperature, mirostat=mirostat, seed=1), VOCABULARY, {})
+    sampler = LlamaSampler(SamplingParams(temperature=temperature, mirostat=mirostat, seed=1), VOCABULARY, {})
     assert sampler.sample(logits_of() + 20) == 4098
 
 
 def test_a_vanishing_repeat_penalty_picks_the_likeliest_repeated_token():
-    recipe = Recipe(repeat_penalty=1e-45, seed=1)
-    sampler = LlamaSampler(recipe, VOCABULARY, {}, [Penalties(recipe, [0, 2055], context=100)])
+    params = SamplingParams(repeat_penalty=1e-45, seed=1)
+    sampler = LlamaSampler(params, VOCABULARY, {}, [Penalties(params, [0, 2055], context=100)])
     assert sampler.sample(logits_of() + 20) == 2055
 
 
 @pytest.mark.parametrize("seed", [0, 2**32 - 1, -7, 2**63 - 1])
 def test_any_seed_but_minus_one_repeats(seed):
     def draws(seed):
-        sampler = LlamaSampler(Recipe(seed=seed), VOCABULARY, {})
+        sampler = LlamaSampler(SamplingParams(seed=seed), VOCABULARY, {})
         return [sampler.sample(logits_of()) for _ in range(30)]
 
     assert draws(seed) == draws(seed) != draws(-1)
@@ -128,7 +132,9 @@ def test_the_request_wins_over_the_model_and_that_over_the_defaults():
         "general.sampling.top_k": "20",
         "general.sampling.min_p": "7",
     }
-    assert recommended(metadata).under(Options(top_k=0)) == Recipe(temperature=0.6, top_k=0)
+    assert model_defaults(metadata).overridden_by(Options(top_k=0)) == SamplingParams(
+        temperature=0.6, top_k=0
+    )
 
 
 @pytest.fixture
@@ -162,17 +168,17 @@ def test_logit_bias_steers_and_a_token_that_does_not_exist_is_refused(serve_tiny
 
 
 def test_speculation_changes_no_draw(serve_tiny):
-    """Two tokens are favoured, so that guesses are often made and often wrong."""
+    """Two tokens are favoured, so that drafts are often made and often rejected."""
     options = {"seed": 3, "temperature": 4, "top_k": 2, "top_p": 1, "logit_bias": {10: 60, 11: 52}}
-    guessing, plain = serve_tiny(), serve_tiny(speculation=False)
+    drafting, plain = serve_tiny(), serve_tiny(speculation=False)
     assert (
-        guessing.run([1], 300, options=options).finished.tokens
+        drafting.run([1], 300, options=options).finished.tokens
         == plain.run([1], 300, options=options).finished.tokens
     )
-    assert 20 < guessing.batcher.speculator.confirmed < guessing.batcher.speculator.guessed
+    assert 20 < drafting.batcher.speculator.accepted < drafting.batcher.speculator.drafted
 
 
-def test_a_suspended_job_keeps_its_sampler_and_grammar(serve_tiny):
+def test_a_preempted_job_keeps_its_sampler_and_grammar(serve_tiny):
     job = {"options": {"seed": 4, "repeat_penalty": 1.2}, "grammar": "start: /[a-z]{100}[0-9]{100}/"}
     driver = serve_tiny(context=256)
     calls = [driver.start([1], None, scope=scope, **job) for scope in "ab"]
@@ -184,8 +190,8 @@ def test_a_suspended_job_keeps_its_sampler_and_grammar(serve_tiny):
 
 def test_dry_penalises_the_token_that_would_extend_a_repeat_by_its_length(tmp_path):
     loaded = load(write_tiny(tmp_path / "tiny.gguf", "full"))
-    recipe = Recipe(dry_multiplier=0.8, dry_sequence_breakers=())
-    dry = Dry(recipe, [10, 11, 12, 13, 14, 20, 10], 512, loaded.session.vocab)
+    params = SamplingParams(dry_multiplier=0.8, dry_sequence_breakers=())
+    dry = Dry(params, [10, 11, 12, 13, 14, 20, 10], 512, loaded.session.vocab)
     dry.record([11, 12, 13])
     logits = np.zeros(259, np.float32)
     dry.apply(logits)

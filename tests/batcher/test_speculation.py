@@ -1,4 +1,4 @@
-"""Guesses save steps where they are right, cost next to nothing where they are not, and change no reply."""
+"""Draft tokens save steps when accepted, cost almost nothing when rejected, and change no reply."""
 
 from itertools import pairwise
 
@@ -44,44 +44,46 @@ def test_drafts_stop_where_matches_keep_misleading():
     driver = PaperDriver(PaperDecoder(treacherous, token_cost=0.3))
     driver.run([9], 800)
     speculator = driver.batcher.speculator
-    time = len(driver.decoder.steps) + 0.3 * speculator.guessed
+    time = len(driver.decoder.steps) + 0.3 * speculator.drafted
     assert time <= 800 * 1.02
 
 
-def test_nothing_is_guessed_beyond_a_token_that_ends_the_reply():
+def test_nothing_is_drafted_beyond_a_token_that_ends_the_reply():
     prompt = [*PASSAGE[:100], END, *PASSAGE[100:]]
     driver = PaperDriver(PaperDecoder(reciting(prompt, PASSAGE[:100]), batch=512))
     assert list(driver.run(prompt, None).finished.tokens) == PASSAGE[:100]
-    assert driver.batcher.speculator.guessed == driver.batcher.speculator.confirmed > 70
+    assert driver.batcher.speculator.drafted == driver.batcher.speculator.accepted > 70
 
 
-def test_a_dear_batch_is_begun_only_for_a_long_draft():
-    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, token_cost=0.3, batch_cost=1.7))
+def test_a_costly_batch_is_begun_only_for_a_long_draft():
+    costs = {"measured_costs": (1, 3), "token_cost": 0.3}
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, **costs))
     driver.run(PASSAGE, 200)
     assert min(step[0] for step in driver.decoder.steps[1:-1] if step[0] > 1) > 4
 
 
-def test_guesses_fill_the_kernels_tiles():
-    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, token_cost=0.55, tile=4))
+def test_drafts_fill_the_kernels_tiles():
+    by_fours = (1, *(0.45 + 2.2 * -(-size // 4) for size in range(2, 49)))
+    driver = PaperDriver(PaperDecoder(reciting(PASSAGE, PASSAGE), batch=512, measured_costs=by_fours))
     driver.run(PASSAGE, 200)
     assert {step[0] % 4 for step in driver.decoder.steps[1:-1] if step[0] > 1} == {0}
 
 
-def test_a_fuller_batch_guesses_less():
-    def guesses_each(streams):
+def test_a_fuller_batch_drafts_less():
+    def drafts_each(streams):
         driver = PaperDriver(PaperDecoder(copycat, sequences=16, outputs=128, context=8192))
         for seed in range(streams):
             driver.start(words(seed, 20), 120)
         driver.drain()
-        return driver.batcher.speculator.guessed / streams
+        return driver.batcher.speculator.drafted / streams
 
-    assert guesses_each(1) > 1.3 * guesses_each(16)
+    assert drafts_each(1) > 1.3 * drafts_each(16)
 
 
 def test_switched_off_it_decodes_one_token_a_step():
     driver = PaperDriver(PaperDecoder(copycat), draft=PaperDecoder(copycat), speculation=False)
     driver.start(words(1, 20), 100)
-    assert (driver.drain(), driver.batcher.speculator.guessed) == (100, 0)
+    assert (driver.drain(), driver.batcher.speculator.drafted) == (100, 0)
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -108,7 +110,7 @@ def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply(reply, reads):
 def test_a_bad_draft_model_is_soon_left_alone():
     driver = PaperDriver(draft=PaperDecoder(lambda history: 0, step_cost=0.2))
     assert driver.is_right(driver.run(words(1, 20), 400))
-    assert 0 < driver.batcher.speculator.guessed < 30
+    assert 0 < driver.batcher.speculator.drafted < 30
 
 
 @pytest.mark.parametrize("second_token", [0.3, 0.5, 0.6])
@@ -137,7 +139,7 @@ def test_a_draft_model_is_never_given_a_token_that_it_lacks():
     assert not draft.steps
 
 
-def test_an_engine_that_cannot_take_a_guess_back_recomputes_once():
+def test_an_engine_that_cannot_roll_back_a_draft_recomputes_once():
     decoder = PaperDecoder(copycat)
     decoder.rewind = lambda *arguments: False
     driver = PaperDriver(decoder)

@@ -5,7 +5,7 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.plugins.llama.tokenization.spellings import Spellings
+from moorage.plugins.llama.tokenization.special_tokens import SpecialTokenMatcher
 from moorage.sdk import Control, Plain
 from tests.engine import tiny
 from tests.engine.vocabularies import as_the_engine_does, tokenizer_of
@@ -49,4 +49,7 @@ def test_any_segments_decode_to_their_text(path, segments):
 def test_spellings_are_found_leftmost_and_longest_first(known, text):
     pattern = f"({'|'.join(sorted(known, key=len, reverse=True))})"
     expected = [known.index(part) if part in known else part for part in re.split(pattern, text) if part]
-    assert list(Spellings({spelling: token for token, spelling in enumerate(known)}).split(text)) == expected
+    assert (
+        list(SpecialTokenMatcher({spelling: token for token, spelling in enumerate(known)}).split(text))
+        == expected
+    )

@@ -11,8 +11,8 @@ from moorage.plugins.llama.bindings import devices, ggml, remote
 from moorage.plugins.llama.bindings.modules import open_module
 from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.bindings.quantize import quantize
-from moorage.plugins.llama.loading.arrangement import Arrangement, arrange
 from moorage.plugins.llama.loading.cpu_kernels import CpuKernels, choose_kernels
+from moorage.plugins.llama.loading.device_map import DeviceMap, map_devices
 from moorage.plugins.llama.memory.dry_runs import DryRuns
 from moorage.plugins.llama.model import LlamaModel
 from moorage.plugins.llama.speed.prediction import Predictor
@@ -78,19 +78,19 @@ class LlamaEngine(Engine):
         return self._dry_runs.inspect(model)
 
     def measure(self, model: Model, layout: Layout, devices: Binding) -> Placement:
-        return self._dry_runs.measure(model, layout, self._arrange(model, layout, devices), devices)
+        return self._dry_runs.measure(model, layout, self._map_devices(model, layout, devices), devices)
 
     def predict(self, model: Model, layout: Layout, devices: Binding, *, may_time: bool) -> Prediction | None:
         predictor = Predictor(
             self._timings, self.cpu_kernels, model.settings, layout, devices, self._find, may_time=may_time
         )
         with suppress(OutOfMemoryError):  # A full card cannot be timed.
-            return self._dry_runs.predict(model, self._arrange(model, layout, devices), predictor)
+            return self._dry_runs.predict(model, self._map_devices(model, layout, devices), predictor)
         return None
 
     def load(self, model: Model, layout: Layout, devices: Binding) -> LlamaModel:
         return LlamaModel(
-            model, layout, self._arrange(model, layout, devices), devices, self._timings, self.cpu_kernels
+            model, layout, self._map_devices(model, layout, devices), devices, self._timings, self.cpu_kernels
         )
 
     def quantize(self, source: str, target: str, quantization: str) -> bool:
@@ -104,11 +104,13 @@ class LlamaEngine(Engine):
 
     @cached_property
     def _devices(self) -> dict[str, tuple[int, str | None]]:
-        """By handle: each ggml device, with its UUID if it is remote."""
+        """Each ggml device by its handle, with its UUID if it is remote."""
         return {ggml.device_name(device).decode(): (device, uuid) for device, uuid in self._find_all()}
 
-    def _arrange(self, model: Model, layout: Layout, devices: Binding) -> Arrangement:
-        return arrange(model, layout, devices, self._find, choose_kernels(self.cpu_kernels, model, layout))
+    def _map_devices(self, model: Model, layout: Layout, devices: Binding) -> DeviceMap:
+        return map_devices(
+            model, layout, devices, self._find, choose_kernels(self.cpu_kernels, model, layout)
+        )
 
     def _find_all(self) -> Iterator[tuple[int, str | None]]:
         for family, registry in sorted(self._registries.items(), key=lambda each: each[0] != "cpu"):

@@ -1,4 +1,4 @@
-"""A model in memory: its weights, a session on them, and whichever ability that gives."""
+"""A loaded model: its weights, a session on them, and its generator, embedder or reranker."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ import msgspec
 from msgspec import structs
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.loading.arrangement import Arrangement
 from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
+from moorage.plugins.llama.loading.device_map import DeviceMap
+from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session, open_session
-from moorage.plugins.llama.loading.tally import Tally
 from moorage.plugins.llama.loading.weights import Weights
 from moorage.plugins.llama.memory.placement import read_placement
 from moorage.plugins.llama.settings import EngineSettings, adapters_of
@@ -57,39 +57,42 @@ class LlamaModel(LoadedModel):
         self,
         model: Model,
         layout: Layout,
-        arrangement: Arrangement,
+        device_map: DeviceMap,
         binding: Binding,
         timings: Timings,
         cpu_kernels: CpuKernels,
     ) -> None:
         self._model, self._binding, self._timings = model, binding, timings
-        self._cpu_kernels, self._kernels = cpu_kernels, arrangement.kernels
+        self._cpu_kernels, self._kernels = cpu_kernels, device_map.kernels
         cpu_kernels.activate(self._kernels)
         self._draft: Weights | None = None
         self._projector: Projector | None = None
         self._batcher: Batcher | None = None
-        self._identity = _identity(model, layout, arrangement)  # now: a file may be replaced while it serves
+        # Computed now, as a file may be replaced while the model runs.
+        self._identity = _identity(model, layout, device_map)
         load_mode = EngineSettings.of(model.settings).load_mode
         with ExitStack() as held:
-            self._weights = held.enter_context(closing(Weights(*arrangement.main, load_mode=load_mode)))
+            self._weights = held.enter_context(closing(Weights(*device_map.main, load_mode=load_mode)))
             for adapter in adapters_of(model):
                 self._weights.add_adapter(adapter.path, adapter.scale)
-            if arrangement.draft is not None:
-                self._draft = held.enter_context(closing(Weights(*arrangement.draft, load_mode=load_mode)))
+            if device_map.draft is not None:
+                self._draft = held.enter_context(closing(Weights(*device_map.draft, load_mode=load_mode)))
                 _check_draft(self._weights, self._draft)
             fault = projector_fault(model)
-            if arrangement.sight is not None:
+            if device_map.projector is not None:
                 from moorage.plugins.llama.vision import projector as vision
 
                 try:
-                    projector = vision.Projector(arrangement.sight, self._weights, layout, model.settings)
+                    projector = vision.Projector(device_map.projector, self._weights, layout, model.settings)
                     self._projector = held.enter_context(closing(projector))
                 except OutOfMemoryError:
                     raise
-                except MoorageError as error:  # as when it is another model's
+                except MoorageError as error:  # For example, the projector belongs to another model.
                     fault = error
-            blind = [Warned("vision_unavailable", f"The model runs as text only. {fault}")] if fault else []
-            self.warnings = [*self._weights.log.doubts, *blind]
+            no_vision = (
+                [Warned("vision_unavailable", f"The model runs as text only. {fault}")] if fault else []
+            )
+            self.warnings = [*self._weights.log.quality_warnings, *no_vision]
             self.metadata = self._weights.metadata
             self.tokenizer = LlamaTokenizer(self._weights.vocab, listed_ends(model.files[0]))
             self._open(layout)
@@ -98,20 +101,20 @@ class LlamaModel(LoadedModel):
                 self.session.warm_up()
                 self._costs = self._step_costs()
                 self.tokens_per_second = 1 / self._costs.seconds[1] if self._costs else 0
-                self._equip()
+                self._create_abilities()
                 on_failure.pop_all()
             self._held = held.pop_all()
 
     def placement(self) -> Placement:
-        tally = Tally(self._binding)
+        usage = MemoryUsage(self._binding)
         if self._projector is not None:
-            self._projector.count(tally)
-        return read_placement(tally, self._model, self.session, self._kernels)
+            self._projector.count(usage)
+        return read_placement(usage, self._model, self.session, self._kernels)
 
     def resize(self, context: int) -> None:
         before = self._layout
         if self._batcher:
-            self._batcher.vacate()
+            self._batcher.swap_out()
         # The old context goes first: the new one was planned to fit beside the weights, not beside both. The
         # abilities stay until they are replaced, as other threads may be preparing requests with them.
         self.session.close()
@@ -130,7 +133,7 @@ class LlamaModel(LoadedModel):
 
     def save_prefixes(self, memory: str | None, folder: str) -> None:
         if self._batcher and (memory or EngineSettings.of(self._model.settings).prefix_cache_disk):
-            self._prefix_files(folder).save(self._batcher.vacate().take_all(), memory)
+            self._prefix_files(folder).save(self._batcher.swap_out().take_all(), memory)
 
     def restore_prefixes(self, memory: str | None, folder: str) -> None:
         assert self._batcher
@@ -140,25 +143,25 @@ class LlamaModel(LoadedModel):
                 "prefix_cache_disk_unused", cause="Prefixes reach it through `prefix_cache_ram`, which is 0."
             )
         for entry in self._prefix_files(folder).load(memory):
-            self._batcher.cache.shelf.add(entry)
+            self._batcher.cache.host_cache.add(entry)
 
     def cached_bytes(self) -> int:
-        return self._batcher.cache.shelf.size if self._batcher else 0
+        return self._batcher.cache.host_cache.size if self._batcher else 0
 
     def limit_cache(self, size: int) -> None:
         if self._batcher and self._model.settings.prefix_cache:
-            self._batcher.cache.shelf.resize(size)
+            self._batcher.cache.host_cache.resize(size)
 
     def tidy(self) -> bool:
         return self._batcher is not None and self._batcher.tidy()
 
     def image_tokens(self, image: Image) -> int:
-        cutter = self._projector and self._projector.cutter
-        return cutter.least_tokens(image) if cutter else 0
+        tiler = self._projector and self._projector.tiler
+        return tiler.least_tokens(image) if tiler else 0
 
     def prepare_image(self, image: Image) -> Sequence[int | Media] | None:
-        cutter = self._projector and self._projector.cutter
-        return cutter.outline(image) if cutter else None
+        tiler = self._projector and self._projector.tiler
+        return tiler.tokenize(image) if tiler else None
 
     def close(self) -> None:
         """Free everything, for a process that outlives the model."""
@@ -167,7 +170,7 @@ class LlamaModel(LoadedModel):
 
     def _start(self, layout: Layout) -> None:
         self._open(layout)
-        self._equip()
+        self._create_abilities()
 
     def _open(self, layout: Layout) -> None:
         session = open_session(self._model, self._weights, self._draft, layout)
@@ -177,13 +180,13 @@ class LlamaModel(LoadedModel):
         self.session, self._layout = session, layout
 
     def _step_costs(self) -> "StepCosts | None":
-        """None where nothing would be decided by them."""
+        """The measured step costs, or None if neither speculation nor kernel trials need them."""
         model, layout, session, settings = self._model, self._layout, self.session, self._model.settings
         if session.pooling is not None or not (settings.speculation or settings.kernel_trials):
             return None
         from moorage.plugins.llama.generation import StepCosts, time_steps
 
-        causes = (
+        key = (
             (model.digest, self._draft and stamp_of(self._draft.files[0]), model.adapters),
             (structs.replace(layout, context=0), min(session.n_outputs_max, 16)),
             [device.name for device in self._binding.values()],
@@ -191,9 +194,9 @@ class LlamaModel(LoadedModel):
             self._kernels,
         )
         threads = 0 if layout.gpus else layout.threads
-        return self._timings.get(causes, StepCosts, partial(time_steps, session, settings), threads)
+        return self._timings.get(key, StepCosts, partial(time_steps, session, settings), threads)
 
-    def _equip(self) -> None:
+    def _create_abilities(self) -> None:
         session, settings = self.session, self._model.settings
         if session.pooling is None:
             from moorage.plugins.llama.generation import create_generator
@@ -224,17 +227,17 @@ class LlamaModel(LoadedModel):
             raise SystemExit(f"The context was lost in a resize. {error}") from error
 
 
-def _identity(model: Model, layout: Layout, arrangement: Arrangement) -> str:
-    """Stands for all that the bytes of a cached sequence depend on."""
-    adapters, draft = [adapter.path for adapter in adapters_of(model)], arrangement.draft
-    head = draft.files if draft and draft.siting.mtp else ()
+def _identity(model: Model, layout: Layout, device_map: DeviceMap) -> str:
+    """A hash of all that the bytes of a cached sequence depend on. Prefix files are keyed by it."""
+    adapters, draft = [adapter.path for adapter in adapters_of(model)], device_map.draft
+    head = draft.files if draft and draft.split.mtp else ()
     files = filter(None, (*model.files, *adapters, *head, model.projector))
     stamps = list(filter(None, map(stamp_of, files)))  # The load says what is wrong with a missing file.
     own = structs.replace(
         EngineSettings.of(model.settings), prefix_cache_disk=0, load_mode="auto", expert_cache=0
     )
-    causes = engine_version(), model.digest, stamps, layout.kv_cache, layout.mtp, own
-    return hashlib.sha256(msgspec.json.encode(causes)).hexdigest()
+    key = engine_version(), model.digest, stamps, layout.kv_cache, layout.mtp, own
+    return hashlib.sha256(msgspec.json.encode(key)).hexdigest()
 
 
 def _check_draft(target: Weights, draft: Weights) -> None:

@@ -1,12 +1,13 @@
 """Continuous batching for any engine that can decode, fork and rewind sequences.
 
-An engine supplies a `Decoder` and a `Sampler` for each job. `Batcher` is then its `Generator`: it owns
-admission, the prefix cache and speculation. Nothing here does I/O or calls native code.
+An engine supplies a `Decoder`, and a `Sampler` for each job. `Batcher` is then its `Generator`: it owns the
+scheduler, the prefix cache, speculative decoding and the plugins' logits processors. Nothing here does I/O or
+calls native code.
 """
 
 from moorage.sdk.batcher._batcher import Batcher
 from moorage.sdk.batcher._drafter import Drafter
-from moorage.sdk.batcher._host_cache import HostKVCache, Saved
+from moorage.sdk.batcher._host_cache import HostCacheEntry, HostKVCache
 from moorage.sdk.batcher._invariants import check_invariants
 from moorage.sdk.batcher._primitives import Decoder, Memory, Sampler, Span, State, Traits
 
@@ -14,10 +15,10 @@ __all__ = [
     "Batcher",
     "Decoder",
     "Drafter",
+    "HostCacheEntry",
     "HostKVCache",
     "Memory",
     "Sampler",
-    "Saved",
     "Span",
     "State",
     "Traits",

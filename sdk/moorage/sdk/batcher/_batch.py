@@ -1,4 +1,4 @@
-"""What goes into one decode."""
+"""Builds each step's batch: decode tokens first, then chunked prefill."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,72 +6,74 @@ from dataclasses import dataclass
 from moorage.sdk.batcher._primitives import Span, State, Traits
 from moorage.sdk.batcher._scheduler import SequenceState
 
-_LEAST_CHUNK = 64
-"""Attention kernels work on tiles of this many tokens, and read a prompt far more slowly in less."""
+_MIN_CHUNK = 64
+"""Attention kernels work on tiles of this many tokens, and prefill a smaller chunk far more slowly."""
 
 _TARGET_GAP = 0.1
-"""Seconds between a reply's tokens while a prompt is being read beside it."""
+"""The seconds to aim for between a reply's tokens while another prompt is being prefilled."""
 
 
 @dataclass(slots=True)
-class Turn:
-    """A seat's part in a step: tokens that it is sure of, then guesses."""
+class ScheduledSequence:
+    """One sequence's tokens in a batch: its input, then its draft tokens."""
 
-    seat: SequenceState
+    state: SequenceState
     tokens: list[int]
     samples: bool
-    """Whether these are the last that it has, so that a new token follows."""
-    guesses: list[int] | None = None
+    """Whether the input reaches the sequence's end, so that a token is sampled after it."""
+    draft_tokens: list[int] | None = None
     checkpoint: State | None = None
-    """From before the step, where nothing else could undo a wrong guess."""
+    """The state before the step, where rejected draft tokens cannot be rolled back otherwise."""
 
     def span(self) -> Span:
-        sequence, repeatable = self.seat.slot.sequence, self.seat.request.repeatable
-        if self.guesses:
-            return Span(sequence, self.tokens + self.guesses, 1 + len(self.guesses), repeatable)
-        return Span(sequence, self.tokens, int(self.samples), repeatable)
+        seq_id, repeatable = self.state.slot.seq_id, self.state.request.repeatable
+        if self.draft_tokens:
+            return Span(seq_id, self.tokens + self.draft_tokens, 1 + len(self.draft_tokens), repeatable)
+        return Span(seq_id, self.tokens, int(self.samples), repeatable)
 
 
-class Composer:
-    """Gives every flowing reply its turn, then fills the step with prompts."""
+class BatchBuilder:
+    """Schedules every decoding sequence, then fills the rest of the batch with prefill chunks."""
 
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
-        self._chunk = _LEAST_CHUNK
+        self._chunk = _MIN_CHUNK
         self._quickest: dict[int, float] = {}
-        """The seconds that a step took at best, by the size of its chunk."""
+        """The shortest time of a step in seconds, by the size of its prefill chunk."""
 
-    def compose(self, seats: Sequence[SequenceState], budget: int) -> list[Turn]:
-        """At most `budget` tokens. A seat that stands before an image gets no turn."""
-        turns: list[Turn] = []
-        reading = []
-        for seat in seats:
-            tokens, start = seat.request.tokens, len(seat.slot.tokens)
-            # A long run that a grammar forced is read like a prompt, or it would hold up the other replies.
-            if not seat.flowing or len(tokens) - start > _LEAST_CHUNK:
-                reading.append(seat)
+    def build(self, sequences: Sequence[SequenceState], budget: int) -> list[ScheduledSequence]:
+        """Schedule at most `budget` tokens. A sequence whose next input is an image is left out."""
+        batch: list[ScheduledSequence] = []
+        prefilling = []
+        for sequence in sequences:
+            tokens, start = sequence.request.tokens, len(sequence.slot.tokens)
+            # A long fast-forwarded run is chunked like a prompt, or it would delay the other replies.
+            if not sequence.decoding or len(tokens) - start > _MIN_CHUNK:
+                prefilling.append(sequence)
             elif budget:
-                turn = Turn(seat, tokens[start : start + budget], start + budget >= len(tokens))
-                turns.append(turn)
-                budget -= len(turn.tokens)
-        if reading:
-            if turns:  # The replies' tokens count towards the chunk, so that the step fills whole tiles.
-                flowing = sum(len(turn.tokens) for turn in turns)
-                budget = min(budget, max(self._chunk - flowing, self._chunk // 2))
-            turns += self._read(reading, budget)
-        return turns[: self._traits.outputs]
+                scheduled = ScheduledSequence(
+                    sequence, tokens[start : start + budget], start + budget >= len(tokens)
+                )
+                batch.append(scheduled)
+                budget -= len(scheduled.tokens)
+        if prefilling:
+            if batch:  # Decode tokens count towards the chunk, so that the step fills whole tiles.
+                decode_tokens = sum(len(scheduled.tokens) for scheduled in batch)
+                budget = min(budget, max(self._chunk - decode_tokens, self._chunk // 2))
+            batch += self._prefill(prefilling, budget)
+        return batch[: self._traits.outputs]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """Learn, from a step that read a prompt beside a reply, how much of one fits between two tokens."""
+        """Adjust the prefill chunk size from the time of a step that mixed prefill and decode."""
         if tokens >= self._chunk and seconds > 0:
             fits = int(tokens * _TARGET_GAP / seconds)
             if self._traits.streams_weights:
-                fits = max(fits, self._worth_a_step(seconds))
+                fits = max(fits, self._tokens_per_fixed_cost(seconds))
             fits = min(fits, self._traits.batch)
-            self._chunk = max(fits - fits % _LEAST_CHUNK, _LEAST_CHUNK)
+            self._chunk = max(fits - fits % _MIN_CHUNK, _MIN_CHUNK)
 
-    def _worth_a_step(self, seconds: float) -> int:
-        """The tokens that take as long as a step's fixed cost. Fewer would hardly shorten the gap."""
+    def _tokens_per_fixed_cost(self, seconds: float) -> int:
+        """The chunk size that takes as long as a step's fixed cost. A smaller one would save little."""
         times = self._quickest
         times[self._chunk] = min(seconds, times.get(self._chunk, seconds))
         small, large = min(times), max(times)
@@ -80,19 +82,19 @@ class Composer:
         per_token = (times[large] - times[small]) / (large - small)
         return round(times[small] / per_token) - small if per_token > 0 else self._traits.batch
 
-    def _read(self, seats: list[SequenceState], budget: int) -> list[Turn]:
-        """Oldest first, except that prompts which can be finished with half of the budget go ahead."""
+    def _prefill(self, sequences: list[SequenceState], budget: int) -> list[ScheduledSequence]:
+        """Schedule prompts oldest first, but let those go ahead that fit in half of the budget."""
         quick, spare = [], budget // 2
-        for seat in seats:
-            if seat.pending <= spare:
-                quick.append(seat)
-                spare -= seat.pending
-        turns = []
-        for seat in dict.fromkeys(quick + seats):
-            tokens, start = seat.request.tokens, len(seat.slot.tokens)
-            images = (at for at in seat.request.images if at >= start)
-            end = min(start + budget, len(tokens), *seat.pauses, *images)
+        for sequence in sequences:
+            if sequence.pending <= spare:
+                quick.append(sequence)
+                spare -= sequence.pending
+        batch = []
+        for sequence in dict.fromkeys(quick + sequences):
+            tokens, start = sequence.request.tokens, len(sequence.slot.tokens)
+            images = (at for at in sequence.request.images if at >= start)
+            end = min(start + budget, len(tokens), *sequence.chunk_ends, *images)
             if end > start:
-                turns.append(Turn(seat, tokens[start:end], end == len(tokens)))
+                batch.append(ScheduledSequence(sequence, tokens[start:end], end == len(tokens)))
                 budget -= end - start
-        return turns
+        return batch

@@ -1,43 +1,43 @@
-"""The decode loop."""
+"""The step loop: schedule a batch, run it, and sample."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from moorage.sdk import Floats, Generation, Job, Media, ModelSettings, MoorageError, OutOfMemoryError
-from moorage.sdk.batcher._batch import Composer, Turn
+from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._host_cache import HostKVCache
 from moorage.sdk.batcher._prefix_cache import PrefixCache
 from moorage.sdk.batcher._primitives import Decoder, Sampler
 from moorage.sdk.batcher._request import Clock, Request
-from moorage.sdk.batcher._scheduler import Admission, SequenceState
+from moorage.sdk.batcher._scheduler import Scheduler, SequenceState
 from moorage.sdk.batcher._speculation import Speculator
 
 _GROWTH = 256
-"""The least room beyond the present need that is worth a resize."""
+"""The fewest tokens beyond the present need that a resize asks for."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Generation:
     request: Request
-    admission: Admission
+    scheduler: Scheduler
     processes_logits = True
 
     def start(self) -> None:
-        self.admission.enqueue(self.request)
+        self.scheduler.enqueue(self.request)
 
     def cancel(self) -> None:
         """Only marks the request, so it is safe from inside `emit`; the next step frees its slot."""
-        self.request.over = True
-        self.admission.stale = True
+        self.request.finished = True
+        self.scheduler.needs_admission = True
 
 
 class Batcher:
     """A `Generator` that advances all of its jobs in each decode.
 
     `make_sampler` runs in `prepare`, off the decode thread. Of `settings` it reads `prefix_cache`,
-    `prefix_cache_ram`, `speculation` and `fast_forward`. `shelf` is what another batcher's `vacate` gave.
+    `prefix_cache_ram`, `speculation` and `fast_forward`.
     """
 
     def __init__(
@@ -47,15 +47,14 @@ class Batcher:
         settings: ModelSettings,
         *,
         draft: Decoder | Drafter | None = None,
-        shelf: HostKVCache | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
         self.decoder = decoder
-        shelf = shelf or HostKVCache(int(settings.prefix_cache_ram) if settings.prefix_cache else 0)
-        self.cache = PrefixCache(decoder, shelf, enabled=settings.prefix_cache)
+        host_cache = HostKVCache(int(settings.prefix_cache_ram) if settings.prefix_cache else 0)
+        self.cache = PrefixCache(decoder, host_cache, enabled=settings.prefix_cache)
         self.speculator = Speculator(decoder, draft)
-        self.admission = Admission(self.cache, decoder.traits, self.speculator.seated)
-        self._composer = Composer(decoder.traits)
+        self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
+        self._batch_builder = BatchBuilder(decoder.traits)
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -64,175 +63,178 @@ class Batcher:
 
     @property
     def wanted_context(self) -> int:
-        """For `LoadedModel.wanted_context`. A copy shares no cells, so each sequence counts whole."""
-        admission = self.admission
-        if not (self._blocked or admission.crowded):
+        """For `LoadedModel.wanted_context`. Swapped sequences share no cells, so each counts in full."""
+        scheduler = self.scheduler
+        if not (self._blocked or scheduler.wants_larger_context):
             return 0
-        requests = [*(seat.request for seat in admission.seats), *admission.waiting[:1]]
+        requests = [*(sequence.request for sequence in scheduler.running), *scheduler.waiting[:1]]
         return max(sum(len(request.tokens) for request in requests), self.decoder.traits.context) + _GROWTH
 
     def keep_context(self) -> None:
         """For `LoadedModel.keep_context`. Only a later job can ask again."""
-        admission = self.admission
-        self._blocked, admission.crowded, admission.stale = False, False, True
-        for request in [*(seat.request for seat in admission.seats), *admission.waiting]:
+        scheduler = self.scheduler
+        self._blocked, scheduler.wants_larger_context, scheduler.needs_admission = False, False, True
+        for request in [*(sequence.request for sequence in scheduler.running), *scheduler.waiting]:
             request.max_context = 0
-            request.bound(self.decoder.traits.context)
+            request.set_context(self.decoder.traits.context)
 
     def move_to(self, decoder: Decoder, draft: Decoder | Drafter | None = None) -> None:
-        """Go on with another decoder on the same weights, after `vacate`."""
+        """Continue with another decoder on the same weights, after `swap_out`."""
         self.decoder, self._blocked = decoder, False
-        self.cache = PrefixCache(decoder, self.cache.shelf, enabled=self.cache.enabled)
+        self.cache = PrefixCache(decoder, self.cache.host_cache, enabled=self.cache.enabled)
         self.speculator = Speculator(decoder, draft)
-        self._composer = Composer(decoder.traits)
-        self.admission.attach(self.cache, decoder.traits, self.speculator.seated)
+        self._batch_builder = BatchBuilder(decoder.traits)
+        self.scheduler.attach(self.cache, decoder.traits, self.speculator.admitted)
 
     def prepare(self, job: Job) -> Generation:
         request = Request(job, self._make_sampler(job), self.decoder.traits, self._settings, self._clock)
-        return _Generation(request, self.admission)
+        return _Generation(request, self.scheduler)
 
     def step(self) -> bool:
-        admission, self._blocked = self.admission, False
+        scheduler, self._blocked = self.scheduler, False
         try:
-            if admission.stale:
-                admission.reap()
-                admission.admit()
-            if admission.seats:
-                self._advance()
+            if scheduler.needs_admission:
+                scheduler.free_finished()
+                scheduler.admit()
+            if scheduler.running:
+                self._run_batch()
         except MoorageError as error:
             self._fail_running(error)
-        admission.reap()
-        return bool(admission.seats or admission.waiting) and not self._blocked
+        scheduler.free_finished()
+        return bool(scheduler.running or scheduler.waiting) and not self._blocked
 
     def tidy(self) -> bool:
         """For `LoadedModel.tidy`."""
         return self.cache.copy_ahead()
 
-    def vacate(self) -> HostKVCache:
-        """Move every sequence to RAM, those of running jobs too, so that the context can be freed."""
-        self.admission.reap()
-        self.admission.swap_out()
+    def swap_out(self) -> HostKVCache:
+        """Move every sequence to the host cache, running ones too, so that the context can be freed."""
+        self.scheduler.free_finished()
+        self.scheduler.swap_out()
         while self.cache.evict():
             pass
-        return self.cache.shelf
+        return self.cache.host_cache
 
-    def _advance(self) -> None:
-        seats = self.admission.seats
-        if any(seat.request.stalled for seat in seats):
+    def _run_batch(self) -> None:
+        sequences = self.scheduler.running
+        if any(sequence.request.at_context_end for sequence in sequences):
             self._blocked = True
             return
-        reading = [seat for seat in seats if not seat.flowing]
-        if reading:
-            self.admission.stale = True  # A follower may be waiting for what is read now.
-            self._read_image(reading)
+        prefilling = [sequence for sequence in sequences if not sequence.decoding]
+        if prefilling:
+            # A waiting request may share the prefix that is prefilled now.
+            self.scheduler.needs_admission = True
+            self._prefill_image(prefilling)
         budget = self.decoder.traits.batch
-        speculate = self._settings.speculation and not reading
-        while not self._blocked and (turns := self._composer.compose(seats, budget)):
-            if speculate and turns[-1].samples:
-                self.speculator.extend(turns)
-            if self._decode(turns, mixed=bool(reading) and turns[0].seat.flowing):
+        speculate = self._settings.speculation and not prefilling
+        while not self._blocked and (batch := self._batch_builder.build(sequences, budget)):
+            if speculate and batch[-1].samples:
+                self.speculator.extend(batch)
+            if self._decode(batch, mixed=bool(prefilling) and batch[0].state.decoding):
                 return
             speculate = False
-            if not any(turn.guesses for turn in turns) and not self._make_room():
-                budget = self._smaller_budget(turns)
+            if not any(scheduled.draft_tokens for scheduled in batch) and not self._free_cells():
+                budget = self._halved_budget(batch)
 
-    def _decode(self, turns: Sequence[Turn], *, mixed: bool) -> bool:
+    def _decode(self, batch: Sequence[ScheduledSequence], *, mixed: bool) -> bool:
         started = self._clock()
-        rows = self.decoder.decode([turn.span() for turn in turns])
+        rows = self.decoder.decode([scheduled.span() for scheduled in batch])
         if rows is None:
             return False
         if mixed:
-            self._composer.observe(sum(len(turn.tokens) for turn in turns), self._clock() - started)
-        self._settle(turns, rows)
+            self._batch_builder.observe(
+                sum(len(scheduled.tokens) for scheduled in batch), self._clock() - started
+            )
+        self._process_outputs(batch, rows)
         return True
 
-    def _settle(self, turns: Sequence[Turn], rows: Floats) -> None:
+    def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
         row = 0
-        for turn in turns:
-            seat = turn.seat
-            if turn.guesses:
-                if not self.speculator.settle(turn, turn.guesses, rows[row:]):
-                    self._read_again(seat)
-                row += 1 + len(turn.guesses)
+        for scheduled in batch:
+            sequence = scheduled.state
+            if scheduled.draft_tokens:
+                if not self.speculator.verify(scheduled, scheduled.draft_tokens, rows[row:]):
+                    self._recompute(sequence)
+                row += 1 + len(scheduled.draft_tokens)
                 continue
-            seat.slot.tokens += turn.tokens
-            if seat.pauses:
-                self._pass_pauses(seat)
-            if turn.samples:
-                seat.flowing = True
-                seat.request.advance(rows[row])
+            sequence.slot.tokens += scheduled.tokens
+            if sequence.chunk_ends:
+                self._pass_chunk_ends(sequence)
+            if scheduled.samples:
+                sequence.decoding = True
+                sequence.request.sample_next(rows[row])
                 row += 1
 
-    def _read_image(self, reading: Sequence[SequenceState]) -> None:
-        """An image cannot be split or batched, so at most one goes between two tokens of a reply."""
-        for seat in reading:
-            if image := seat.request.images.get(len(seat.slot.tokens)):
+    def _prefill_image(self, prefilling: Sequence[SequenceState]) -> None:
+        """Prefill at most one image in a step, because an image cannot be split or batched."""
+        for sequence in prefilling:
+            if image := sequence.request.images.get(len(sequence.slot.tokens)):
                 try:
-                    self._decode_image(seat, image)
-                except MoorageError as error:  # Only this sequence had a part in it.
-                    seat.request.fail(error)
-                    self.cache.clear(seat.slot)
-                    self.admission.reap()
+                    self._decode_image(sequence, image)
+                except MoorageError as error:  # No other sequence was in this decode.
+                    sequence.request.fail(error)
+                    self.cache.clear(sequence.slot)
+                    self.scheduler.free_finished()
                 return
 
-    def _decode_image(self, seat: SequenceState, image: Media) -> None:
-        slot = seat.slot
+    def _decode_image(self, sequence: SequenceState, image: Media) -> None:
+        slot = sequence.slot
         self.cache.free_up(image.tokens)
-        if self.decoder.decode_media(slot.sequence, image):
-            slot.tokens += seat.request.tokens[len(slot.tokens) : len(slot.tokens) + image.tokens]
-            self._pass_pauses(seat)
+        if self.decoder.decode_media(slot.seq_id, image):
+            slot.tokens += sequence.request.tokens[len(slot.tokens) : len(slot.tokens) + image.tokens]
+            self._pass_chunk_ends(sequence)
             return
         self.cache.clear(slot)
-        if not self._make_room():
-            raise _no_room()
+        if not self._free_cells():
+            raise _out_of_space()
 
-    def _pass_pauses(self, seat: SequenceState) -> None:
-        length = len(seat.slot.tokens)
-        if any(pause <= length for pause in seat.pauses):
-            seat.pauses = {pause for pause in seat.pauses if pause > length}
+    def _pass_chunk_ends(self, sequence: SequenceState) -> None:
+        length = len(sequence.slot.tokens)
+        if any(end <= length for end in sequence.chunk_ends):
+            sequence.chunk_ends = {end for end in sequence.chunk_ends if end > length}
             if self.cache.takes_checkpoints:
-                self.cache.checkpoint(seat.slot)
+                self.cache.checkpoint(sequence.slot)
 
-    def _make_room(self) -> bool:
-        """Drop an idle prefix, or else wait for a larger context, or else preempt the youngest job."""
+    def _free_cells(self) -> bool:
+        """Evict an idle prefix, or else wait for a larger context, or else preempt the youngest job."""
         if self.cache.evict():
             return True
-        if len(self.admission.seats) == 1:
+        if len(self.scheduler.running) == 1:
             return False
-        if any(seat.request.may_grow for seat in self.admission.seats):
+        if any(sequence.request.may_grow for sequence in self.scheduler.running):
             self._blocked = True
             return True
-        self.admission.preempt_youngest()
+        self.scheduler.preempt_youngest()
         self.cache.evict()
         return True
 
     @staticmethod
-    def _smaller_budget(turns: Sequence[Turn]) -> int:
-        """A lone job may still be refused, by a sliding window's own cache: it then reads less at once."""
-        budget = sum(len(turn.tokens) for turn in turns) // 2
+    def _halved_budget(batch: Sequence[ScheduledSequence]) -> int:
+        """A sliding window's own cache may refuse even a lone job's batch, so retry with half of it."""
+        budget = sum(len(scheduled.tokens) for scheduled in batch) // 2
         if not budget:
-            raise _no_room()
+            raise _out_of_space()
         return budget
 
-    def _read_again(self, seat: SequenceState) -> None:
-        """The decoder could not take back a wrong guess. Recompute the sequence, and guess no more for it."""
-        self.cache.clear(seat.slot)
-        seat.flowing = False
-        seat.request.guesses = None
+    def _recompute(self, sequence: SequenceState) -> None:
+        """Prefill the sequence again and stop drafting for it, after a rollback has failed."""
+        self.cache.clear(sequence.slot)
+        sequence.decoding = False
+        sequence.request.ngram_proposer = None
 
     def _fail_running(self, error: MoorageError) -> None:
-        for seat in self.admission.seats:
-            seat.request.fail(error)
-        if not self.admission.seats and self.admission.waiting:
-            self.admission.waiting[0].fail(error)  # It was being seated, and would fail so for ever.
-        self.admission.reap()
-        self.admission.stale = True
+        for sequence in self.scheduler.running:
+            sequence.request.fail(error)
+        if not self.scheduler.running and self.scheduler.waiting:
+            self.scheduler.waiting[0].fail(error)  # Its admission failed, and would fail at every step.
+        self.scheduler.free_finished()
+        self.scheduler.needs_admission = True
         for slot in self.cache.slots:
             self.cache.release(slot)
             self.cache.clear(slot)
 
 
-def _no_room() -> MoorageError:
+def _out_of_space() -> MoorageError:
     return OutOfMemoryError(
         "The engine found no room for this request in an empty context.", "Raise `context`."
     )

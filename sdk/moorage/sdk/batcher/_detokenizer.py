@@ -1,12 +1,12 @@
-"""From the bytes of tokens to text that is safe to send."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 import re
 from collections.abc import Iterable
 
 
-class ReplyText:
-    """Holds back a part of a character, and whatever may yet become a stop string.
+class Detokenizer:
+    """Holds back an incomplete UTF-8 character, and text that may yet become a stop string.
 
     The result does not depend on how the bytes are split: the stop string that is completed first wins.
     """
@@ -20,7 +20,7 @@ class ReplyText:
         self._held = ""
 
     def feed(self, piece: bytes) -> str:
-        """Return the text that is now certain."""
+        """Return the text that is now safe to send."""
         text = self._held + self._decode(piece)
         if not self._stops or not self._openings.search(text):
             return text
@@ -29,7 +29,7 @@ class ReplyText:
             _, at, self.stop = min(found)
             self._held = ""
             return text[:at]
-        certain = self._first_doubt(text)
+        certain = self._partial_stop_at(text)
         self._held = text[certain:]
         return text[:certain]
 
@@ -38,7 +38,7 @@ class ReplyText:
         held, self._held = self._held, ""
         return held
 
-    def _first_doubt(self, text: str) -> int:
+    def _partial_stop_at(self, text: str) -> int:
         for opening in self._openings.finditer(text):
             rest = text[opening.start() :]
             if any(stop.startswith(rest) for stop in self._stops):

@@ -11,47 +11,48 @@ from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._primitives import Decoder, Span
 from moorage.sdk.batcher._tokens import common_prefix
 
-_FREE_READING = 3.0
-"""In the target's steps: what reading a prompt may cost the draft at once."""
-_READING_SHARE = 0.3
-"""Beyond that it waits until the reading is this share of the reply so far. A short reply never repays it."""
+_FREE_PREFILL = 3.0
+"""The longest prefill that the draft model does at once, in steps of the target model."""
+_PREFILL_SHARE = 0.3
+"""A longer prefill waits until it costs this share of the reply so far: a short reply never repays it."""
 
 
 @dataclass(slots=True)
-class _Track:
+class _DraftSequence:
     tokens: list[int] = field(default_factory=list)
-    """What the draft's sequence holds."""
-    agreed: int = 0
-    """How many of them are known to be the request's."""
-    displaced: bool = False
-    """It gave its cells to another, and drafts no more: they would take them in turn at every step."""
+    """The tokens in the draft model's KV cache."""
+    matched: int = 0
+    """How many of them are known to match the request's tokens."""
+    evicted: bool = False
+    """It lost its cells to another sequence and drafts no more, or the two would evict each other."""
     steps: int = 0
-    """Of the present reply."""
+    """The steps of the present reply so far."""
 
 
 class DraftModel(Drafter):
-    """Keeps a sequence of the draft in step with each of the target's."""
+    """Mirrors each of the target model's sequences in the draft model's KV cache."""
 
     def __init__(self, decoder: Decoder, vocabulary: int) -> None:
         super().__init__(decoder.traits.step_cost)
         self._decoder = decoder
         self._vocabulary = vocabulary
-        self._tracks = [_Track() for _ in range(decoder.traits.sequences)]
+        self._mirrors = [_DraftSequence() for _ in range(decoder.traits.sequences)]
 
     def assign(self, sequence: int, tokens: list[int], *, greedy: bool = True) -> None:
         super().assign(sequence, tokens, greedy=greedy)
-        held = self._tracks[sequence].tokens
-        self._tracks[sequence] = _Track(held, min(common_prefix(held, tokens), len(tokens) - 1))
+        held = self._mirrors[sequence].tokens
+        self._mirrors[sequence] = _DraftSequence(held, min(common_prefix(held, tokens), len(tokens) - 1))
 
-    def reading(self, sequence: int, tokens: list[int]) -> float:
+    def prefill_cost(self, sequence: int, tokens: list[int]) -> float:
         traits = self._decoder.traits
-        return (len(tokens) - self._tracks[sequence].agreed) * traits.token_cost * traits.step_cost
+        return (len(tokens) - self._mirrors[sequence].matched) * traits.token_cost * traits.step_cost
 
     def predict(self, sequence: int, tokens: list[int], drafted: list[int]) -> Generator[Floats]:
-        decoder, track = self._decoder, self._tracks[sequence]
-        track.steps += 1
+        decoder, mirror = self._decoder, self._mirrors[sequence]
+        mirror.steps += 1
         waits = (
-            track.displaced or self.reading(sequence, tokens) > _FREE_READING + _READING_SHARE * track.steps
+            mirror.evicted
+            or self.prefill_cost(sequence, tokens) > _FREE_PREFILL + _PREFILL_SHARE * mirror.steps
         )
         logits = None if waits else self._catch_up(sequence, tokens)
         checkpoint = None
@@ -63,44 +64,45 @@ class DraftModel(Drafter):
                 logits = self._decode(sequence, drafted[-1:])
         finally:
             if checkpoint:
-                del track.tokens[track.agreed :]
-                if not decoder.rewind(sequence, track.agreed, checkpoint):
+                del mirror.tokens[mirror.matched :]
+                if not decoder.rewind(sequence, mirror.matched, checkpoint):
                     self._clear(sequence)
 
     def _catch_up(self, sequence: int, tokens: list[int]) -> Floats | None:
         """Return the logits after `tokens`, or None if that takes another step or cannot be done."""
-        decoder, track = self._decoder, self._tracks[sequence]
-        agreed = min(track.agreed, len(tokens) - 1)  # A step that was cut short asks again with no new token.
-        length = agreed + common_prefix(track.tokens[agreed:], tokens[agreed:-1])
-        if length >= decoder.floor(sequence) and decoder.rewind(sequence, length):
-            del track.tokens[length:]
+        decoder, mirror = self._decoder, self._mirrors[sequence]
+        # A step that was cut short asks again with no new token.
+        matched = min(mirror.matched, len(tokens) - 1)
+        length = matched + common_prefix(mirror.tokens[matched:], tokens[matched:-1])
+        if length >= decoder.min_length(sequence) and decoder.rewind(sequence, length):
+            del mirror.tokens[length:]
         else:
             self._clear(sequence)
-        track.agreed = start = len(track.tokens)
+        mirror.matched = start = len(mirror.tokens)
         missing = tokens[start : start + decoder.traits.batch]
         if min(missing) < 0 or max(missing) >= decoder.traits.vocabulary:
             return None
         logits = self._decode(sequence, missing)
-        track.agreed = len(track.tokens)
-        return logits if track.agreed == len(tokens) else None
+        mirror.matched = len(mirror.tokens)
+        return logits if mirror.matched == len(tokens) else None
 
     def _decode(self, sequence: int, tokens: list[int]) -> Floats | None:
-        """The draft's sequences share no cells, so its pool may fill first; the others then make way."""
+        """The draft's sequences share no cells, so its KV cache may fill first. That evicts the others."""
         spans = [Span(sequence, tokens, 1)]
         rows = self._decoder.decode(spans)
         if rows is None:
-            for other, track in enumerate(self._tracks):
+            for other, mirror in enumerate(self._mirrors):
                 if other != sequence:
                     self._clear(other)
-                    track.displaced = True
+                    mirror.evicted = True
             rows = self._decoder.decode(spans)
         if rows is None:
             return None
-        self._tracks[sequence].tokens += tokens
+        self._mirrors[sequence].tokens += tokens
         logits: Floats = rows[0]
         return logits
 
     def _clear(self, sequence: int) -> None:
         self._decoder.clear(sequence)
-        track = self._tracks[sequence]
-        track.tokens, track.agreed = [], 0
+        mirror = self._mirrors[sequence]
+        mirror.tokens, mirror.matched = [], 0

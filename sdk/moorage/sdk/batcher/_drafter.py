@@ -9,75 +9,75 @@ from itertools import chain, repeat
 import numpy as np
 
 from moorage.sdk import Floats
-from moorage.sdk.batcher._ngram import Price
+from moorage.sdk.batcher._ngram import DraftCost
 from moorage.sdk.batcher._tokens import common_prefix
 
 _BINS = 8
-_MEMORY = 0.97
-"""How much of the evidence about a bin is left after each further token in it."""
+_DECAY = 0.97
+"""The factor by which a bin's counts decay with each further token in it."""
 _PRIOR = 3.0
-"""The draft's own probability counts as this many tokens of evidence."""
+"""The draft model's own probability has the weight of this many observed tokens."""
 _NEGLIGIBLE = 8.0
 """A logit this far below the top adds nothing worth computing to the softmax."""
 
-_OPENING_CREDIT, _MOST_CREDIT = 3.0, 8.0
-"""In steps: what drafting may lose before it pauses."""
-_ALLOWANCE = 0.004
-"""The share of its time that a reply spends on finding out whether drafting pays again."""
-_STAKE = 0.5
-"""The credit that it starts again with."""
-_HOPE = 0.9
-"""With credit left, drafting is tried wherever this acceptance rate would pay."""
+_INITIAL_CREDIT, _MAX_CREDIT = 3.0, 8.0
+"""Drafting pauses once it has wasted its credit, which is counted in decode steps."""
+_CREDIT_PER_STEP = 0.004
+"""The credit that a paused draft regains in each step, so that drafting is retried now and then."""
+_RESUME_CREDIT = 0.5
+"""The credit that a paused draft needs before it resumes."""
+_OPTIMISTIC_RATE = 0.9
+"""With credit left, drafting is tried wherever this acceptance rate would save time."""
 
 
 @dataclass(slots=True)
-class _Record:
-    """How often the target accepted a draft token, by how sure the draft was of it."""
+class _AcceptanceStats:
+    """The acceptance rate of draft tokens by the draft's confidence, and the time that drafting saves."""
 
     accepted: list[float] = field(default_factory=lambda: [0.0] * _BINS)
     tried: list[float] = field(default_factory=lambda: [0.0] * _BINS)
     rate: float = 0.7
-    credit: float = _OPENING_CREDIT
+    credit: float = _INITIAL_CREDIT
     paused: bool = False
 
-    def chance(self, confidence: float) -> float:
+    def acceptance(self, confidence: float) -> float:
         index = _bin(confidence)
         return (self.accepted[index] + _PRIOR * confidence) / (self.tried[index] + _PRIOR)
 
     def add(self, confidence: float, accepted: bool) -> None:
         index = _bin(confidence)
-        self.accepted[index] = self.accepted[index] * _MEMORY + accepted
-        self.tried[index] = self.tried[index] * _MEMORY + 1
-        self.rate += (1 - _MEMORY) * (accepted - self.rate)
+        self.accepted[index] = self.accepted[index] * _DECAY + accepted
+        self.tried[index] = self.tried[index] * _DECAY + 1
+        self.rate += (1 - _DECAY) * (accepted - self.rate)
 
-    def earn(self, steps: float) -> None:
-        self.credit = min(self.credit + steps, _MOST_CREDIT)
+    def add_credit(self, steps: float) -> None:
+        self.credit = min(self.credit + steps, _MAX_CREDIT)
         self.paused = self.credit <= 0
 
-    def save_up(self, reading: float) -> None:
-        """For a step of a pause, which ends once the draft can afford `reading` what it has missed."""
-        self.credit += _ALLOWANCE
-        if self.credit >= reading + _STAKE:
-            self.earn(-reading)
+    def wait(self, prefill_cost: float) -> None:
+        """Count one paused step. Drafting resumes once the credit covers the prefill that it needs."""
+        self.credit += _CREDIT_PER_STEP
+        if self.credit >= prefill_cost + _RESUME_CREDIT:
+            self.add_credit(-prefill_cost)
 
 
 @dataclass(slots=True)
 class _Draft:
-    record: _Record
+    stats: _AcceptanceStats
     start: int = 0
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     savings: list[float] = field(default_factory=list)
-    """In steps, by how many of the tokens that were proposed hold."""
+    """The time saved in steps, indexed by the number of draft tokens that are accepted."""
 
-    def settle(self, tokens: list[int]) -> None:
-        """Record how it fared against the reply's `tokens`, and begin the next."""
+    def record_outcome(self, tokens: list[int]) -> None:
+        """Record how much of this draft the reply's `tokens` accepted, and begin the next draft."""
         chosen = tokens[self.start :]
-        held = common_prefix(self.tokens, chosen)
-        for index, confidence in enumerate(self.confidences[: min(held + 1, len(chosen))]):
-            self.record.add(confidence, index < held)
+        accepted = common_prefix(self.tokens, chosen)
+        for index, confidence in enumerate(self.confidences[: min(accepted + 1, len(chosen))]):
+            self.stats.add(confidence, index < accepted)
         if self.savings:
-            self.record.earn(self.savings[min(held, len(self.savings) - 1)])
+            self.stats.add_credit(self.savings[min(accepted, len(self.savings) - 1)])
         self.start, self.tokens, self.confidences, self.savings = len(tokens), [], [], []
 
 
@@ -89,48 +89,51 @@ class Drafter(ABC):
 
     def __init__(self, step_cost: float) -> None:
         self._step_cost = step_cost
-        self._sampled = _Record()
-        """Shared by sampled replies: chance, more than their subject, decides what they accept."""
+        self._sampled = _AcceptanceStats()
+        """Shared by all sampled replies, whose acceptance depends more on chance than on their text."""
         self._drafts: dict[int, _Draft] = {}
 
     @abstractmethod
     def predict(self, sequence: int, tokens: list[int], drafted: list[int]) -> Generator[Floats]:
         """Yield the logits after `tokens`, and then after each token that the caller adds to `drafted`."""
 
-    def reading(self, sequence: int, tokens: list[int]) -> float:
-        """The target's steps that it would take to catch up with `tokens`."""
+    def prefill_cost(self, sequence: int, tokens: list[int]) -> float:
+        """The time that it would take to catch up with `tokens`, in steps of the target model."""
         return 0.0
 
     def assign(self, sequence: int, tokens: list[int], *, greedy: bool = True) -> None:
-        """Begin to follow another request."""
-        self._drafts[sequence] = _Draft(_Record() if greedy else self._sampled)
+        """Begin to draft for a new request in this sequence."""
+        self._drafts[sequence] = _Draft(_AcceptanceStats() if greedy else self._sampled)
 
-    def chance(self, sequence: int) -> float:
-        """That its next token is accepted."""
-        return self._drafts[sequence].record.rate
+    def acceptance(self, sequence: int) -> float:
+        """The probability that the sequence's next draft token is accepted."""
+        return self._drafts[sequence].stats.rate
 
-    def propose(self, sequence: int, tokens: list[int], limit: int, price: Price) -> list[int]:
+    def propose(self, sequence: int, tokens: list[int], limit: int, draft_cost: DraftCost) -> list[int]:
         draft, cost = self._drafts[sequence], self._step_cost
-        record = draft.record
-        draft.settle(tokens)
-        if record.paused:
-            record.save_up(self.reading(sequence, tokens))
-        catch_up = cost * (price.traits.cost(2) - 1)  # It has yet to read its last token, if that holds.
-        if record.paused or not price.best_length(repeat(_HOPE, limit), cost + catch_up):
+        stats = draft.stats
+        draft.record_outcome(tokens)
+        if stats.paused:
+            stats.wait(self.prefill_cost(sequence, tokens))
+        # The last draft token, if accepted, has yet to be decoded.
+        catch_up = cost * (draft_cost.traits.cost(2) - 1)
+        if stats.paused or not draft_cost.best_length(repeat(_OPTIMISTIC_RATE, limit), cost + catch_up):
             return []
-        chances: list[float] = []
+        acceptances: list[float] = []
         with closing(self.predict(sequence, tokens, draft.tokens)) as rows:
             for logits in rows:
                 token, confidence = _likeliest(logits)
                 draft.tokens.append(token)
                 draft.confidences.append(confidence)
-                chances.append(record.chance(confidence))
-                ahead = chain(chances, repeat(record.rate, limit - len(chances)))
-                if price.best_length(ahead, cost, len(chances)) <= len(chances):
+                acceptances.append(stats.acceptance(confidence))
+                ahead = chain(acceptances, repeat(stats.rate, limit - len(acceptances)))
+                if draft_cost.best_length(ahead, cost, len(acceptances)) <= len(acceptances):
                     break
-        length = price.best_length(chances, cost, len(chances))
-        draft.savings = [price.saving(held, length) - cost * len(chances) for held in range(length + 1)]
-        if length == len(chances) > 0:
+        length = draft_cost.best_length(acceptances, cost, len(acceptances))
+        draft.savings = [
+            draft_cost.saving(accepted, length) - cost * len(acceptances) for accepted in range(length + 1)
+        ]
+        if length == len(acceptances) > 0:
             draft.savings[-1] -= catch_up
         return draft.tokens[:length]
 

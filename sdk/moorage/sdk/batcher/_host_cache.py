@@ -1,4 +1,4 @@
-"""Sequences and checkpoints that are kept in host RAM."""
+"""The KV cache's second tier: sequences and checkpoints in host RAM."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from moorage.sdk.batcher._primitives import State
 
 _BYTES_PER_TOKEN = 36
-"""A list's pointer and the integer behind it."""
+"""The RAM for one token of an entry: a list's pointer, and the integer object."""
 
-_MOST_ENTRIES = 256
+_MAX_ENTRIES = 256
 """Every admission compares its prompt with each entry, so their number is bounded as well as their size."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Saved:
-    """A whole sequence, or else a checkpoint: a point to which any sequence that begins so can go back."""
+class HostCacheEntry:
+    """A whole sequence, or a checkpoint to which any sequence with the same prefix can be rolled back."""
 
     scope: str
     tokens: list[int]
@@ -27,39 +27,39 @@ class Saved:
 
 
 class HostKVCache:
-    """Holds at most `capacity` bytes, and forgets the least recently used first."""
+    """Holds at most `capacity` bytes, and evicts the least recently used entry first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: dict[Saved, None] = {}
+        self._entries: dict[HostCacheEntry, None] = {}
 
-    def __iter__(self) -> Iterator[Saved]:
+    def __iter__(self) -> Iterator[HostCacheEntry]:
         return iter(tuple(self._entries))
 
-    def add(self, entry: Saved) -> None:
+    def add(self, entry: HostCacheEntry) -> None:
         """Keep the entry, as the most recently used, unless it alone is too large."""
         self.discard(entry)
         if entry.size > self.capacity:
             return
         self._entries[entry] = None
         self.size += entry.size
-        if len(self._entries) > _MOST_ENTRIES:
+        if len(self._entries) > _MAX_ENTRIES:
             self.discard(next(iter(self._entries)))
         self.resize(self.capacity)
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
         while self.size > self.capacity:
-            # One whose state is on disk would free next to nothing.
+            # An entry whose state is on disk goes last, because it takes almost no RAM.
             self.discard(min(self._entries, key=lambda each: not each.state.size))
 
-    def take_all(self) -> list[Saved]:
+    def take_all(self) -> list[HostCacheEntry]:
         """Empty the cache. The least recently used is first."""
         entries, self._entries, self.size = list(self._entries), {}, 0
         return entries
 
-    def discard(self, entry: Saved) -> None:
+    def discard(self, entry: HostCacheEntry) -> None:
         if entry in self._entries:
             del self._entries[entry]
             self.size -= entry.size

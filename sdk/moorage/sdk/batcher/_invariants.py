@@ -6,34 +6,38 @@ from moorage.sdk.batcher._batcher import Batcher
 
 
 def check_invariants(batcher: Batcher) -> None:
-    """Raise `AssertionError`, naming everything that is wrong with the batcher's books."""
-    if faults := [*_check_seats(batcher), *_check_memory(batcher)]:
+    """Raise `AssertionError`, naming each inconsistency in the scheduler and the caches."""
+    if faults := [*_check_running(batcher), *_check_memory(batcher)]:
         raise AssertionError("; ".join(faults))
 
 
-def _check_seats(batcher: Batcher) -> Iterator[str]:
-    seats = batcher.admission.seats
-    busy = [slot.sequence for slot in batcher.cache.slots if slot.busy]
-    if sorted(seat.slot.sequence for seat in seats) != busy:
+def _check_running(batcher: Batcher) -> Iterator[str]:
+    sequences = batcher.scheduler.running
+    busy = [slot.seq_id for slot in batcher.cache.slots if slot.busy]
+    if sorted(sequence.slot.seq_id for sequence in sequences) != busy:
         yield "the busy slots are not those of the running jobs"
     traits = batcher.decoder.traits
-    if len(seats) > traits.sequences - traits.spare_sequences:
+    if len(sequences) > traits.sequences - traits.spare_sequences:
         yield "a job runs in a spare sequence"
-    for seat in seats:
-        slot, request = seat.slot, seat.request
-        if request in batcher.admission.waiting:
-            yield f"the job in slot {slot.sequence} is waiting too"
+    for sequence in sequences:
+        slot, request = sequence.slot, sequence.request
+        if request in batcher.scheduler.waiting:
+            yield f"the job in slot {slot.seq_id} is waiting too"
         if slot.scope != request.scope or slot.tokens != request.tokens[: len(slot.tokens)]:
-            yield f"slot {slot.sequence} holds something other than its job's tokens"
-        if seat.pending < 1:
-            yield f"the job in slot {slot.sequence} has nothing to decode"
+            yield f"slot {slot.seq_id} holds something other than its job's tokens"
+        if sequence.pending < 1:
+            yield f"the job in slot {slot.seq_id} has nothing to decode"
 
 
 def _check_memory(batcher: Batcher) -> Iterator[str]:
     cache = batcher.cache
     if any(len(slot.tokens) > batcher.decoder.traits.context for slot in cache.slots):
         yield "a slot is longer than the context"
-    if not cache.shelf.size == sum(entry.size for entry in cache.shelf) <= cache.shelf.capacity:
+    if (
+        not cache.host_cache.size
+        == sum(entry.size for entry in cache.host_cache)
+        <= cache.host_cache.capacity
+    ):
         yield "the states in RAM are miscounted, or over their limit"
     if not cache.enabled and any(slot.tokens and not slot.busy for slot in cache.slots):
         yield "an idle slot holds tokens although the prefix cache is off"

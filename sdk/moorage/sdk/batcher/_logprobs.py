@@ -1,4 +1,4 @@
-"""The model's own log-probabilities, before any bias, penalty, grammar or temperature."""
+"""The model's own log-probabilities, before any logits processor, bias, penalty, grammar or temperature."""
 
 import numpy as np
 

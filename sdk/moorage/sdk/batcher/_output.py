@@ -1,15 +1,15 @@
-"""What a job's caller sees: text, then an ending."""
+"""Turns a job's sampled tokens into text events and a final event."""
 
 from typing import Literal
 
 from moorage.sdk import Finished, Job, Logprob, Text, Usage
-from moorage.sdk.batcher._detokenizer import ReplyText
+from moorage.sdk.batcher._detokenizer import Detokenizer
 
 Reason = Literal["stop", "length"]
 
 
 class Reply:
-    """Turns a job's tokens into its events."""
+    """One job's output so far."""
 
     def __init__(self, job: Job, limit: int) -> None:
         self.limit = limit
@@ -18,12 +18,12 @@ class Reply:
         self._job = job
         self._ends = job.tokenizer.vocabulary.ends
         self._silent = _silent_tokens(job)
-        self._text = ReplyText(job.options.stop or ())
+        self._text = Detokenizer(job.options.stop or ())
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
 
     def add(self, token: int, logprob: Logprob | None = None) -> Reason | None:
-        """Emit what the token makes certain. Return a reason if it is the last."""
+        """Emit any text that the token completes. Return the finish reason if the reply ends with it."""
         self.count += 1
         ends = token in self._ends
         if not ends:

@@ -1,24 +1,24 @@
-"""Adding guesses to a step, and keeping those that prove right."""
+"""Speculative decoding: adds draft tokens to a batch, and verifies them."""
 
 import sys
 from collections.abc import Sequence
 
 from moorage.sdk import Floats
-from moorage.sdk.batcher._batch import Turn
+from moorage.sdk.batcher._batch import ScheduledSequence
 from moorage.sdk.batcher._draft_model import DraftModel
 from moorage.sdk.batcher._drafter import Drafter
-from moorage.sdk.batcher._ngram import Price
+from moorage.sdk.batcher._ngram import DraftCost
 from moorage.sdk.batcher._primitives import Decoder
 from moorage.sdk.batcher._scheduler import SequenceState
 from moorage.sdk.batcher._tokens import common_prefix
 
 
 class Speculator:
-    """Guesses from the request's own tokens, or from the draft model if there is one and it does better."""
+    """Drafts from the request's own n-grams, or from a draft model where that is accepted more often."""
 
     def __init__(self, decoder: Decoder, draft: Decoder | Drafter | None) -> None:
-        self.guessed = 0
-        self.confirmed = 0
+        self.drafted = 0
+        self.accepted = 0
         self._decoder = decoder
         self._traits = traits = decoder.traits
         if draft is not None and not isinstance(draft, Drafter):
@@ -27,55 +27,61 @@ class Speculator:
         self._recurrent = traits.memory == "recurrent"
         self._previous = 0
 
-    def seated(self, seat: SequenceState) -> None:
-        self._previous = 0  # or how a reply is batched would depend on the one before it
+    def admitted(self, sequence: SequenceState) -> None:
+        self._previous = 0  # Otherwise a reply's batches would depend on the reply before it.
         if self._draft:
-            self._draft.assign(seat.slot.sequence, seat.request.tokens, greedy=seat.request.repeatable)
+            self._draft.assign(
+                sequence.slot.seq_id, sequence.request.tokens, greedy=sequence.request.repeatable
+            )
 
-    def extend(self, turns: Sequence[Turn]) -> None:
-        """Add guesses to a step in which every turn samples, sharing out the rows that are left."""
+    def extend(self, batch: Sequence[ScheduledSequence]) -> None:
+        """Add draft tokens to a batch in which every sequence samples, sharing out the spare rows."""
         traits = self._traits
-        price = Price(traits, sum(len(turn.tokens) for turn in turns), self._previous)
-        spare = min(traits.outputs - len(turns), traits.batch - price.batch)
-        for index, turn in enumerate(turns):
-            limit = min(spare // (len(turns) - index), turn.seat.request.room - 1)
-            # A recurrent model decodes again what it had to take back; that must not pile up.
-            if limit <= 0 or (self._recurrent and len(turn.tokens) > 1):
+        draft_cost = DraftCost(traits, sum(len(scheduled.tokens) for scheduled in batch), self._previous)
+        spare = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
+        for index, scheduled in enumerate(batch):
+            limit = min(spare // (len(batch) - index), scheduled.state.request.tokens_left - 1)
+            # A recurrent model decodes rolled-back tokens again. It drafts only once it has caught up.
+            if limit <= 0 or (self._recurrent and len(scheduled.tokens) > 1):
                 continue
-            if guesses := self._guess(turn.seat, limit, price):
-                turn.guesses = guesses
-                spare -= len(guesses)
-                price = Price(traits, price.batch + len(guesses), self._previous)
-                if traits.needs_checkpoint(len(guesses)):
-                    turn.checkpoint = self._decoder.checkpoint(turn.seat.slot.sequence, sys.maxsize)
-        self._previous = price.batch
+            if draft_tokens := self._propose(scheduled.state, limit, draft_cost):
+                scheduled.draft_tokens = draft_tokens
+                spare -= len(draft_tokens)
+                draft_cost = DraftCost(traits, draft_cost.batch + len(draft_tokens), self._previous)
+                if traits.needs_checkpoint(len(draft_tokens)):
+                    scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
+        self._previous = draft_cost.batch
 
-    def settle(self, turn: Turn, guesses: list[int], rows: Floats) -> bool:
-        """Sample for as long as the guesses hold, and take back the rest. False: the sequence is lost."""
-        request, slot = turn.seat.request, turn.seat.slot
+    def verify(self, scheduled: ScheduledSequence, draft_tokens: list[int], rows: Floats) -> bool:
+        """Sample while the draft tokens match, and roll back the rest. Return False if that fails.
+
+        Every token is sampled as it would be without a draft, so logits processors see accepted tokens only.
+        """
+        request, slot = scheduled.state.request, scheduled.state.slot
         base = len(request.tokens)
         new: list[int] = []
-        while not request.over and new == guesses[: len(new)]:
-            request.advance(rows[len(new)])
+        while not request.finished and new == draft_tokens[: len(new)]:
+            request.sample_next(rows[len(new)])
             new = request.tokens[base:]
-        right = common_prefix(new, guesses)
-        self.guessed += len(guesses)
-        self.confirmed += right
-        if right < len(guesses) and turn.checkpoint:
-            return self._decoder.rewind(slot.sequence, len(slot.tokens), turn.checkpoint)
-        slot.tokens += turn.tokens + guesses[:right]
-        if right == len(guesses):
+        accepted = common_prefix(new, draft_tokens)
+        self.drafted += len(draft_tokens)
+        self.accepted += accepted
+        if accepted < len(draft_tokens) and scheduled.checkpoint:
+            return self._decoder.rewind(slot.seq_id, len(slot.tokens), scheduled.checkpoint)
+        slot.tokens += scheduled.tokens + draft_tokens[:accepted]
+        if accepted == len(draft_tokens):
             return True
         length = len(slot.tokens)
-        possible = self._recurrent or length >= self._decoder.floor(slot.sequence)
-        return possible and self._decoder.rewind(slot.sequence, length)
+        possible = self._recurrent or length >= self._decoder.min_length(slot.seq_id)
+        return possible and self._decoder.rewind(slot.seq_id, length)
 
-    def _guess(self, seat: SequenceState, limit: int, price: Price) -> list[int]:
-        request, sequence, draft = seat.request, seat.slot.sequence, self._draft
-        if request.guesses is None:
+    def _propose(self, sequence: SequenceState, limit: int, draft_cost: DraftCost) -> list[int]:
+        request, seq_id, draft = sequence.request, sequence.slot.seq_id, self._draft
+        if (ngrams := request.ngram_proposer) is None:
             return []
-        free = request.guesses.propose(limit, price)
-        # A draft's own rounding depends on what it has cached, and would change how the reply is batched.
-        if draft is None or request.seeded or (free and request.guesses.chance >= draft.chance(sequence)):
-            return free
-        return draft.propose(sequence, request.tokens, limit, price) or free
+        from_ngrams = ngrams.propose(limit, draft_cost)
+        # A seeded request gets no drafts from a model: those depend on what the draft model has cached, and
+        # would change how the reply is batched.
+        if draft is None or request.seeded or (from_ngrams and ngrams.acceptance >= draft.acceptance(seq_id)):
+            return from_ngrams
+        return draft.propose(seq_id, request.tokens, limit, draft_cost) or from_ngrams

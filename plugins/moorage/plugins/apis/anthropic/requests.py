@@ -90,7 +90,7 @@ def _system(given: str | tuple[wire.TextBlock, ...]) -> list[Message]:
     return [Message(role="system", content=(text,))] if text else []
 
 
-def _messages(fields: FieldReader, turn: wire.Turn, path: str, *, last: bool) -> Iterator[Message]:
+def _messages(fields: FieldReader, turn: wire.MessageParam, path: str, *, last: bool) -> Iterator[Message]:
     """Here tool results are blocks of a user's turn. Templates want each as a turn, ahead of the rest."""
     message = message_from(turn.role)
     if isinstance(turn.content, str):

@@ -93,7 +93,7 @@ class RedactedThinkingBlock(Block, kw_only=True, tag="redacted_thinking"):
 AnyBlock = Material | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
 
 
-class Turn(Wire, kw_only=True):
+class MessageParam(Wire, kw_only=True):
     """Its blocks are read one at a time, so that one which cannot be taken costs only itself."""
 
     role: str
@@ -137,7 +137,7 @@ class MessagesBody(Wire, kw_only=True):
     """Sampling fields are checked when they are read as `Options`, which has their ranges."""
 
     model: str
-    messages: Annotated[tuple[Turn, ...], Meta(min_length=1)]
+    messages: Annotated[tuple[MessageParam, ...], Meta(min_length=1)]
     system: str | tuple[TextBlock, ...] = ()
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     stream: bool = False

@@ -101,7 +101,7 @@ def _image(fields: FieldReader, text: str, path: str, *, latest: bool) -> Image 
     return fields.salvage(partial(inline_image, text, path), latest=latest and bool(text))
 
 
-def _message(fields: FieldReader, turn: wire.Turn, path: str, *, last: bool) -> Message:
+def _message(fields: FieldReader, turn: wire.ChatMessage, path: str, *, last: bool) -> Message:
     message = message_from(turn.role)
     role = message.role
     images = (

@@ -81,7 +81,7 @@ class Call(Wire, kw_only=True):
     type: Harmless = None
 
 
-class Turn(Wire, kw_only=True):
+class ChatMessage(Wire, kw_only=True):
     role: str
     content: str = ""
     thinking: str = ""
@@ -106,7 +106,7 @@ class FunctionTool(Wire, kw_only=True):
 
 
 class ChatBody(Generating, kw_only=True):
-    messages: tuple[Turn, ...] = ()
+    messages: tuple[ChatMessage, ...] = ()
     tools: tuple[FunctionTool, ...] = ()
     truncate: bool = True
     system: Annotated[Any, ignored('Put it in "messages", with the role "system".')] = None

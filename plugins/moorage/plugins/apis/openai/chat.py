@@ -88,7 +88,7 @@ async def _request(exchange: Exchange, body: wire.ChatBody, toolbox: Toolbox) ->
     )
 
 
-def _message(fields: FieldReader, turn: wire.Turn, path: str, *, last: bool) -> Message:
+def _message(fields: FieldReader, turn: wire.ChatCompletionMessageParam, path: str, *, last: bool) -> Message:
     message = message_from(turn.role)
     role = message.role
     parts: list[str | Image] = [turn.content] if isinstance(turn.content, str) else []

@@ -63,7 +63,7 @@ class CustomCall(Wire, kw_only=True, tag="custom"):
 AnyCall = FunctionCall | CustomCall
 
 
-class Turn(Wire, kw_only=True):
+class ChatCompletionMessageParam(Wire, kw_only=True):
     """Its parts and calls are read one at a time, so that one which cannot be taken costs only itself."""
 
     role: str
@@ -83,7 +83,7 @@ class Turn(Wire, kw_only=True):
 
 class ChatBody(Conversing, kw_only=True):
     model: str = ""
-    messages: Annotated[tuple[Turn, ...], Meta(min_length=1)]
+    messages: Annotated[tuple[ChatCompletionMessageParam, ...], Meta(min_length=1)]
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None

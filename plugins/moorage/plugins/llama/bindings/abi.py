@@ -17,6 +17,8 @@ _GNU_ONLY = "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model"
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
 _BACKEND_OF = "_ZNK13llama_context16backend_from_devEP19ggml_backend_device"
+_LAYER_DEVICE = "_ZNK11llama_model9dev_layerEi"
+_OUTPUT_DEVICE = "_ZNK11llama_model10dev_outputEv"
 _LAYER_IDS = "_ZNK14llama_kv_cache13get_layer_idsEv"
 _KEYS = "_ZNK14llama_kv_cache13get_k_storageEi"
 _CELLS = "_ZNK14llama_kv_cache9get_cellsEi"
@@ -90,6 +92,15 @@ def backend_of(context: int, device: int) -> int | None:
     """The ggml backend with which a context computes on a device."""
     function = _function(_BACKEND_OF, c_void_p, c_void_p, c_void_p)
     return None if function is None else function(context, device)
+
+
+def layer_devices(model: int, blocks: int) -> list[int] | None:
+    """The ggml device of each of a model's blocks, and last of its output layer."""
+    of_block = _function(_LAYER_DEVICE, c_void_p, c_void_p, c_int)
+    of_output = _function(_OUTPUT_DEVICE, c_void_p, c_void_p)
+    if of_block is None or of_output is None:
+        return None
+    return [*(of_block(model, block) for block in range(blocks)), of_output(model)]
 
 
 def cell_positions(memory: int | None) -> Iterator[tuple[int, int]]:

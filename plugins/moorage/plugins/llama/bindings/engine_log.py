@@ -15,7 +15,7 @@ from moorage.sdk import Warned
 
 _DEBUG, _INFO, _WARNING, _ERROR, _CONTINUED = range(1, 6)
 _STDERR = 2
-_DOUBTS = {
+_QUALITY_WARNINGS = {
     "GENERATION QUALITY WILL BE DEGRADED": "The model's file names no pre-tokenizer, so it answers worse.",
     "bad special token": "The model's file names a special token that is not in its vocabulary.",
     "please reconvert model": "The model's vocabulary lacks its mask token.",
@@ -23,8 +23,8 @@ _DOUBTS = {
 _REMEDY = "Get it from a current converter."
 
 
-class Transcript:
-    """What the engine logged on one thread, during one piece of work."""
+class CapturedLog:
+    """What the engine logged on one thread, during one call."""
 
     def __init__(self, echo: bool) -> None:
         self.echo = echo
@@ -39,17 +39,17 @@ class Transcript:
         return [text.decode(errors="replace").strip() for level, text in self.entries if level == _ERROR]
 
     @property
-    def doubts(self) -> list[Warned]:
-        """Those of its warnings that mean worse answers."""
+    def quality_warnings(self) -> list[Warned]:
+        """The engine's warnings that mean worse answers. Its API does not report these conditions."""
         return [
             Warned("model_degraded", f"{meaning} {_REMEDY}")
-            for sign, meaning in _DOUBTS.items()
+            for sign, meaning in _QUALITY_WARNINGS.items()
             if sign in self.text
         ]
 
 
 class _ThreadState(threading.local):
-    transcript: Transcript | None = None
+    captured: CapturedLog | None = None
     level = _INFO
 
 
@@ -57,24 +57,24 @@ _state = _ThreadState()
 
 
 @contextmanager
-def capture(*, echo: bool = True) -> Iterator[Transcript]:
+def capture(*, echo: bool = True) -> Iterator[CapturedLog]:
     """Record this thread's lines. Without `echo`, only errors also go to stderr."""
-    outer, transcript = _state.transcript, Transcript(echo)
-    _state.transcript = transcript
+    outer, captured = _state.captured, CapturedLog(echo)
+    _state.captured = captured
     try:
-        yield transcript
+        yield captured
     finally:
-        _state.transcript = outer
+        _state.captured = outer
 
 
 def _receive(level: int, text: bytes, _user_data: object) -> None:
     if level == _CONTINUED:
         level = _state.level
     _state.level = level
-    transcript = _state.transcript
-    if transcript is not None:
-        transcript.entries.append((level, text))
-    if level == _ERROR or (level != _DEBUG and (transcript is None or transcript.echo)):
+    captured = _state.captured
+    if captured is not None:
+        captured.entries.append((level, text))
+    if level == _ERROR or (level != _DEBUG and (captured is None or captured.echo)):
         with suppress(OSError):  # Nobody is left to read it.
             os.write(_STDERR, text)
 

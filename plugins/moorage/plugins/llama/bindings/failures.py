@@ -1,15 +1,19 @@
-"""The engine reports a failure as a null pointer and some log lines. This turns them into an error."""
+"""Turns a failure of the engine into an error.
+
+The engine's API gives only a null pointer or a status, so the cause, and whether memory ran out, are read
+from its log.
+"""
 
 import re
 
-from moorage.plugins.llama.bindings.engine_log import Transcript
+from moorage.plugins.llama.bindings.engine_log import CapturedLog
 from moorage.sdk import MoorageError, OutOfMemoryError
 
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|std::bad_alloc", re.IGNORECASE)
 _FUNCTION_NAME = re.compile(r"^\w+: (error loading model: |failed to initialize the context: )?")
 
 
-def explain(log: Transcript, what: str, remedy: str) -> MoorageError:
+def explain(log: CapturedLog, what: str, remedy: str) -> MoorageError:
     """`what` is a sentence without its full stop. The remedy is for any cause but lack of memory."""
     cause = f"{what}: {first_error(log)}."
     if ran_out_of_memory(log):
@@ -17,11 +21,11 @@ def explain(log: Transcript, what: str, remedy: str) -> MoorageError:
     return MoorageError(cause, remedy)
 
 
-def ran_out_of_memory(log: Transcript) -> bool:
+def ran_out_of_memory(log: CapturedLog) -> bool:
     return any(_OUT_OF_MEMORY.search(line) for line in log.errors)
 
 
-def first_error(log: Transcript) -> str:
-    """The first error is the cause; those after it only say what failed in turn."""
+def first_error(log: CapturedLog) -> str:
+    """The first error in the log, which is the cause. Later ones only report its consequences."""
     errors = [_FUNCTION_NAME.sub("", line).rstrip(".") for line in log.errors if line]
     return " ".join(errors[0].split()) if errors else "the engine gave no reason"

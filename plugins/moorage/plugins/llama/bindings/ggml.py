@@ -47,7 +47,6 @@ class InitParameters(Structure):
 _P = c_void_p
 
 # The registry of backends
-backend_load: Callable[[bytes], int | None] = bind("ggml_backend_load", _P, c_char_p)
 backend_register: Callable[[int], None] = bind("ggml_backend_register", None, _P)
 registry_count: Callable[[], int] = bind("ggml_backend_reg_count", c_size_t)
 registry_at: Callable[[int], int] = bind("ggml_backend_reg_get", _P, c_size_t)

@@ -8,8 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from moorage.plugins.llama.bindings import engine_log, ggml
-from moorage.plugins.llama.bindings.failures import first_error
+from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.bindings.linking import needs
 from moorage.sdk import BackendError
 from moorage.sdk.backends import kind_of_module, read_record
@@ -22,15 +21,14 @@ _PROVIDERS = (
     (r"hip|roc|hsa", "the version of ROCm that provides it, with hipBLAS"),
 )
 _ENTRY_POINTS = {"rocm": "ggml_backend_cuda_reg", "vulkan": "ggml_backend_vk_reg"}
-"""Of a backend that was built to be linked in, where the name is not its kind's."""
-_VERDICTS = (
-    (r"incompatible API version|undefined symbol: (_Z\w*)?ggml", "backend_stale", _REBUILD),
+"""The entry point of a backend that was built to be linked in, where it is not named after its kind."""
+_PROBLEMS = (
+    (r"undefined symbol: (_Z\w*)?ggml", "backend_stale", _REBUILD),
     (
         r"undefined symbol|version `.*' not found",
         "dependency_missing",
         "Update that library, or rebuild here.",
     ),
-    (r"ggml_backend_init returned NULL", "driver_unusable", "Check the driver, then run `moorage doctor`."),
     (r"Operation not permitted|failed to map segment", "backend_unreadable", "Move it off the noexec mount."),
 )
 _ELF_64_LITTLE = b"\x7fELF\x02\x01"
@@ -45,18 +43,15 @@ def open_module(path: Path) -> int:
         _check_whole(library)
     *_, module = map(_open_library, libraries)
     kind = kind_of_module(path.name) or ""
-    entry_point = getattr(module, _ENTRY_POINTS.get(kind, f"ggml_backend_{kind}_reg"), None)
-    if entry_point is not None and not hasattr(module, "ggml_backend_init"):
-        entry_point.restype = ctypes.c_void_p
-        return _register(path, entry_point())
-    with engine_log.capture() as log:
-        registry = ggml.backend_load(os.fsencode(path))
-    if registry is not None:
-        return registry
-    if "is not supported on this system" in log.text:
+    # These are the steps of `ggml_backend_load`, which would tell which one failed only in the log.
+    if hasattr(module, "ggml_backend_score") and not module.ggml_backend_score():
         cause = f"{path} was built for another processor."
         raise BackendError(cause, _REBUILD, problem="architecture_unsupported")
-    raise _refusal(path, first_error(log))
+    for name in ("ggml_backend_init", _ENTRY_POINTS.get(kind, f"ggml_backend_{kind}_reg")):
+        if (entry_point := getattr(module, name, None)) is not None:
+            entry_point.restype = ctypes.c_void_p
+            return _register(path, entry_point())
+    raise _refusal(path, "failed to find ggml_backend_init in it")
 
 
 def first_missing(library: Path) -> str | None:
@@ -89,19 +84,22 @@ def _open_library(path: Path) -> ctypes.CDLL:
 
 
 def _register(path: Path, registry: int | None) -> int:
-    """As `ggml_backend_load` would. A registry starts with the version of the API that it was built for."""
+    """Register a backend after checking its API version, which is the first field of its registry."""
     if registry is None:
-        raise _refusal(path, "ggml_backend_init returned NULL")
+        cause = f"{path} cannot be loaded: ggml_backend_init returned NULL."
+        raise BackendError(cause, "Check the driver, then run `moorage doctor`.", problem="driver_unusable")
     theirs, ours = (ctypes.c_int.from_address(each).value for each in (registry, ggml.registry_at(0)))
     if theirs != ours:
-        raise _refusal(path, f"incompatible API version (backend: {theirs}, current: {ours})")
+        cause = f"{path} cannot be loaded: incompatible API version (backend: {theirs}, current: {ours})."
+        raise BackendError(cause, _REBUILD, problem="backend_stale")
     ggml.backend_register(registry)
     return registry
 
 
 def _refusal(path: Path, reason: str) -> BackendError:
+    """Choose the problem and the remedy from what the system's loader said."""
     problem, remedy = next(
-        ((problem, remedy) for sign, problem, remedy in _VERDICTS if re.search(sign, reason)),
+        ((problem, remedy) for sign, problem, remedy in _PROBLEMS if re.search(sign, reason)),
         ("backend_incomplete", _REBUILD),
     )
     return BackendError(f"{path} cannot be loaded: {reason}.", remedy, problem=problem)

@@ -67,9 +67,9 @@ def _multiply(device: int, buffer_type: int, weights: Floats, inputs: Floats, we
 
 
 def _allocate(
-    cleanup: ExitStack, context: int, buffer_type: int, log: engine_log.Transcript, name: str
+    cleanup: ExitStack, context: int, buffer_type: int, log: engine_log.CapturedLog, name: str
 ) -> None:
-    """Those of the context's tensors that have no memory yet."""
+    """Allocate the context's tensors that have no memory yet."""
     if (buffer := ggml.allocate_tensors_as(context, buffer_type)) is None:
         raise explain(log, f"{name} had no room for a small matrix", _DRIVER_REMEDY)
     cleanup.callback(ggml.free_buffer, buffer)

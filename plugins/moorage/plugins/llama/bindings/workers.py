@@ -3,8 +3,11 @@
 import os
 
 ENDPOINTS_VARIABLE = "LLAMA_VISIBLE_WORKERS"
-"""Goes in a remote device's `visibility`. A worker can hang or abort its client, so a child meets only
-those that it needs. Like `CUDA_VISIBLE_DEVICES`, it also limits which are discovered."""
+"""The variable for a remote device's `visibility`.
+
+A worker can hang or abort its client, so a child connects only to those that it needs. Like
+`CUDA_VISIBLE_DEVICES`, it also limits which are discovered.
+"""
 
 
 def remote_endpoints() -> list[str]:

@@ -24,7 +24,7 @@ class Pooler:
     """Runs a pooling session. Used on the decode thread."""
 
     def __init__(self, session: Session, width: int, rows_for: Callable[[Inputs], Floats] | None = None):
-        """`rows_for` gives the input embeddings of a pack, where those of its tokens will not do."""
+        """`rows_for` gives the input embeddings of a packed batch, where token ids are not enough."""
         self._session, self._width, self._rows_for = session, width, rows_for
         self._memory = llama.llama_get_memory(session.context)
         is_causal = self._memory and llama.llama_get_causal_attn(session.context)
@@ -32,7 +32,7 @@ class Pooler:
         self.max_tokens = session.n_ctx if in_pieces else min(session.n_ctx, session.n_ubatch)
         # Attention over a pack costs the square of its length, though no input attends to another. So a pack
         # is only as long as it takes to keep the device busy.
-        wanted = _GPU_PACK_TOKENS if session.weights.siting.shares else _CPU_PACK_TOKENS
+        wanted = _GPU_PACK_TOKENS if session.weights.split.shares else _CPU_PACK_TOKENS
         self._pack_tokens = min(wanted, session.n_ubatch, session.n_ctx)
 
     def pool(self, inputs: Inputs) -> Floats:

@@ -25,15 +25,15 @@ class LlamaReranker:
     def __init__(self, session: Session, tokenizer: LlamaTokenizer) -> None:
         self._tokenizer = tokenizer
         self._template = session.metadata.get(_TEMPLATE)
-        self._opening, closing = tokenizer.frame
+        self._opening, closing = tokenizer.affixes
         separator = [token for token in (llama.llama_vocab_sep(session.vocab),) if token >= 0]
         self._closing = closing or separator
         # BERT has one separator between the two texts; RoBERTa closes the first and then opens the second.
         is_bert = llama.llama_vocab_type(session.vocab) == llama.LLAMA_VOCAB_TYPE_WPM
         doubled = llama.llama_vocab_get_add_sep(session.vocab) and not is_bert
         self._between = closing + separator if doubled else self._closing
-        marked = _MarkedDocuments.of(session, self._between[0]) if is_bert else None
-        self._pooler = Pooler(session, width=1, rows_for=marked.rows_for if marked else None)
+        token_types = _TokenTypes.of(session, self._between[0]) if is_bert else None
+        self._pooler = Pooler(session, width=1, rows_for=token_types.rows_for if token_types else None)
         self.max_tokens = self._pooler.max_tokens
 
     def pair(self, query: Sequence[int], document: Sequence[int]) -> list[int]:
@@ -55,7 +55,7 @@ class LlamaReranker:
         return self._tokenizer.encode(segments, add_special=False)
 
 
-class _MarkedDocuments:
+class _TokenTypes:
     """BERT tells the document from the query by a second token type, which the engine leaves out.
 
     The engine adds the first type's vector to whatever it is given. So it is given the document's tokens with
@@ -66,7 +66,7 @@ class _MarkedDocuments:
         self._tokens, self._separator, self._difference = tokens, separator, difference
 
     @classmethod
-    def of(cls, session: Session, separator: int) -> "_MarkedDocuments | None":
+    def of(cls, session: Session, separator: int) -> "_TokenTypes | None":
         tokens, types = (_Table.find(session.weights.files, name) for name in ("token_embd", "token_types"))
         if tokens is None or types is None or len(types.data) < 2:
             return None

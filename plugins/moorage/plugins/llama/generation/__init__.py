@@ -1,4 +1,4 @@
-"""Text generation: the SDK's batcher, over llama.cpp's memory and samplers."""
+"""Text generation: the SDK's batcher, over llama.cpp's KV cache and samplers."""
 
 from functools import partial
 
@@ -16,11 +16,11 @@ __all__ = ["StepCosts", "create_generator", "time_steps"]
 
 
 def create_generator(
-    session: Session, settings: ModelSettings, costs: StepCosts | None, vacated: Batcher | None = None
+    session: Session, settings: ModelSettings, costs: StepCosts | None, previous: Batcher | None = None
 ) -> Batcher:
     """The generator owns every sequence of the session, and of its draft.
 
-    `vacated` is the generator of an earlier session on the same weights. It moves here, with its jobs.
+    `previous` is the generator of an earlier session on the same weights. It moves here, with its jobs.
     """
     decoder = LlamaDecoder(session)
     draft: LlamaDecoder | MtpDrafter | None = None
@@ -40,14 +40,14 @@ def create_generator(
             )
         elif decoder.head:
             draft = MtpDrafter(decoder.head, decoder.length, costs.draft / one)
-    if vacated is None:
+    if previous is None:
         return Batcher(decoder, Samplers(session).create, settings, draft=draft)
-    vacated.move_to(decoder, draft)
-    return vacated
+    previous.move_to(decoder, draft)
+    return previous
 
 
 def time_steps(session: Session, settings: ModelSettings) -> StepCosts:
-    """Call it while the session is empty."""
+    """Measure the cost of a step by its size. The session's KV cache must be empty."""
     decoder = LlamaDecoder(session)
     draft_step = decoder.head.step if decoder.head else None
     if session.draft:

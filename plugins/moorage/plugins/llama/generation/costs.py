@@ -15,24 +15,24 @@ from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.sdk.batcher import Span
 
 _SIZES = (1, 4, 2, 8, 3, 5, 16)
-"""The most telling first. The first two are always timed, and the rest while the budget lasts."""
+"""The batch sizes to time, most informative first. All but the first two are skipped if time runs out."""
 _BUDGET_SECONDS = 3.0
 _TILE = 4
 """Kernels take tokens four at a time, so a step's cost repeats its pattern from one four to the next."""
 _LONGEST = 48
 _PLAIN_LEAD = 0.92
-"""The plain kernel also gives up attention's quick paths, so it must be clearly the quicker."""
+"""The plain kernel also loses attention's fast paths, so it must take less than this share of the time."""
 _WARM = 0.25
-"""Seconds: a step this long loses little to a cold graph, and is timed only once."""
+"""A step of this many seconds is timed only once, because a cold graph adds little to it."""
 
 
 class StepCosts(Struct, frozen=True, kw_only=True):
     seconds: dict[int, float]
-    """Of a step with logits for each token, by its size, on the quicker kernel."""
+    """The time of a step with logits for each token, by batch size, on the quicker kernel."""
     plain: frozenset[int] = frozenset()
-    """The sizes for which that is the CPU's plain one."""
+    """The batch sizes for which the CPU's plain kernel is the quicker."""
     reshape: float = 0.0
-    """The seconds that a step takes more when its size has just changed."""
+    """The extra seconds for a step whose size differs from that of the step before."""
     draft: float = 0.0
     """The seconds that the draft model, or the MTP head, takes for a token."""
 
@@ -60,7 +60,7 @@ def measure_costs(
 ) -> StepCosts:
     """Use the decoder's first sequence, which must be empty. `kernels` has both of the CPU's timed."""
     traits, seconds, plain, reshapes = decoder.traits, dict[int, float](), set(), []
-    step(decoder, 1)  # It pages the weights in.
+    step(decoder, 1)  # This step pages the weights in.
     deadline = time.perf_counter() + _BUDGET_SECONDS
     for size in _SIZES:
         if size > min(traits.outputs, traits.batch) or (len(seconds) > 1 and time.perf_counter() > deadline):
@@ -84,14 +84,14 @@ def measure_costs(
 
 
 def step(decoder: LlamaDecoder, size: int) -> None:
-    """The tokens differ, so that they wake different experts."""
+    """Decode one batch. Its tokens differ, so that they are routed to different experts."""
     vocabulary = decoder.traits.vocabulary
     decoder.decode([Span(0, [(index + 1) * 7919 % vocabulary for index in range(size)], size)])
     decoder.clear(0)
 
 
 def _times(action: Callable[[], None], most: int = 3) -> list[float]:
-    """The first builds the graph, and on CUDA the second records it."""
+    """Time a few runs. The first builds the graph, and on CUDA the second records it."""
     times: list[float] = []
     while len(times) < most and sum(times) < _WARM:
         started = time.perf_counter()

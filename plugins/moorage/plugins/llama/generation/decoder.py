@@ -1,4 +1,4 @@
-"""The batcher's primitives, on a llama.cpp context."""
+"""The batcher's `Decoder`, on a llama.cpp context and its KV cache."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import Floats, Media, MoorageError
 from moorage.sdk.batcher import Span, State
 
-_NO_ROOM = 1
+_KV_CACHE_FULL = 1
 _WHOLE = 0
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
-Lags = tuple[tuple[int, int], ...]
-"""After each image that takes fewer positions than tokens: the length there, and the shortfall so far."""
+PositionOffsets = tuple[tuple[int, int], ...]
+"""For each image that takes fewer positions than tokens: the length after it, and the total difference."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +37,10 @@ class SequenceCopy:
     read: Callable[[], NDArray[np.uint8] | None]
     """The engine's bytes. None if they were in a file, which has proved damaged."""
     size: int
-    """What they take in RAM."""
-    floor: int
+    """The bytes that the copy takes in RAM."""
+    min_length: int
     position: int
-    lags: Lags
+    offsets: PositionOffsets
 
 
 class LlamaDecoder:
@@ -58,8 +58,8 @@ class LlamaDecoder:
         self._window: int = llama.llama_model_n_swa(session.model)
         self._batch = Batch(self.traits.batch, self.traits.sequences)
         self._positions = [0] * self.traits.sequences
-        """Of each sequence's next token."""
-        self._lags: list[Lags] = [()] * self.traits.sequences
+        """The position of each sequence's next token."""
+        self._offsets: list[PositionOffsets] = [()] * self.traits.sequences
         self._address = 0
         self._rows: Floats = np.empty((0, session.n_vocab), np.float32)
         """A view of the engine's buffer of logits, which is at `_address`."""
@@ -71,7 +71,7 @@ class LlamaDecoder:
     def decode(self, spans: Sequence[Span]) -> Floats | None:
         rows = self._batch.fill(spans, self._positions)
         status = self._compute()
-        if status == _NO_ROOM:
+        if status == _KV_CACHE_FULL:
             return None
         if status:
             raise MoorageError(f"The engine failed to decode (status {status}).", "Run `moorage doctor`.")
@@ -90,10 +90,10 @@ class LlamaDecoder:
         if self.head:
             self.head.restart(sequence, position)
         if length != position:
-            self._lags[sequence] += ((length, length - position),)
+            self._offsets[sequence] += ((length, length - position),)
         return True
 
-    def floor(self, sequence: int) -> int:
+    def min_length(self, sequence: int) -> int:
         if self.traits.memory == "full":
             return 0
         length = self.length(sequence)
@@ -106,8 +106,10 @@ class LlamaDecoder:
         return min(length, oldest + self._window - 1 + length - self._positions[sequence])
 
     def rewind(self, sequence: int, length: int, checkpoint: State | None = None) -> bool:
-        lags = self._lags[sequence] = tuple(lag for lag in self._lags[sequence] if lag[0] <= length)
-        position = self._positions[sequence] = length - (lags[-1][1] if lags else 0)
+        offsets = self._offsets[sequence] = tuple(
+            offset for offset in self._offsets[sequence] if offset[0] <= length
+        )
+        position = self._positions[sequence] = length - (offsets[-1][1] if offsets else 0)
         if self.head:
             self.head.rewind(sequence, position)
         if checkpoint is not None and not self._write(sequence, cast(SequenceCopy, checkpoint), _PARTIAL):
@@ -117,7 +119,7 @@ class LlamaDecoder:
     def fork(self, source: int, target: int, length: int, checkpoint: State | None = None) -> bool:
         # A recurrent state ignores a range, so the whole is shared first and then cut.
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self._lags[target] = self._lags[source]
+        self._offsets[target] = self._offsets[source]
         if self.head:
             self.head.fork(source, target)
         if self.traits.rollback and checkpoint is None:
@@ -129,13 +131,14 @@ class LlamaDecoder:
             return False
         if checkpoint is not None or not self._window:
             return True
-        # A window's cache never overwrites a shared cell, and would clog. Give the target cells of its own.
+        # A sliding window's cache never overwrites a shared cell, and would fill up. So the target gets cells
+        # of its own.
         window = self._read(target, _PARTIAL, sys.maxsize)
         return window is not None and self._write(target, window, _PARTIAL)
 
     def clear(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        self._positions[sequence], self._lags[sequence] = 0, ()
+        self._positions[sequence], self._offsets[sequence] = 0, ()
         if self.head:
             self.head.restart(sequence, 0)
 
@@ -147,17 +150,17 @@ class LlamaDecoder:
 
     def restore(self, sequence: int, state: State) -> bool:
         copy = cast(SequenceCopy, state)
-        self._positions[sequence], self._lags[sequence] = copy.position, copy.lags
+        self._positions[sequence], self._offsets[sequence] = copy.position, copy.offsets
         if self.head:
             self.head.restart(sequence, copy.position)
         return self._write(sequence, copy, _WHOLE)
 
     def length(self, sequence: int) -> int:
-        lags = self._lags[sequence]
-        return self._positions[sequence] + (lags[-1][1] if lags else 0)
+        offsets = self._offsets[sequence]
+        return self._positions[sequence] + (offsets[-1][1] if offsets else 0)
 
     def _compute(self) -> int:
-        """The plain kernel is on for one step only: the switch is the session's, which others use too."""
+        """Decode the batch. The plain kernel is on for this step only, as other code uses the context."""
         batch = self._batch.native
         if not (self._use_plain and self.uses_plain and self.uses_plain(batch.n_tokens)):
             return int(llama.llama_decode(self._context, batch))
@@ -168,7 +171,7 @@ class LlamaDecoder:
             self._use_plain(False)
 
     def _logits(self, rows: int) -> Floats:
-        """The buffer seldom moves, and making a view of it is dear beside the rest of a step."""
+        """The rows of logits. The view is reused, because making one is slow and the buffer seldom moves."""
         if rows:
             first: Any = llama.llama_get_logits(self._context)
             address = ctypes.addressof(first.contents)
@@ -178,7 +181,7 @@ class LlamaDecoder:
         return self._rows[:rows]
 
     def _contexts(self, part: int) -> list[Any]:
-        """Those whose bytes make up a copy, one after the other."""
+        """The contexts whose states make up a copy, in order."""
         with_head = part == _WHOLE and self.head and self.head.context
         return [self._context, with_head] if with_head else [self._context]
 
@@ -198,9 +201,9 @@ class LlamaDecoder:
             rest = rest[count:]
         # A copy leaves out whatever has slid out of the window.
         length = self.length(sequence)
-        complete = self.traits.memory == "full" or (length <= self._window and not self.floor(sequence))
+        complete = self.traits.memory == "full" or (length <= self._window and not self.min_length(sequence))
         return SequenceCopy(
-            lambda: data, size, 0 if complete else length, self._positions[sequence], self._lags[sequence]
+            lambda: data, size, 0 if complete else length, self._positions[sequence], self._offsets[sequence]
         )
 
     def _write(self, sequence: int, copy: SequenceCopy, part: int) -> bool:
@@ -218,7 +221,7 @@ class LlamaDecoder:
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Pages of its own, which go back to the system when it is freed. The C allocator might keep them."""
+    """Map pages that return to the system when they are freed. The C allocator might keep them."""
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

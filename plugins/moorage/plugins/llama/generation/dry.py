@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.generation.chain import CANDIDATE
-from moorage.plugins.llama.generation.recipe import Recipe
+from moorage.plugins.llama.generation.sampler_chain import CANDIDATE
+from moorage.plugins.llama.generation.sampling_params import SamplingParams
 from moorage.sdk import Floats
 
 
 class Dry:
-    """Used as `Penalties` is. It can touch only tokens that it has seen, so the engine gets just those."""
+    """Has the interface of `Penalties`. DRY affects only tokens that it has seen, so it gets just those."""
 
     def __init__(
-        self, recipe: Recipe, prompt: Sequence[int], context: int, vocab: llama.llama_vocab_p
+        self, params: SamplingParams, prompt: Sequence[int], context: int, vocab: llama.llama_vocab_p
     ) -> None:
-        span = context if recipe.dry_penalty_last_n < 0 else min(recipe.dry_penalty_last_n, context)
-        breakers = [breaker.encode() for breaker in recipe.dry_sequence_breakers if breaker.strip("\0")]
-        settings = recipe.dry_multiplier, recipe.dry_base, recipe.dry_allowed_length, span
+        span = context if params.dry_penalty_last_n < 0 else min(params.dry_penalty_last_n, context)
+        breakers = [breaker.encode() for breaker in params.dry_sequence_breakers if breaker.strip("\0")]
+        settings = params.dry_multiplier, params.dry_base, params.dry_allowed_length, span
         array: Any = (ctypes.c_char_p * len(breakers))(*breakers)
         self._native = llama.llama_sampler_init_dry(vocab, *settings, array, len(breakers))
         weakref.finalize(self, llama.llama_sampler_free, self._native)

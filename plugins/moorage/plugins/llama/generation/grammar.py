@@ -10,8 +10,8 @@ from moorage.sdk import BadRequestError, Floats, Plain, Tokenizer
 _CACHED_GRAMMARS = 32
 _SPECIAL = b"\xff"
 """Marks for llguidance a token that no text can spell."""
-_LEAD_IN = "\x02"
-"""Merges with nothing, and takes the space that some tokenizers put before a text."""
+_DUMMY_PREFIX = "\x02"
+"""A character that merges with nothing, and absorbs the space that some tokenizers put before a text."""
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 """For each byte of a mask, what to add to its eight logits."""
@@ -26,7 +26,7 @@ _LIMITS = LLParserLimits(
 
 
 class Constraint:
-    """One reply's place in its grammar."""
+    """One reply's state in its grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -77,7 +77,7 @@ class Grammars:
             raise BadRequestError(
                 "This model has no token that ends a reply.", "Ask without a format or tools."
             )
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer)), eos_token=ends)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_GuidanceTokenizer(tokenizer)), eos_token=ends)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def constraint(self, grammar: str) -> Constraint:
@@ -93,7 +93,7 @@ class Grammars:
         return matcher
 
 
-class _Spelling:
+class _GuidanceTokenizer:
     """A tokenizer, in the shape that llguidance asks for."""
 
     bos_token_id = None
@@ -109,9 +109,9 @@ class _Spelling:
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly `text`, as they would in the middle of a reply."""
-        for lead_in in ("", _LEAD_IN):
+        for prefix in ("", _DUMMY_PREFIX):
             tokens = self._tokenizer.encode(
-                [Plain(lead_in + text.decode(errors="replace"))], add_special=False
+                [Plain(prefix + text.decode(errors="replace"))], add_special=False
             )
             spelled = b""
             for start in reversed(range(len(tokens))):

@@ -38,7 +38,7 @@ class _Backlog:
 
 
 class MtpHead:
-    """The target's decoder tells it of every change. A mistake here can cost only a wrong draft."""
+    """Mirrors the target's sequences. An error here can only cause a rejected draft, never a wrong reply."""
 
     def __init__(self, target: Session, head: Session) -> None:
         self._target, self._session = target, head
@@ -51,7 +51,7 @@ class MtpHead:
 
     @property
     def context(self) -> Any:
-        """The one that holds the head's own cache, if it has any."""
+        """The context that holds the head's own KV cache, if it has one."""
         return self._memory and self._session.context
 
     def follow(self, spans: Sequence[Span]) -> None:
@@ -91,7 +91,8 @@ class MtpHead:
 
     def predict(self, sequence: int, token: int, drafted: list[int]) -> Generator[Floats]:
         """As `Drafter.predict`. `token` is the one that the target has yet to decode."""
-        self.flush(sequence)  # Apart: in a longer batch, some heads give the wrong token's state.
+        # It is decoded separately: in a longer batch, some heads give the wrong token's state.
+        self.flush(sequence)
         backlog = self._backlogs[sequence]
         position, hidden = backlog.position, backlog.hidden
         try:
@@ -113,7 +114,7 @@ class MtpHead:
         self._batch.fill([Span(sequence, tokens, outputs)], {sequence: position})
         self._batch.hidden[: len(tokens)] = hidden
         if failed := llama.llama_decode(self._session.context, self._batch.native):
-            self._forget(sequence, 0)  # Its pool is full. It starts afresh with the next token.
+            self._forget(sequence, 0)  # Its KV cache is full, so it starts afresh with the next token.
         return not failed
 
     def _forget(self, sequence: int, position: int) -> None:

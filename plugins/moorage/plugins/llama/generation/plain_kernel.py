@@ -17,7 +17,7 @@ from moorage.plugins.llama.loading.session import Session
 def plain_kernel_switch(session: Session) -> Callable[[bool], None] | None:
     """None if the engine's CPU kernels compute no layer, or the engine's backend for it is out of reach."""
     cpu = ggml.device_of_type(ggml.DeviceType.CPU)
-    if cpu is None or not (session.computes_on_cpu and session.weights.siting.repacks):
+    if cpu is None or not (session.computes_on_cpu and session.weights.split.repacks):
         return None
     backend, registry = abi.backend_of(session.context, cpu), ggml.device_registry(cpu)
     switch = ggml.registry_function(registry, "ggml_backend_cpu_set_use_ref", None, c_void_p, c_bool)

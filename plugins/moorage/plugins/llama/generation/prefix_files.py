@@ -22,9 +22,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.plugins.llama.generation.decoder import Lags, SequenceCopy, allocate
+from moorage.plugins.llama.generation.decoder import PositionOffsets, SequenceCopy, allocate
 from moorage.sdk import log
-from moorage.sdk.batcher import Saved
+from moorage.sdk.batcher import HostCacheEntry
 
 _MAGIC, _VERSION = b"MPFX", 1
 _START = struct.Struct("<4sIII")
@@ -34,33 +34,35 @@ _REWRITTEN_TOKENS = 32
 
 
 class _Header(msgspec.Struct):
+    """These names are the file's keys. `floor` is the copy's `min_length`, and `lags` its `offsets`."""
+
     identity: str
     scope: str
     tokens: list[int]
     whole: bool
     floor: int
     position: int
-    lags: Lags
+    lags: PositionOffsets
     size: int
     checksum: int
 
 
 class PrefixFiles:
-    """`identity` stands for all that a sequence's bytes depend on. Records with another are never used."""
+    """`identity` is a hash of all that a sequence's bytes depend on. Records with another are not used."""
 
     def __init__(self, identity: str, folder: Path, disk_bytes: int) -> None:
         self._identity = identity
         self._folder = folder
         self._disk_bytes = disk_bytes
 
-    def load(self, memory: str | None) -> list[Saved]:
+    def load(self, memory: str | None) -> list[HostCacheEntry]:
         """The least recently used first. With the disk turned off, what is left on it is deleted."""
         if not self._disk_bytes:
             shutil.rmtree(self._folder, ignore_errors=True)
             return [*_in_memory(memory, self._identity)][::-1] if memory else []
         return [entry for _, entry in self._on_disk()]
 
-    def save(self, entries: list[Saved], memory: str | None) -> None:
+    def save(self, entries: list[HostCacheEntry], memory: str | None) -> None:
         """`entries` are the least recently used first. Each is freed as it is written to `memory`."""
         if self._disk_bytes:
             self._save_to_disk(entries)
@@ -69,7 +71,7 @@ class PrefixFiles:
                 while entries:
                     self._write(file, entries.pop())
 
-    def _save_to_disk(self, entries: list[Saved]) -> None:
+    def _save_to_disk(self, entries: list[HostCacheEntry]) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         fresh = [entry for entry in entries if 0 < entry.state.size <= self._disk_bytes]
         for path, old in self._on_disk():
@@ -93,7 +95,7 @@ class PrefixFiles:
             if (most := most - path.stat().st_size) < 0:
                 path.unlink()
 
-    def _on_disk(self) -> Iterator[tuple[Path, Saved]]:
+    def _on_disk(self) -> Iterator[tuple[Path, HostCacheEntry]]:
         self._trim(self._disk_bytes)
         for path in self._paths():
             with path.open("rb") as file:
@@ -106,11 +108,11 @@ class PrefixFiles:
             else:
                 yield path, _entry(header, partial(_read_file, path, offset, header), 0)
 
-    def _write(self, file: BinaryIO, entry: Saved) -> None:
+    def _write(self, file: BinaryIO, entry: HostCacheEntry) -> None:
         state = cast(SequenceCopy, entry.state)
         if (data := state.read()) is None:
             return
-        place = state.floor, state.position, state.lags
+        place = state.min_length, state.position, state.offsets
         fields = _Header(
             self._identity, entry.scope, entry.tokens, entry.whole, *place, len(data), zlib.crc32(data.data)
         )
@@ -119,7 +121,7 @@ class PrefixFiles:
         file.write(data.data)
 
 
-def _in_memory(path: str, identity: str) -> Iterable[Saved]:
+def _in_memory(path: str, identity: str) -> Iterable[HostCacheEntry]:
     file, end = Path(path).open("r+b"), 0  # noqa: SIM115 (it is closed with the last of its entries)
     while header := _read_header(file, identity):
         read = partial(_read_data, file, file.tell(), header)
@@ -138,9 +140,9 @@ def _free(file: BinaryIO, offset: int, size: int) -> None:
             pages.madvise(mmap.MADV_REMOVE)
 
 
-def _entry(header: _Header, read: Callable[[], NDArray[np.uint8] | None], ram_bytes: int) -> Saved:
+def _entry(header: _Header, read: Callable[[], NDArray[np.uint8] | None], ram_bytes: int) -> HostCacheEntry:
     state = SequenceCopy(read, ram_bytes, header.floor, header.position, header.lags)
-    return Saved(header.scope, header.tokens, state, header.whole)
+    return HostCacheEntry(header.scope, header.tokens, state, header.whole)
 
 
 def _read_header(file: BinaryIO, identity: str) -> _Header | None:
@@ -172,7 +174,7 @@ def _read_file(path: Path, offset: int, header: _Header) -> NDArray[np.uint8] | 
     return None
 
 
-def _continues(new: Saved, old: Saved) -> bool:
-    """A state that cannot be cut back stands in only for one that it extends."""
-    kept = len(old.tokens) if new.state.floor else max(len(old.tokens) - _REWRITTEN_TOKENS, 1)
+def _continues(new: HostCacheEntry, old: HostCacheEntry) -> bool:
+    """Whether `new` replaces `old`. A state that cannot be rolled back must extend it exactly."""
+    kept = len(old.tokens) if new.state.min_length else max(len(old.tokens) - _REWRITTEN_TOKENS, 1)
     return new.whole and old.whole and new.scope == old.scope and new.tokens[:kept] == old.tokens[:kept]

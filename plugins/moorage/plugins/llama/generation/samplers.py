@@ -1,4 +1,4 @@
-"""From a row of logits to a token: biases, penalties, the draw, and another if the grammar forbids it."""
+"""Samples a token from a row of logits: biases, penalties, a draw, and another if the grammar rejects it."""
 
 import ctypes
 import math
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.generation.chain import Chain
 from moorage.plugins.llama.generation.dry import Dry
 from moorage.plugins.llama.generation.penalties import Penalties
-from moorage.plugins.llama.generation.recipe import Recipe, recommended
+from moorage.plugins.llama.generation.sampler_chain import SamplerChain
+from moorage.plugins.llama.generation.sampling_params import SamplingParams, model_defaults
 from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import BadRequestError, Floats, Job, MoorageError
 
@@ -25,14 +25,14 @@ class LlamaSampler:
 
     def __init__(
         self,
-        recipe: Recipe,
+        params: SamplingParams,
         vocabulary: int,
         biases: dict[int, float],
         penalties: Sequence[Penalties | Dry] = (),
         constraint: "Constraint | None" = None,
     ) -> None:
-        self.repeatable = recipe.greedy or recipe.seed != -1
-        self._chain = None if recipe.greedy else Chain(recipe, vocabulary)
+        self.repeatable = params.greedy or params.seed != -1
+        self._chain = None if params.greedy else SamplerChain(params, vocabulary)
         self._biased = np.fromiter(biases.keys(), np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
         self._penalties = penalties
@@ -79,7 +79,7 @@ class Samplers:
     """Makes each job's sampler, on any thread. It keeps nothing of the context, which a resize frees."""
 
     def __init__(self, session: Session) -> None:
-        self._recipe = recommended(session.metadata)
+        self._params = model_defaults(session.metadata)
         self._vocabulary = session.n_vocab
         self._vocab = session.vocab
         self._context = session.n_ctx
@@ -88,15 +88,15 @@ class Samplers:
         self._indexing = threading.Lock()
 
     def create(self, job: Job) -> LlamaSampler:
-        recipe = self._recipe.under(job.options)
+        params = self._params.overridden_by(job.options)
         penalties: list[Penalties | Dry] = []
         prompt = [item for item in job.prompt if isinstance(item, int)]
         context = max(self._context, job.max_context)
-        if Penalties.wanted(recipe):
-            penalties.append(Penalties(recipe, prompt, context))
-        if recipe.dry_multiplier and recipe.dry_penalty_last_n:
-            penalties.append(Dry(recipe, prompt, context, self._vocab))
-        return LlamaSampler(recipe, self._vocabulary, self._biases(job), penalties, self._constraint(job))
+        if Penalties.wanted(params):
+            penalties.append(Penalties(params, prompt, context))
+        if params.dry_multiplier and params.dry_penalty_last_n:
+            penalties.append(Dry(params, prompt, context, self._vocab))
+        return LlamaSampler(params, self._vocabulary, self._biases(job), penalties, self._constraint(job))
 
     def _biases(self, job: Job) -> dict[int, float]:
         biases = job.options.logit_bias or {}

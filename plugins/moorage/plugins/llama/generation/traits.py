@@ -1,4 +1,4 @@
-"""What the batcher must know of a session."""
+"""Describes a session to the batcher."""
 
 from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.loading.session import Session
@@ -11,7 +11,7 @@ _CUDA_KERNELS = ("CUDA", "ROCm")
 
 
 def describe(session: Session) -> Traits:
-    """All but the costs, which are measured."""
+    """The session's traits, except for the costs, which are measured."""
     spare = _usable_spare_sequences(session)
     return Traits(
         sequences=session.parallel + spare,
@@ -29,7 +29,11 @@ def describe(session: Session) -> Traits:
 
 
 def _usable_spare_sequences(session: Session) -> int:
-    """Where attention spans the whole pool, each idle prefix would slow every step. A draft may have none."""
+    """None where attention reads the whole KV cache, since each idle prefix would slow every step.
+
+    A draft model may have no spare sequences. The engine's API does not tell which attention kernel a context
+    chose, so that is read from the log.
+    """
     if session.draft is None and _ATTENDS_BY_SEQUENCE in session.log.text:
         return session.spare_sequences
     return 0

@@ -1,4 +1,4 @@
-"""The work that a model gives the CPU, and whose kernels do it. The `kernels` plugin offers Moorage's own."""
+"""Chooses the kernels for a model's work on the CPU. The `kernels` plugin offers Moorage's own."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class CpuKernels:
         return tuple(Kernel(work=each, detail=self._why, problem=self._problem) for each in work)
 
     def survey(self, settings: ModelSettings) -> tuple[Kernel, ...]:
-        """The same for all the work that has a kernel. Any that failed is tried again."""
+        """Like `choose`, for every kind of work that has a kernel. A kernel that failed is tried again."""
         return self.choose(["all work"], settings)
 
     def activate(self, kernels: Sequence[Kernel]) -> None:
@@ -90,7 +90,7 @@ def tensors_of(path: str) -> Sequence[Tensor]:
 
 
 def _products(offered: CpuKernels, matrices: Sequence[Tensor], settings: ModelSettings) -> KernelChoice:
-    """The engine repacks all of a model's types or none, so where it has the main one, it gets them all."""
+    """Choose the matmul kernels. The engine repacks all types or none, so the main type decides for all."""
     sizes, odd = Counter[str](), dict[str, Kernel]()
     for matrix in matrices:
         name = TENSOR_TYPES[matrix.type_id].name

@@ -1,4 +1,4 @@
-"""A context on loaded weights: the KV pool and the compute buffers that a layout asks for."""
+"""A llama.cpp context on loaded weights: the KV cache and the compute buffers that a layout asks for."""
 
 import ctypes
 import math
@@ -18,17 +18,17 @@ from moorage.sdk import BadRequestError, Layout, Media, Model, ModelSettings, Mo
 
 DEFAULT_BATCH = 512
 SPECULATIVE_ROWS = 32
-"""Rows of logits beyond one a sequence, for checking proposed tokens. Each costs a vocabulary of floats."""
+"""Rows of logits beyond one a sequence, for verifying draft tokens. Each costs a vocabulary of floats."""
 SPARE_SEQUENCES = 12
-"""For idle prefixes. Where all state is in the pool, a sequence takes next to no memory of its own."""
+"""Sequences that hold idle prefixes. With full attention, a sequence takes almost no memory of its own."""
 PACKED_INPUTS = 64
 """The most inputs that one batch of an embedder or a reranker holds."""
 
 _ROLLBACK = 3
-"""Draft tokens that a recurrent state can take back on its device. Each costs a copy of the state."""
+"""How many draft tokens a recurrent state can roll back on its device. Each costs a copy of the state."""
 
 _WARM_UP_TOKENS = 32
-"""From this many on, a GPU takes the kernels that read prompts, and also computes for weights in RAM."""
+"""From this many tokens on, a GPU uses its prefill kernels, and also computes for weights in RAM."""
 
 _FLASH_ATTENTION = {
     None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -106,7 +106,7 @@ class Session:
         self.context: llama.llama_context_p = context
         self.layout = layout
         self.pooling = pooling
-        # The engine rounds the pool up. What was asked for is the limit that users are told.
+        # The engine rounds the KV cache up. Users are told the size that was asked for.
         self.n_ctx: int = min(layout.context, llama.llama_n_ctx(context))
         self.n_batch: int = llama.llama_n_batch(context)
         self.n_ubatch: int = llama.llama_n_ubatch(context)
@@ -152,8 +152,8 @@ class Session:
     def decode_media(self, media: Media, sequence: int, position: int) -> int | None:
         """Append an image to a sequence, with no logits. Call it on the decode thread.
 
-        Return the next position, or None if the pool had no room. Then, as after a `MoorageError`, part of
-        the image may be left in the sequence: clear it.
+        Return the next position, or None if the KV cache had no room. Then, as after a `MoorageError`, part
+        of the image may be left in the sequence: clear it.
         """
         if self.projector is None:
             raise BadRequestError("This model cannot see images.", "Send text only.")
@@ -168,12 +168,12 @@ class Session:
 
 def open_session(model: Model, weights: Weights, draft: Weights | None, layout: Layout) -> Session:
     """The session that `layout` stands for. A dry run and a load both come here, so they cannot disagree."""
-    if draft is not None and draft.siting.mtp:
+    if draft is not None and draft.split.mtp:
         _check_head(weights, draft)
-    drafted = draft is not None or weights.siting.mtp
+    drafted = draft is not None or weights.split.mtp
     session = Session(weights, layout, model.settings, pooling_of(model, weights), drafted=drafted)
     try:
-        if draft is not None and not draft.siting.mtp:
+        if draft is not None and not draft.split.mtp:
             session.draft = Session(draft, layout, model.settings)
         elif drafted:
             session.head = Session(draft or weights, layout, model.settings, head_of=session)
@@ -197,7 +197,7 @@ def _check_head(target: Weights, head: Weights) -> None:
 
 def pooling_of(model: Model, weights: Weights) -> int | None:
     """How the model makes one row of a whole input; None if it generates text instead."""
-    stated = weights.fact("pooling_type")
+    stated = weights.hparam("pooling_type")
     if "rerank" in model.details.capabilities or stated == str(llama.LLAMA_POOLING_TYPE_RANK):
         if not any(tensor.name in _HEADS for file in model.files for tensor in tensors_of(file)):
             raise BadRequestError(
@@ -244,7 +244,7 @@ def _size_for_generating(params: llama.llama_context_params, layout: Layout) -> 
 
 
 def _add_spare_sequences(params: llama.llama_context_params) -> int:
-    """Return how many. The engine sets a row of logits aside for each sequence."""
+    """Return how many were added. The engine reserves a row of logits for each sequence."""
     room = min(params.n_outputs_max, llama.llama_max_parallel_sequences()) - params.n_seq_max
     spare: int = max(0, min(SPARE_SEQUENCES, room))
     params.n_seq_max += spare
@@ -255,7 +255,7 @@ def _size_for_pooling(
     params: llama.llama_context_params, layout: Layout, weights: Weights, pooling: int
 ) -> None:
     sequences = layout.parallel if weights.memory == "recurrent" else PACKED_INPUTS
-    in_pieces = weights.fact("attention.causal") != "false" and pools_last_token(weights, pooling)
+    in_pieces = weights.hparam("attention.causal") != "false" and pools_last_token(weights, pooling)
     at_once = min(layout.context, layout.batch or DEFAULT_BATCH) if in_pieces else layout.context
     # The engine aborts unless a full batch divides evenly among the sequences.
     params.n_ctx = params.n_batch = math.ceil(layout.context / sequences) * sequences
@@ -267,7 +267,7 @@ def _size_for_pooling(
 
 
 def pools_last_token(weights: Weights, pooling: int | None) -> bool:
-    """If so, and attention is causal, an input can be read in pieces, which takes far less memory."""
+    """Whether only the last token is pooled. With causal attention, an input can then be chunked."""
     ranks_as_a_chat = pooling == llama.LLAMA_POOLING_TYPE_RANK and weights.architecture == "qwen3"
     return bool(pooling == llama.LLAMA_POOLING_TYPE_LAST or ranks_as_a_chat)
 

@@ -1,4 +1,4 @@
-"""A model's weights, laid out over devices: loaded for real, or only counted."""
+"""A model's weights, split over devices: loaded, or only counted in a dry run."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ from ctypes import Structure, c_char_p, c_float, c_void_p
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from moorage.plugins.llama.bindings import engine_log, ggml
+from moorage.plugins.llama.bindings import abi, engine_log, ggml
 from moorage.plugins.llama.bindings.failures import explain
 from moorage.plugins.llama.bindings.native import llama
 from moorage.sdk import MoorageError
@@ -32,8 +32,8 @@ Overrides = tuple[tuple[str, Scalar], ...]
 """Metadata to use in place of the file's own."""
 
 
-class Siting(NamedTuple):
-    """The part of a layout that decides where weights go."""
+class TensorSplit(NamedTuple):
+    """The part of a layout that decides which device holds each weight."""
 
     shares: tuple[tuple[int, int], ...] = ()
     """A ggml device and its number of layers, for the model's last layers in order."""
@@ -41,15 +41,15 @@ class Siting(NamedTuple):
     mtp: bool = False
     """Whether the head for multi-token prediction is loaded too."""
     repacks: bool = True
-    """Whether those in RAM may be copied into the layout of the engine's quicker CPU kernels."""
+    """Whether weights in RAM may be repacked for the engine's quicker CPU kernels."""
 
 
 class DryVocabulary(NamedTuple):
-    """Building a vocabulary is most of the time that a dry run takes, and only its size bears on memory."""
+    """Stands in for the vocabulary in a dry run: building one is slow, and only its size affects memory."""
 
     architecture: str
     size: int
-    """0 has the model's own vocabulary built after all."""
+    """With 0, the model's own vocabulary is built."""
 
     def overrides(self) -> dict[str, Scalar]:
         return (
@@ -67,7 +67,7 @@ class Weights:
     def __init__(
         self,
         files: Sequence[str],
-        siting: Siting,
+        split: TensorSplit,
         overrides: Overrides = (),
         *,
         dry_vocabulary: DryVocabulary | None = None,
@@ -75,10 +75,10 @@ class Weights:
     ):
         """With `dry_vocabulary`, nothing is read or allocated: the model can be measured, but not run."""
         self.files = tuple(files)
-        self.siting = siting
+        self.split = split
         self.dry = dry_vocabulary is not None
         with engine_log.capture(echo=not self.dry) as self.log:
-            model = _open(files, siting, overrides, dry_vocabulary, load_mode)
+            model = _open(files, split, overrides, dry_vocabulary, load_mode)
         if not model:
             raise _load_failure(self.log, files[0])
         self.model = model
@@ -87,18 +87,18 @@ class Weights:
         self.trained_context: int = llama.llama_model_n_ctx_train(model)
         self.metadata = _metadata(model)
         self.architecture = self.metadata.get("general.architecture", "")
-        self.layer_devices: list[str] = _ASSIGNED.findall(self.log.text)
+        self.layer_devices = _layer_devices(model, self.log)
         """The engine's name for the device of each block, and last of the output layer."""
         self.adapters: list[tuple[Any, float]] = []
-        """Each with its scale."""
+        """The LoRA adapters, each with its scale."""
 
-    def fact(self, key: str) -> str:
+    def hparam(self, key: str) -> str:
         """The architecture's own metadata under `key`, or "" if there is none."""
         return self.metadata.get(f"{self.architecture}.{key}", "")
 
     @property
     def has_experts(self) -> bool:
-        return self.fact("expert_count") not in ("", "0")
+        return self.hparam("expert_count") not in ("", "0")
 
     @property
     def memory(self) -> "Memory":
@@ -121,24 +121,24 @@ class Weights:
 
 
 def _open(
-    files: Sequence[str], siting: Siting, keys: Overrides, dry: DryVocabulary | None, load_mode: str
+    files: Sequence[str], split: TensorSplit, keys: Overrides, dry: DryVocabulary | None, load_mode: str
 ) -> llama.llama_model_p | None:
     params = llama.llama_model_default_params()
-    if len(siting.shares) > (most := llama.llama_max_devices()):
+    if len(split.shares) > (most := llama.llama_max_devices()):
         raise MoorageError(f"The engine can spread a model over {most} devices at most.", "Set `devices`.")
     # The list is never left out, even when empty: the engine would then take every GPU that it can see.
-    devices = (c_void_p * (most + 1))(*(device for device, _ in siting.shares))
+    devices = (c_void_p * (most + 1))(*(device for device, _ in split.shares))
     params.devices = ctypes.addressof(devices)
     # Proportions that are whole numbers of layers, and add up to `n_gpu_layers`, are followed exactly.
-    params.tensor_split = (c_float * most)(*(layers for _, layers in siting.shares))
-    params.n_gpu_layers = sum(layers for _, layers in siting.shares)
-    params.load_mtp = siting.mtp
-    params.use_extra_bufts = siting.repacks
+    params.tensor_split = (c_float * most)(*(layers for _, layers in split.shares))
+    params.n_gpu_layers = sum(layers for _, layers in split.shares)
+    params.load_mtp = split.mtp
+    params.use_extra_bufts = split.repacks
     params.split_mode = llama.LLAMA_SPLIT_MODE_LAYER
     params.load_mode = llama.llama_load_mode_from_str(load_mode.encode())
     overrides = (_BufferOverride * 2)()
-    if siting.cpu_experts:
-        blocks = "|".join(map(str, range(siting.cpu_experts)))
+    if split.cpu_experts:
+        blocks = "|".join(map(str, range(split.cpu_experts)))
         overrides[0] = _BufferOverride(rf"^blk\.({blocks}){EXPERT_TENSORS}".encode(), ggml.cpu_buffer_type())
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     if dry is not None:
@@ -150,6 +150,14 @@ def _open(
     return model
 
 
+def _layer_devices(model: llama.llama_model_p, log: engine_log.CapturedLog) -> list[str]:
+    blocks = llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model)
+    if devices := abi.layer_devices(model, blocks):
+        return [ggml.device_name(device).decode() for device in devices]
+    # `llama.h` does not tell where a layer went, so without the C++ interface only the log does.
+    return _ASSIGNED.findall(log.text)
+
+
 def _key_overrides(keys: dict[str, Scalar]) -> "ctypes.Array[llama.llama_model_kv_override]":
     overrides = (llama.llama_model_kv_override * (len(keys) + 1))()  # The last is left empty, as the end.
     for override, (key, value) in zip(overrides, keys.items(), strict=False):
@@ -159,8 +167,9 @@ def _key_overrides(keys: dict[str, Scalar]) -> "ctypes.Array[llama.llama_model_k
     return overrides
 
 
-def _load_failure(log: engine_log.Transcript, path: str) -> MoorageError:
+def _load_failure(log: engine_log.CapturedLog, path: str) -> MoorageError:
     name = Path(path).name
+    # The API gives no reason for a failed load, so the log is the only source.
     if unknown := _UNKNOWN_ARCHITECTURE.search(log.text):
         return MoorageError(
             f'{name} has the architecture "{unknown[1]}", which this version of the engine does not know.',

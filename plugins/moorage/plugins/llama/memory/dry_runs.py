@@ -5,11 +5,11 @@ from contextlib import closing
 from functools import cache
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.loading.arrangement import Arrangement, Part, generates
 from moorage.plugins.llama.loading.cpu_kernels import tensors_of
+from moorage.plugins.llama.loading.device_map import DeviceMap, WeightsSpec, generates
+from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import open_session
-from moorage.plugins.llama.loading.tally import Tally
-from moorage.plugins.llama.loading.weights import DryVocabulary, Siting, Weights
+from moorage.plugins.llama.loading.weights import DryVocabulary, TensorSplit, Weights
 from moorage.plugins.llama.memory.placement import read_placement
 from moorage.plugins.llama.settings import EngineSettings
 from moorage.plugins.llama.speed.prediction import Predictor
@@ -22,15 +22,15 @@ _DRAFT_BY_DEFAULT = ("qwen35", "qwen35moe", "qwen3next")
 
 
 class DryRuns:
-    """Keeps its latest models open, as a plan tries many contexts on one siting. They hold no buffers."""
+    """Keeps its latest models open, as a plan tries many contexts on one split. They hold no buffers."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, Part], Weights] = {}
+        self._open: dict[tuple[str, WeightsSpec], Weights] = {}
         self._lock = threading.Lock()
 
     def inspect(self, model: Model) -> Shape:
         with self._lock:
-            weights = self._weights(model, Part.of(model, model.files, Siting()))
+            weights = self._weights(model, WeightsSpec.of(model, model.files, TensorSplit()))
             _check_servable(model, weights)
             return Shape(
                 layers=len(weights.layer_devices),
@@ -41,23 +41,23 @@ class DryRuns:
                 has_mtp=_has_mtp(model, weights),
             )
 
-    def measure(self, model: Model, layout: Layout, arrangement: Arrangement, binding: Binding) -> Placement:
-        tally = Tally(binding)
+    def measure(self, model: Model, layout: Layout, device_map: DeviceMap, binding: Binding) -> Placement:
+        usage = MemoryUsage(binding)
         with self._lock:
-            weights = self._weights(model, arrangement.main)
-            draft = self._weights(model, arrangement.draft) if arrangement.draft else None
-            if arrangement.sight is not None:
+            weights = self._weights(model, device_map.main)
+            draft = self._weights(model, device_map.draft) if device_map.draft else None
+            if device_map.projector is not None:
                 from moorage.plugins.llama.vision.projector import count_projector
 
-                count_projector(tally, arrangement.sight, layout, model.settings)
+                count_projector(usage, device_map.projector, layout, model.settings)
             with closing(open_session(model, weights, draft, layout)) as session:
-                return read_placement(tally, model, session, arrangement.kernels)
+                return read_placement(usage, model, session, device_map.kernels)
 
-    def predict(self, model: Model, arrangement: Arrangement, predictor: Predictor) -> Prediction | None:
+    def predict(self, model: Model, device_map: DeviceMap, predictor: Predictor) -> Prediction | None:
         with self._lock:
-            return predictor.predict(self._weights(model, arrangement.main)) if generates(model) else None
+            return predictor.predict(self._weights(model, device_map.main)) if generates(model) else None
 
-    def _weights(self, model: Model, part: Part) -> Weights:
+    def _weights(self, model: Model, part: WeightsSpec) -> Weights:
         key = (model.digest, part)
         weights = self._open.pop(key, None)
         if weights is None:
@@ -83,12 +83,12 @@ def _longest_context(model: Model, weights: Weights) -> int:
     own = EngineSettings.of(model.settings)
     if not (own.rope_scale and generates(model)):
         return weights.trained_context
-    stated = int(weights.fact("rope.scaling.original_context_length") or 0)
+    stated = int(weights.hparam("rope.scaling.original_context_length") or 0)
     return int((own.yarn_orig_ctx or stated or weights.trained_context) * own.rope_scale)
 
 
 def _has_kv_cache(weights: Weights) -> bool:
-    return weights.fact("attention.causal") != "false" and not llama.llama_model_is_recurrent(weights.model)
+    return weights.hparam("attention.causal") != "false" and not llama.llama_model_is_recurrent(weights.model)
 
 
 def _has_mtp(model: Model, weights: Weights) -> bool:

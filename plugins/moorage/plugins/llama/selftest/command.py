@@ -11,7 +11,7 @@ from msgspec import structs
 
 from moorage.plugins.llama.selftest import memory
 from moorage.plugins.llama.selftest.computing import Replies, Trial, difference, run_trial
-from moorage.plugins.llama.selftest.results import Result, judged
+from moorage.plugins.llama.selftest.results import Result, result_of
 from moorage.sdk import (
     CPU,
     VERSION,
@@ -46,10 +46,10 @@ _SMALL = Blueprint(
 _LAYERS = _SMALL.blocks + 1
 _CONTEXT = 256
 _TOLERANCE = 0.3
-"""Of a log-probability. Devices round in different ways; a wrong kernel is off by 2 or more."""
+"""The largest error in a log-probability. Devices round differently; a wrong kernel is off by 2 or more."""
 _TIMEOUTS = 30  # a driver may have many kernels to compile
 _MISBEHAVED = ("wrong_result", "probe_crashed")
-"""Faults here, even on a device that the server can spare."""
+"""Problems that count as faults here, even on a device that the server can do without."""
 
 
 async def selftest(invocation: Invocation) -> int:
@@ -90,7 +90,7 @@ class _Suite:
         for device in (device for device in local if not device.usable):
             codes = ", ".join(problem.code for problem in device.problems)
             yield Result(device.id, "all", "skipped", f"it is not offered: {codes}")
-        # The CPU comes first, as the others are held against it.
+        # The CPU comes first, as the others are compared with it.
         for backend in sorted(self._inventory.backends, key=lambda backend: backend.kind != "cpu"):
             devices = [device for device in local if backend.name in device.backends]
             if backend.engine != ENGINE or backend.kind == "rpc":
@@ -145,8 +145,8 @@ class _Suite:
                 run_trial, Trial(backend, devices, model, layout, resize_to), seconds=seconds
             )
         except MoorageError as error:
-            last_words = str(error.details.get("log", "")).splitlines()[-2:]
-            return Result(subject, check, "FAULT", " ".join([error.cause, *last_words]))
+            log_tail = str(error.details.get("log", "")).splitlines()[-2:]
+            return Result(subject, check, "FAULT", " ".join([error.cause, *log_tail]))
         reference = self._references.get(kv_cache) or self._references.get("f16")
         if not gpus:
             self._references.setdefault(kv_cache, replies)
@@ -158,7 +158,7 @@ class _Suite:
             detail = (
                 f"Moorage's are within {gap:.3f} of the engine's (at most {_TOLERANCE}), cache {kv_cache}"
             )
-        return judged(
+        return result_of(
             subject, check, gap <= _TOLERANCE, detail if reference else "finite; the reference for the rest"
         )
 

@@ -1,4 +1,4 @@
-"""Runs the small model in a given layout, and holds its logits against the CPU's."""
+"""Runs the small model in a given layout, and compares its logits with the CPU's."""
 
 import math
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ from moorage.sdk import (
 from moorage.sdk.backends import bind
 
 Replies = list[list[Logprob]]
-"""For each prompt, the reply's tokens with their likeliest rivals."""
+"""For each prompt, the reply's tokens with their top log-probabilities."""
 
 _PROMPT_LENGTHS = (5, 40, 150)  # a GPU picks its kernels by the size of the batch
-_REPLY_TOKENS, _RIVALS = 4, 10
+_REPLY_TOKENS, _TOP_LOGPROBS = 4, 10
 _WORDS = range(300, 1000)
 
 
@@ -62,11 +62,13 @@ def difference(found: Replies, expected: Replies) -> float:
         if len(reply) != len(reference):
             return math.inf
         for step, wanted in zip(reply, reference, strict=True):
-            seen = {rival.token: rival.logprob for rival in step.top}
+            seen = {alternative.token: alternative.logprob for alternative in step.top}
             floor = min(seen.values())  # a token that is not listed is at least this unlikely
             gaps += [
-                abs(seen[rival.token] - rival.logprob) if rival.token in seen else rival.logprob - floor
-                for rival in wanted.top
+                abs(seen[alternative.token] - alternative.logprob)
+                if alternative.token in seen
+                else alternative.logprob - floor
+                for alternative in wanted.top
             ]
             if step.token != wanted.token:
                 break  # after a near tie, the two go on from different texts
@@ -78,7 +80,11 @@ def _reply(loaded: LoadedModel, prompt: Sequence[int]) -> list[Logprob]:
     events: list[Text | Warned | Finished | Failed] = []
     options = Options(temperature=0, num_predict=_REPLY_TOKENS)
     job = Job(
-        prompt=list(prompt), tokenizer=loaded.tokenizer, options=options, emit=events.append, logprobs=_RIVALS
+        prompt=list(prompt),
+        tokenizer=loaded.tokenizer,
+        options=options,
+        emit=events.append,
+        logprobs=_TOP_LOGPROBS,
     )
     loaded.generator.prepare(job).start()
     while loaded.generator.step():

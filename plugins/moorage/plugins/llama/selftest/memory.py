@@ -1,4 +1,4 @@
-"""Holds a real server's memory figures against the driver's, and has it evict from a card that is full."""
+"""Compares a real server's memory figures with the driver's, and tests eviction from a full card."""
 
 import json
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moorage.plugins.llama.selftest.results import Result, judged
+from moorage.plugins.llama.selftest.results import Result, result_of
 from moorage.sdk import GIB, KIB, MIB, Config, Device, MoorageError, format_bytes
 from moorage.sdk.testing import LiveServer
 from moorage.sdk.testing.hollow import Blueprint, write_hollow
@@ -28,7 +28,7 @@ _BYTES_PER_TOKEN = 256 * KIB
 _FILLER_BYTES = 128 * MIB
 """More than its weights and compute buffers take."""
 _LEFT_FREE = (192 * MIB, 640 * MIB)
-"""By a card that is full; the second is for a driver that cannot hand out so much."""
+"""The memory left free on a full card. The second value is for a driver that cannot allocate so much."""
 _NOISE = 64 * MIB
 _RETURN_SECONDS = 5
 
@@ -36,13 +36,13 @@ _RETURN_SECONDS = 5
 def check_memory(
     config: Config, subject: str, device: Device, backend: str, small: Path, folder: Path
 ) -> Iterator[Result]:
-    """Blocks. A failure ends the checks that would follow it."""
+    """Run the checks, blocking the thread. A failure skips the checks after it."""
     pending = list(CHECKS)
     filler = write_hollow(folder / "filler.gguf", _FILLER)
     try:
         with LiveServer(_config(config, device, backend, small, filler), folder / "home") as server:
             for passed, detail in _checks(_Card(server, device)):
-                yield judged(subject, pending.pop(0), passed, detail)
+                yield result_of(subject, pending.pop(0), passed, detail)
     except (MoorageError, RuntimeError, TimeoutError) as error:
         yield Result(subject, pending[0], "FAULT", str(error))
 

@@ -13,5 +13,5 @@ class Result(Struct, frozen=True):
     detail: str
 
 
-def judged(subject: str, check: str, passed: bool, detail: str) -> Result:
+def result_of(subject: str, check: str, passed: bool, detail: str) -> Result:
     return Result(subject, check, "ok" if passed else "FAULT", detail)

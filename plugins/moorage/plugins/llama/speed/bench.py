@@ -48,7 +48,7 @@ class Bench(ExitStack):
         self.callback(ggml.free_buffer, _made(ggml.allocate_tensors_as(self._context, buffer_type)))
 
     def fill(self, tensors: list[int]) -> float:
-        """With bytes that are an ordinary number in every type. Return the least seconds that one took."""
+        """Fill the tensors with bytes that are finite in every type. Return the quickest upload's seconds."""
         data = b"\x3c" * max(map(ggml.tensor_bytes, tensors))
         return min(
             self._timed(ggml.write_tensor, tensor, data, 0, ggml.tensor_bytes(tensor)) for tensor in tensors
@@ -72,7 +72,7 @@ class Bench(ExitStack):
         return self.time(lambda context: [attend(context, layer) for layer in layers])
 
     def time(self, build: Callable[[int], list[int]]) -> float:
-        """The median seconds for a graph, as a reply's many steps are not all lucky. 0 if it cannot run."""
+        """The median seconds for a graph, which is what a long reply sees; or 0 if it cannot run."""
         with ExitStack() as cleanup:
             context = _new_context(cleanup)
             results, graph = build(context), ggml.new_graph(context)

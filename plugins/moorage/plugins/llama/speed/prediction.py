@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.loading.cpu_kernels import CpuKernels, attention_over, matrices_in
-from moorage.plugins.llama.loading.tally import Tally
+from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.weights import EXPERT_TENSORS, Weights
 from moorage.plugins.llama.speed.rates import (
     PROMPT_TOKENS,
@@ -31,7 +31,7 @@ _MINOR_SHARE = 0.03
 _NODES_A_LAYER = 20
 _SHORT_CONTEXT = 128
 _NARROWEST, _WIDEST = 512, 2048
-"""Of the matrices that are timed. Wider ones are no quicker, so all large models share their timings."""
+"""The widths of the timed matrices. Wider ones are no quicker, so all large models share their timings."""
 _Q4_K = ggml.type_named("q4_K")
 _MUCH_QUICKER = 1.5
 
@@ -43,7 +43,7 @@ class _Work(NamedTuple):
     type_id: int
     weights: int
     share: float
-    """Of them, that one token uses: less than 1 for experts."""
+    """The share of the weights that one token uses: less than 1 for experts."""
     is_output: bool
 
 
@@ -70,9 +70,10 @@ class Predictor:
         self._find, self._may_time = find, may_time
 
     def predict(self, weights: Weights) -> Prediction | None:
-        tally = Tally(self._binding)
-        work = list(_work_of(weights, tally))
-        remote = any(device.kind == "remote" for device in self._binding.values())  # The network decides.
+        usage = MemoryUsage(self._binding)
+        work = list(_work_of(weights, usage))
+        # The network would set the speed.
+        remote = any(device.kind == "remote" for device in self._binding.values())
         if remote or sum(matrix.weights for matrix in work) < _LEAST_WEIGHTS:
             return None
         by_type = Counter[int]()
@@ -82,9 +83,9 @@ class Predictor:
         kinds = {
             kind: kind if size > _MINOR_SHARE * by_type.total() else main for kind, size in by_type.items()
         }
-        layers = [tally.id_of_name(name) for name in weights.layer_devices[:-1]]
-        query = int(weights.fact("embedding_length") or 0)
-        head = 64 if query <= 64 * int(weights.fact("attention.head_count") or 1) else 128
+        layers = [usage.id_of_name(name) for name in weights.layer_devices[:-1]]
+        query = int(weights.hparam("embedding_length") or 0)
+        head = 64 if query <= 64 * int(weights.hparam("attention.head_count") or 1) else 128
         try:
             speed = self._speed(work, kinds, layers, query, head)
             if not self._may_time or main == _Q4_K or query % 256:
@@ -96,10 +97,10 @@ class Predictor:
     def _speed(
         self, work: list[_Work], kinds: dict[int, int], layers: list[str], query: int, head: int
     ) -> Prediction:
-        """For one reply at `_SHORT_CONTEXT` tokens, and for a prompt of `PROMPT_TOKENS`."""
+        """The speed of one reply at `_SHORT_CONTEXT` tokens, and of a prompt of `PROMPT_TOKENS`."""
         decode = prefill = 0.0
         # For a prompt, a GPU fetches the weights that are in RAM and computes with them itself.
-        reader = next((share.device for share in self._layout.gpus), CPU)
+        prefill_device = next((share.device for share in self._layout.gpus), CPU)
         for matrix in work:
             timed = _timed_as(kinds[matrix.type_id], query)
             rates = self._weight_rates(matrix.device, *timed)
@@ -107,14 +108,14 @@ class Predictor:
             if matrix.is_output:
                 prefill += one / PROMPT_TOKENS
                 continue
-            if matrix.device == CPU != reader:
-                rates = self._weight_rates(reader, *timed)
+            if matrix.device == CPU != prefill_device:
+                rates = self._weight_rates(prefill_device, *timed)
                 prefill += matrix.weights * rates.upload / PROMPT_TOKENS
             prefill += matrix.weights * matrix.share * rates.prefill
         for device in layers:
             own = self._device_rates(device, head)
             decode += _NODES_A_LAYER * own.operation + query * _SHORT_CONTEXT * own.decode_attention
-            attending = self._device_rates(reader if device == CPU else device, head)
+            attending = self._device_rates(prefill_device if device == CPU else device, head)
             prefill += query * PROMPT_TOKENS / 2 * attending.prefill_attention
         if not (decode and prefill):
             raise _NotTimedError
@@ -145,24 +146,24 @@ class Predictor:
     ) -> _T:
         device = self._binding[device_id]
         threads = self._layout.threads if device_id == CPU else 0
-        causes = kind.__name__, device.name, device.pci, threads, kernels, arguments
+        key = kind.__name__, device.name, device.pci, threads, kernels, arguments
         if self._may_time:
             self._cpu_kernels.activate(kernels)
             measure = partial(timer, self._find(device), *arguments, threads or 1)
-            return self._timings.get(causes, kind, measure, threads)
-        if (known := self._timings.recall(causes, kind)) is None:
+            return self._timings.get(key, kind, measure, threads)
+        if (known := self._timings.recall(key, kind)) is None:
             raise _NotTimedError
         return known
 
 
-def _work_of(weights: Weights, tally: Tally) -> Iterator[_Work]:
+def _work_of(weights: Weights, usage: MemoryUsage) -> Iterator[_Work]:
     tensors = {tensor.name: tensor for tensor in matrices_in(weights.files)}
     output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
-    used = int(weights.fact("expert_used_count") or 1) / max(int(weights.fact("expert_count") or 1), 1)
+    used = int(weights.hparam("expert_used_count") or 1) / max(int(weights.hparam("expert_count") or 1), 1)
     heads = tuple(name.partition("nextn.")[0] for name in tensors if ".nextn.eh_proj" in name)
     for name, tensor in tensors.items():
         if not name.startswith(heads):
-            device = tally.home_of("output.weight" if name == output else name, weights)
+            device = usage.device_of_tensor("output.weight" if name == output else name, weights)
             share = used if re.search(EXPERT_TENSORS, name) else 1.0
             yield _Work(device, tensor.type_id, math.prod(tensor.shape), share, name == output)
 

@@ -17,12 +17,12 @@ _SECONDS = 0.25
 
 
 class WeightRates(Struct, frozen=True):
-    """Of one type of weights. Each is in seconds a weight."""
+    """The seconds that one weight of a given type takes."""
 
     decode: float
-    """For one token, which waits for memory."""
+    """For one decoded token, which is bound by memory bandwidth."""
     prefill: float
-    """For each token of a prompt, which waits for arithmetic."""
+    """For each token of a prompt, which is bound by arithmetic."""
     upload: float
 
 
@@ -36,7 +36,7 @@ class DeviceRates(Struct, frozen=True):
 
 
 def time_weights(device: int, type_id: int, width: int, repacks: bool, threads: int) -> WeightRates:
-    """On square matrices of that width: a small one costs more for each weight."""
+    """Time square matrices of that width, because a small matrix costs more for each weight."""
     matrices = min(-(-_WEIGHT_BYTES // (width * ggml.row_size(type_id, width))), MOST_TENSORS - 1)
     with Bench(device, threads, _SECONDS) as bench:
         weights = [bench.matrix(type_id, width, width) for _ in range(matrices)]
@@ -44,7 +44,8 @@ def time_weights(device: int, type_id: int, width: int, repacks: bool, threads: 
         upload = bench.fill(weights)
         decode = bench.products(weights, width, 1) / len(weights)
         prefill = bench.products(weights[:1], width, _SHORT_PROMPT) / _SHORT_PROMPT
-        if prefill * PROMPT_TOKENS * len(weights) < _SECONDS:  # A quick device was hardly put to work.
+        # That was too little work to time a quick device.
+        if prefill * PROMPT_TOKENS * len(weights) < _SECONDS:
             prefill = bench.products(weights, width, PROMPT_TOKENS) / len(weights) / PROMPT_TOKENS
     return WeightRates(*(seconds / width**2 for seconds in (decode, prefill, upload)))
 

@@ -36,9 +36,9 @@ class Timings:
         self._home = home
         self._known: dict[str, Any] = {}
 
-    def recall(self, causes: object, kind: type[_T]) -> _T | None:
-        """`causes` is all that the result depends on, beside the build of the engine."""
-        name = self._name(causes)
+    def recall(self, key: object, kind: type[_T]) -> _T | None:
+        """Return a remembered result, or None. `key` is all that it depends on, beside the engine's build."""
+        name = self._name(key)
         if name not in self._known and self._home:
             with suppress(OSError, msgspec.DecodeError):
                 record = msgspec.json.decode(self._path(name).read_bytes(), type=_Record)
@@ -46,11 +46,11 @@ class Timings:
                     self._known[name] = msgspec.json.decode(record.value, type=kind)
         return self._known.get(name)
 
-    def get(self, causes: object, kind: type[_T], measure: Callable[[], _T], threads: int) -> _T:
+    def get(self, key: object, kind: type[_T], measure: Callable[[], _T], threads: int) -> _T:
         """Recall it, or else measure it. `threads` is how many that keeps busy; 0 for a GPU."""
-        if (known := self.recall(causes, kind)) is not None:
+        if (known := self.recall(key, kind)) is not None:
             return known
-        name, started, used = self._name(causes), time.perf_counter(), time.process_time()
+        name, started, used = self._name(key), time.perf_counter(), time.process_time()
         self._known[name] = value = measure()
         seconds = time.perf_counter() - started
         disturbed = time.process_time() - used < _UNDISTURBED * threads * seconds
@@ -62,8 +62,8 @@ class Timings:
                 write_atomically(self._path(name), msgspec.json.encode(record), durable=False)
         return value
 
-    def _name(self, causes: object) -> str:
-        return hashlib.sha256(msgspec.json.encode([self._build, causes])).hexdigest()[:32]
+    def _name(self, key: object) -> str:
+        return hashlib.sha256(msgspec.json.encode([self._build, key])).hexdigest()[:32]
 
     def _path(self, name: str) -> Path:
         return Path(self._home or "", "cache", "timings", name)

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.tokenization.spellings import Spellings
+from moorage.plugins.llama.tokenization.special_tokens import SpecialTokenMatcher
 from moorage.plugins.llama.tokenization.vocabulary import read_specials
 from moorage.plugins.llama.tokenization.wordpiece import WordPiece
 from moorage.sdk import BadRequestError, Control, MoorageError, Plain, Vocabulary
@@ -23,8 +23,8 @@ class LlamaTokenizer:
         self._vocab = vocab
         self._kind = llama.llama_vocab_type(vocab)
         self._vocabulary, self._attributes = read_specials(vocab, more_ends)
-        self._controls = Spellings(self._vocabulary.controls)
-        self._added = Spellings(self._vocabulary.added)
+        self._controls = SpecialTokenMatcher(self._vocabulary.controls)
+        self._added = SpecialTokenMatcher(self._vocabulary.added)
         self._control_spellings = {token: spelling for spelling, token in self._vocabulary.controls.items()}
         self._pieces: dict[int, bytes] = {}
 
@@ -33,7 +33,7 @@ class LlamaTokenizer:
         return self._vocabulary
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def affixes(self) -> tuple[list[int], list[int]]:
         """What the model expects before a whole input, and after it."""
         both = self._tokenize("", add_special=True)
         opens = self._kind == llama.LLAMA_VOCAB_TYPE_WPM or llama.llama_vocab_get_add_bos(self._vocab)
@@ -49,7 +49,7 @@ class LlamaTokenizer:
                 tokens += self._encode_run(text, opens_input=index == 0)
         if not add_special:
             return tokens
-        opening, closing = self.frame
+        opening, closing = self.affixes
         before = [] if tokens[:1] == opening else opening
         return before + tokens + ([] if tokens[-1:] == closing else closing)
 
@@ -99,7 +99,7 @@ class LlamaTokenizer:
         """Tokenize text that must yield no control token."""
         tokens: list[int] = []
         # The engine would match the controls that it takes for added tokens; it is never shown one whole.
-        for index, part in enumerate(self._unguarded.split(text)):
+        for index, part in enumerate(self._always_matched.split(text)):
             if isinstance(part, int):
                 tokens += self._spelled_out(part)
             else:
@@ -130,7 +130,7 @@ class LlamaTokenizer:
 
     @cached_property
     def _wordpiece(self) -> WordPiece:
-        """The engine has read the file's settings, and shows them in what it makes of a letter."""
+        """The tokenizer for BERT. Its settings are inferred from how the engine tokenizes a few letters."""
         ordinary = (token for token in range(self._vocabulary.size) if token not in self._control_spellings)
         pieces = {llama.llama_vocab_get_text(self._vocab, t).decode(errors="replace"): t for t in ordinary}
         (unknown,) = self._tokenize("\U00013000")  # a hieroglyph
@@ -144,14 +144,16 @@ class LlamaTokenizer:
         return b"".join(map(self.piece, self._tokenize("a"))).startswith(b" ")
 
     @cached_property
-    def _unguarded(self) -> Spellings:
+    def _always_matched(self) -> SpecialTokenMatcher:
         controls = self._vocabulary.controls.items()
         matched = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
-        return Spellings({text: token for text, token in controls if self._attributes[token] & matched})
+        return SpecialTokenMatcher(
+            {text: token for text, token in controls if self._attributes[token] & matched}
+        )
 
     @cached_property
     def _forbidden(self) -> frozenset[int]:
-        """The token for unknown characters is a control, and yet ordinary text may come to it."""
+        """The control tokens that plain text must never yield. The unknown token is not among them."""
         if self._kind not in (llama.LLAMA_VOCAB_TYPE_SPM, llama.LLAMA_VOCAB_TYPE_BPE):
             return frozenset()
         unknown = llama.LLAMA_TOKEN_ATTR_UNKNOWN

@@ -11,8 +11,8 @@ from moorage.sdk.gguf import read_header
 _HIDDEN = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _HIDDEN | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
-_DEMOTED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
-"""Control tokens that the engine reclassifies so as to print them. No user may type one, all the same."""
+_RECLASSIFIED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
+"""Control tokens that the engine reclassifies so as to print them. A user's text must still not yield one."""
 
 
 class Specials(NamedTuple):
@@ -29,9 +29,8 @@ def listed_ends(path: str) -> list[int]:
 
 def read_specials(vocab: llama.llama_vocab_p, more_ends: Iterable[int]) -> Specials:
     size = llama.llama_vocab_n_tokens(vocab)
-    if (
-        llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE
-    ):  # Any question about a token would abort.
+    # Without a vocabulary, the engine aborts on any question about a token.
+    if llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
         return Specials(Vocabulary(size=size), {})
 
     def spell(token: int) -> str:
@@ -48,7 +47,7 @@ def read_specials(vocab: llama.llama_vocab_p, more_ends: Iterable[int]) -> Speci
     added: dict[str, int] = {}
     for token, attribute in attributes.items():
         spelling = spell(token)
-        is_control = attribute & _HIDDEN or token in ends or spelling in _DEMOTED
+        is_control = attribute & _HIDDEN or token in ends or spelling in _RECLASSIFIED
         (controls if is_control else added)[spelling] = token
     prefix, suffix, middle = (
         spell(get(vocab))

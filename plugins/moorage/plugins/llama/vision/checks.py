@@ -1,6 +1,6 @@
 """Whether a model's projector can be used. The engine's vision library is loaded only if there is one."""
 
-from moorage.plugins.llama.loading.arrangement import generates
+from moorage.plugins.llama.loading.device_map import generates
 from moorage.sdk import Model, MoorageError
 
 

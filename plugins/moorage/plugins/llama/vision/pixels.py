@@ -16,7 +16,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Th
 
 
 def read_size(data: bytes) -> tuple[int, int]:
-    """From the header alone, so it may be on its side. Raises `BadRequestError`."""
+    """The size from the header, before any EXIF rotation. Raises `BadRequestError`."""
     with _opened(data) as image:
         return image.size
 

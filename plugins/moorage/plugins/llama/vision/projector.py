@@ -4,18 +4,18 @@ import ctypes
 import os
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moorage.plugins.llama.bindings import abi, engine_log
 from moorage.plugins.llama.bindings.devices import describe
 from moorage.plugins.llama.bindings.failures import explain, ran_out_of_memory
 from moorage.plugins.llama.bindings.native import import_bindings, llama
-from moorage.plugins.llama.loading.arrangement import Sight
 from moorage.plugins.llama.loading.cpu_kernels import tensors_of
+from moorage.plugins.llama.loading.device_map import ProjectorPlacement
+from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session, batch_size, flash_attention
-from moorage.plugins.llama.loading.tally import Tally
 from moorage.plugins.llama.loading.weights import Weights
-from moorage.plugins.llama.vision.tiles import Cutter, Tile
+from moorage.plugins.llama.vision.tiles import Tile, Tiler
 from moorage.sdk import (
     Layout,
     Media,
@@ -32,52 +32,60 @@ else:
 
 mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
 
-_POOL_FULL = 1
+_KV_CACHE_FULL = 1
 _OWN_LIMIT = -1
 _REMEDY = "Use the projector that came with this model, or set `vision = false`."
 
 
 class Projector:
-    def __init__(self, sight: Sight, weights: Weights, layout: Layout, settings: ModelSettings) -> None:
-        self._sight = sight
+    def __init__(
+        self, placement: ProjectorPlacement, weights: Weights, layout: Layout, settings: ModelSettings
+    ) -> None:
+        self._placement = placement
         self._batch = batch_size(layout)
-        params = _parameters(sight, self._batch, flash_attention(settings))
+        params = _parameters(placement, self._batch, flash_attention(settings))
         params.n_threads = layout.threads
-        _check_room(sight)
+        _check_room(placement)
         with engine_log.capture() as self._log:
-            context = mtmd.mtmd_init_from_file(os.fsencode(sight.file), weights.model, params)
-        if context and ran_out_of_memory(self._log):  # It carries on without its compute buffer.
+            context = mtmd.mtmd_init_from_file(os.fsencode(placement.file), weights.model, params)
+        if context and ran_out_of_memory(self._log):  # Only the log tells that it has no compute buffer.
             mtmd.mtmd_free(context)
             context = None
         if not context:
-            raise explain(self._log, f"The projector {Path(sight.file).name} could not be loaded", _REMEDY)
+            raise explain(
+                self._log, f"The projector {Path(placement.file).name} could not be loaded", _REMEDY
+            )
         self._context = context
-        self.cutter = Cutter(context, self._batch) if mtmd.mtmd_support_vision(context) else None
+        self.tiler = Tiler(context, self._batch) if mtmd.mtmd_support_vision(context) else None
         """None if the projector is for sound alone."""
 
-    def count(self, tally: Tally) -> None:
-        """Add what it holds."""
-        tally.weights[tally.id_of_device(self._sight.device)] += _weights_bytes(self._sight)
-        tally.compute += tally.logged(self._log.text, "compute")
+    def count(self, usage: MemoryUsage) -> None:
+        """Add the memory that it holds. The engine gives its compute buffers' sizes only in the log."""
+        usage.weights[usage.id_of_device(self._placement.device)] += _weights_bytes(self._placement)
+        usage.compute += usage.logged(self._log.text, "compute")
 
     def decode(self, session: Session, media: Media, sequence: int, position: int) -> int | None:
-        assert isinstance(media, Tile) and self.cutter
-        chunks = self.cutter.cut(media)
-        after = llama.llama_pos(position)
+        assert isinstance(media, Tile) and self.tiler
+        chunks = self.tiler.preprocess(media)
+        chunk, after = chunks.items[media.index], llama.llama_pos(position)
         with engine_log.capture(echo=False) as log:
-            status = mtmd.mtmd_helper_eval_chunk_single(
-                self._context,
-                session.context,
-                chunks.items[media.index],
-                llama.llama_pos(position),
-                llama.llama_seq_id(sequence),
-                session.n_ubatch,
-                False,
-                ctypes.pointer(after),
-            )
-        # A failure to encode the image has the same status as a full pool.
-        if status == _POOL_FULL and "failed to find a memory slot" in log.text:
-            return None
+            # Encoding is a call of its own, because its failure has the same status as a full KV cache.
+            if (status := mtmd.mtmd_encode_chunk(self._context, chunk)) == 0:
+                embeddings: Any = mtmd.mtmd_get_output_embd(self._context)
+                status = mtmd.mtmd_helper_decode_image_chunk(
+                    self._context,
+                    session.context,
+                    chunk,
+                    embeddings,
+                    llama.llama_pos(position),
+                    llama.llama_seq_id(sequence),
+                    session.n_ubatch,
+                    ctypes.pointer(after),
+                    mtmd.mtmd_helper_post_decode_callback(),
+                    ctypes.c_void_p(),
+                )
+                if status == _KV_CACHE_FULL:
+                    return None
         if status != 0:
             raise explain(log, "The engine failed to read an image", "Try a smaller one.")
         return after.value
@@ -100,41 +108,43 @@ def file_fault(path: str) -> MoorageError | None:
     return explain(log, f"The projector {Path(path).name} could not be read", _REMEDY)
 
 
-def count_projector(tally: Tally, sight: Sight, layout: Layout, settings: ModelSettings) -> None:
+def count_projector(
+    usage: MemoryUsage, placement: ProjectorPlacement, layout: Layout, settings: ModelSettings
+) -> None:
     """Add what a projector would hold."""
-    weights, home = _weights_bytes(sight), tally.id_of_device(sight.device)
-    total = _total_bytes(sight.file, batch_size(layout), flash_attention(settings))
-    tally.weights[home] += weights
+    weights, device = _weights_bytes(placement), usage.id_of_device(placement.device)
+    total = _total_bytes(placement.file, batch_size(layout), flash_attention(settings))
+    usage.weights[device] += weights
     if total is None:
-        tally.estimated = True
+        usage.estimated = True
     else:
-        tally.compute[home] += max(total - weights, 0)
+        usage.compute[device] += max(total - weights, 0)
 
 
-def _weights_bytes(sight: Sight) -> int:
-    return sum(tensor.size_bytes for tensor in tensors_of(sight.file))
+def _weights_bytes(placement: ProjectorPlacement) -> int:
+    return sum(tensor.size_bytes for tensor in tensors_of(placement.file))
 
 
 @cache
 def _total_bytes(path: str, batch: int, flash: int) -> int | None:
-    """Counted on the CPU, wherever the projector is to go.
+    """The projector's memory, counted on the CPU wherever it is to go.
 
     The engine's dry run of a projector does allocate. In RAM, pages that are never touched cost nothing; on a
     card it would take memory that is promised to another model, or abort for the lack of it.
     """
     usage = abi.projector_usage(
-        mtmd._libmtmd, os.fsencode(path), _parameters(Sight(path, None), batch, flash)
+        mtmd._libmtmd, os.fsencode(path), _parameters(ProjectorPlacement(path, None), batch, flash)
     )
     if usage is not None and not usage.total_bytes:
         raise MoorageError(f"The engine cannot read the projector {Path(path).name}.", _REMEDY)
     return None if usage is None else usage.total_bytes
 
 
-def _check_room(sight: Sight) -> None:
+def _check_room(placement: ProjectorPlacement) -> None:
     """The engine aborts if it cannot allocate a projector's weights."""
-    if sight.device is None:
+    if placement.device is None:
         return
-    device, needed = describe(sight.device), _weights_bytes(sight)
+    device, needed = describe(placement.device), _weights_bytes(placement)
     if device.total_bytes and device.free_bytes < needed:
         raise OutOfMemoryError(
             f"The projector needs {format_bytes(needed)}, and {device.handle} has "
@@ -143,13 +153,13 @@ def _check_room(sight: Sight) -> None:
         )
 
 
-def _parameters(sight: Sight, batch: int, flash: int) -> mtmd.mtmd_context_params:
+def _parameters(placement: ProjectorPlacement, batch: int, flash: int) -> mtmd.mtmd_context_params:
     params: mtmd.mtmd_context_params = mtmd.mtmd_context_params_default()
-    params.use_gpu = sight.device is not None  # Or it would take the first GPU, whatever the plan said.
-    params.device = ctypes.c_void_p(sight.device)
+    params.use_gpu = placement.device is not None  # Or it would take the first GPU, whatever the plan said.
+    params.device = ctypes.c_void_p(placement.device)
     params.flash_attn_type = flash
     params.print_timings = False
-    params.image_min_tokens, params.image_max_tokens = _token_limits(sight.file, batch)
+    params.image_min_tokens, params.image_max_tokens = _token_limits(placement.file, batch)
     return params
 
 

@@ -69,11 +69,11 @@ class Tile:
     digest: bytes
 
 
-class Cutter:
+class Tiler:
     def __init__(self, context: mtmd.mtmd_context_p, batch: int) -> None:
         self._context, self._batch = context, batch
         self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()
-        """Of the images that were found whole, by digest: a conversation sends each again at every turn."""
+        """The sizes of valid images, by digest, because a conversation sends each again at every turn."""
         self._unpacking = threading.Lock()
         """Large images are unpacked one at a time."""
 
@@ -83,8 +83,8 @@ class Cutter:
             return min(sum(Chunks(self._context, size).sizes) for size in {(width, height), (height, width)})
         return 0
 
-    def outline(self, image: Image) -> list[int | Tile]:
-        """Any thread may call it."""
+    def tokenize(self, image: Image) -> list[int | Tile]:
+        """The image's tiles and the tokens around them, from its size alone. Any thread may call it."""
         digest = hashlib.sha256(image.data).digest()
         chunks = Chunks(self._context, self._upright_size(image, digest))
         picture, items = _Picture(image, chunks.sizes), list[int | Tile]()
@@ -104,8 +104,8 @@ class Cutter:
                 items.append(Tile(picture, index, size, digest + index.to_bytes(4)))
         return items
 
-    def cut(self, tile: Tile) -> Chunks:
-        """Those that hold the tile's pixels. Keep them while it is decoded."""
+    def preprocess(self, tile: Tile) -> Chunks:
+        """The chunks that hold the tile's pixels. Keep them alive while the tile is decoded."""
         picture = tile.picture
         if (chunks := picture.chunks) is None:
             pixels = read_pixels(picture.image.data)

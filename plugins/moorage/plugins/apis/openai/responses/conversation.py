@@ -66,7 +66,7 @@ def messages_of(fields: FieldReader, instructions: str | None, items: Sequence[J
 def _message(fields: FieldReader, given: Json, path: str, *, last: bool) -> Message:
     item: wire.InputItem = fields.read(wire.InputItem, given, path)  # type: ignore[arg-type]
     match item:
-        case wire.Turn():
+        case wire.InputMessage():
             message = message_from(item.role)
             latest = last and message.role == "user"
             parts = _parts(fields, item.content, f"{path}.content", message.role, latest=latest)

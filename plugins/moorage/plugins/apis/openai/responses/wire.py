@@ -52,7 +52,7 @@ class Item(Wire, kw_only=True):
     status: Harmless = None
 
 
-class Turn(Item, kw_only=True, tag="message"):
+class InputMessage(Item, kw_only=True, tag="message"):
     implied = True
     role: str
     content: Content = ()
@@ -106,7 +106,7 @@ class TextSettings(Wire, kw_only=True):
     verbosity: Harmless = None
 
 
-InputItem = Turn | FunctionCall | CustomCall | FunctionOutput | CustomOutput | ReasoningItem
+InputItem = InputMessage | FunctionCall | CustomCall | FunctionOutput | CustomOutput | ReasoningItem
 
 
 class ResponsesBody(Conversing, kw_only=True):

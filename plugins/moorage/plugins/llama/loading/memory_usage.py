@@ -1,4 +1,4 @@
-"""Adding up memory by device."""
+"""Adds up memory usage by device."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from moorage.sdk.gguf import Tensor
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
-class Tally:
+class MemoryUsage:
     """Bytes by core's device id. Whatever is on no device of the binding is in host memory."""
 
     def __init__(self, binding: Binding) -> None:
@@ -35,7 +35,10 @@ class Tally:
         return CPU if in_ram else self.id_of_device(ggml.buffer_type_device(buffer_type))
 
     def logged(self, log: str, kind: str) -> Counter[str]:
-        """The buffers of one kind, such as `compute`, in the engine's log, which rounds to 0.01 MiB."""
+        """The buffers of one kind, such as `compute`, from the engine's log, which rounds to 0.01 MiB.
+
+        This is only for sizes that the engine's API does not give.
+        """
         sizes = Counter[str]()
         for name, mebibytes in re.findall(rf"(\S+) (?:{kind}) buffer size = +([\d.]+) MiB", log):
             sizes[self.id_of_name(name)] += round(float(mebibytes) * MIB)
@@ -44,9 +47,9 @@ class Tally:
     def add_tensors(self, tensors: Iterable[Tensor], weights: Weights) -> None:
         """Count each tensor as weights, on the device that holds its layer."""
         for tensor in tensors:
-            self.weights[self.home_of(tensor.name, weights)] += tensor.size_bytes
+            self.weights[self.device_of_tensor(tensor.name, weights)] += tensor.size_bytes
 
-    def home_of(self, name: str, weights: Weights) -> str:
+    def device_of_tensor(self, name: str, weights: Weights) -> str:
         block = _BLOCK.match(name)
         if block is None:
             is_input = "token_embd" in name or name.startswith(("position_embd", "token_types"))
@@ -54,6 +57,6 @@ class Tally:
         layer = int(block[1])
         if layer >= len(weights.layer_devices):
             return CPU
-        if layer < weights.siting.cpu_experts and re.search(EXPERT_TENSORS, name):
+        if layer < weights.split.cpu_experts and re.search(EXPERT_TENSORS, name):
             return CPU
         return self.id_of_name(weights.layer_devices[layer])

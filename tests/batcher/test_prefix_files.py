@@ -121,7 +121,7 @@ def saved_prefixes(tmp_path, kind, *prompts):
     with closing(load(write_tiny(tmp_path / "tiny.gguf", kind), speculation=False)) as loaded:
         for prompt in prompts:
             Driver(loaded.generator, loaded.tokenizer).run(prompt, 1)
-        return [entry for entry in loaded.generator.vacate() if entry.whole]
+        return [entry for entry in loaded.generator.swap_out() if entry.whole]
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Prefixes wait in RAM on Linux only.")

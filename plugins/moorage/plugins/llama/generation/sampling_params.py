@@ -1,4 +1,4 @@
-"""A request's sampling options, with every gap filled."""
+"""A request's sampling parameters, with a default for each one that it leaves out."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from msgspec import Struct, ValidationError, convert, structs
 from moorage.sdk import Options, log
 
 LEAST_DIVISOR = 1e-6
-"""Of logits. Far smaller ones overflow a float, and the draw among infinities is then arbitrary."""
+"""The smallest divisor of logits. A far smaller one overflows a float, which makes the draw arbitrary."""
 
 _METADATA_KEYS = {
     "temperature": "temp",
@@ -22,7 +22,7 @@ _METADATA_KEYS = {
 }
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class SamplingParams(Struct, frozen=True, kw_only=True):
     """The fields are those of `Options`. The defaults are Ollama's, and llama.cpp's for DRY and XTC."""
 
     temperature: float = 0.8
@@ -50,23 +50,23 @@ class Recipe(Struct, frozen=True, kw_only=True):
     def greedy(self) -> bool:
         return self.temperature < LEAST_DIVISOR or (self.top_k == 1 and not self.mirostat)
 
-    def under(self, options: Options) -> "Recipe":
-        """This recipe, wherever `options` is silent."""
+    def overridden_by(self, options: Options) -> "SamplingParams":
+        """These parameters, with each one replaced that `options` sets."""
         given = {name: getattr(options, name) for name in self.__struct_fields__}
         return structs.replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
-def recommended(metadata: Mapping[str, str]) -> Recipe:
-    """What the model's makers put under `general.sampling`. A value that is out of range is left out."""
-    recipe = Recipe()
+def model_defaults(metadata: Mapping[str, str]) -> SamplingParams:
+    """The parameters under `general.sampling` in the GGUF. A value that is out of range is left out."""
+    params = SamplingParams()
     for option, suffix in _METADATA_KEYS.items():
         key = f"general.sampling.{suffix}"
         if key in metadata:
             try:
                 number = float(metadata[key])
-                recipe = recipe.under(
+                params = params.overridden_by(
                     convert({option: int(number) if number.is_integer() else number}, Options)
                 )
             except (ValueError, ValidationError):
                 log.warning("model_sampling_ignored", key=key, value=metadata[key])
-    return recipe
+    return params

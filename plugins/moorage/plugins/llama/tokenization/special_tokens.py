@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 
-class Spellings:
+class SpecialTokenMatcher:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._tokens = {spelling: token for spelling, token in tokens.items() if spelling}
         lengths: defaultdict[str, set[int]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""llama.cpp's own samplers, given only the tokens that can win."""
+"""llama.cpp's sampler chain, run on a short list of candidates in place of the whole vocabulary."""
 
 import ctypes
 import secrets
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.generation.recipe import Recipe
+from moorage.plugins.llama.generation.sampling_params import SamplingParams
 from moorage.sdk import Floats
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -21,22 +21,22 @@ _MIROSTAT_ESTIMATE = 100
 """How many tokens Mirostat 1 estimates the distribution's slope from."""
 
 
-class Chain:
-    """Truncates, applies the temperature and draws: one random number for each token."""
+class SamplerChain:
+    """Truncates, applies the temperature and draws a token. Each token uses one random number."""
 
-    def __init__(self, recipe: Recipe, vocabulary: int) -> None:
-        self._top_k = 0 if recipe.mirostat else max(recipe.top_k, 0)
+    def __init__(self, params: SamplingParams, vocabulary: int) -> None:
+        self._top_k = 0 if params.mirostat else max(params.top_k, 0)
         self._native = llama.llama_sampler_chain_init(llama.llama_sampler_chain_params(no_perf=True))
         weakref.finalize(self, llama.llama_sampler_free, self._native)
-        for link in _links(recipe, vocabulary):
-            llama.llama_sampler_chain_add(self._native, link)
+        for sampler in _samplers(params, vocabulary):
+            llama.llama_sampler_chain_add(self._native, sampler)
         self._array: Any = llama.llama_token_data_array()
         self._reference: Any = ctypes.byref(self._array)
         self._allocate(0)
 
     def draw(self, logits: Floats) -> int | None:
         """Return None if no logit is a usable number."""
-        tokens = contenders(logits, self._top_k)
+        tokens = top_k_candidates(logits, self._top_k)
         count = len(tokens)
         if not count:
             return None
@@ -51,7 +51,7 @@ class Chain:
         return int(array.data[array.selected].id)
 
     def skip(self, count: int) -> None:
-        """Spend the random numbers of tokens that were not drawn, so that a seeded reply is the same."""
+        """Use up the random numbers of fast-forwarded tokens, so that a seeded reply stays the same."""
         for _ in range(count):
             self.draw(np.zeros(2, np.float32))
 
@@ -61,24 +61,24 @@ class Chain:
         self._start = candidates.ctypes.data_as(llama.llama_token_data_p)
 
 
-def contenders(logits: Floats, top_k: int) -> NDArray[np.intp]:
-    """Tokens among which the best `top_k` are, and not many more; with 0, all that are possible.
+def top_k_candidates(logits: Floats, top_k: int) -> NDArray[np.intp]:
+    """A small superset of the best `top_k` tokens; with 0, every token that is not banned.
 
-    The vocabulary is dealt into groups. At least k tokens reach the k-th highest of the groups' maxima, so
-    nothing below it can be among the best k, and only the groups that reach it need be read again.
+    The vocabulary is split into strided groups. At least k tokens reach the k-th highest of the groups'
+    maxima, so nothing below it can be among the best k, and only the groups that reach it are read again.
     """
     depth = len(logits) // _GROUPS
     if not depth or not 0 < top_k <= _GROUPS:
         return (logits >= _LOWEST).nonzero()[0]
-    dealt = depth * _GROUPS
-    maxima = np.fmax.reduce(logits[:dealt].reshape(depth, _GROUPS))
+    grouped = depth * _GROUPS
+    maxima = np.fmax.reduce(logits[:grouped].reshape(depth, _GROUPS))
     ranked = maxima.copy()
     ranked.partition(-top_k)
-    bar = max(_LOWEST, ranked[-top_k])
-    tokens: NDArray[np.intp] = (_offsets(depth) + (maxima >= bar).nonzero()[0]).ravel()
-    tokens = tokens[logits.take(tokens) >= bar]
-    if dealt < len(logits) and len(rest := (logits[dealt:] >= bar).nonzero()[0]):
-        return np.concatenate((tokens, rest + dealt))
+    threshold = max(_LOWEST, ranked[-top_k])
+    tokens: NDArray[np.intp] = (_offsets(depth) + (maxima >= threshold).nonzero()[0]).ravel()
+    tokens = tokens[logits.take(tokens) >= threshold]
+    if grouped < len(logits) and len(rest := (logits[grouped:] >= threshold).nonzero()[0]):
+        return np.concatenate((tokens, rest + grouped))
     return tokens
 
 
@@ -88,21 +88,21 @@ def _offsets(depth: int) -> NDArray[np.intp]:
     return np.arange(depth, dtype=np.intp)[:, None] * _GROUPS
 
 
-def _links(recipe: Recipe, vocabulary: int) -> Iterator[Any]:
+def _samplers(params: SamplingParams, vocabulary: int) -> Iterator[Any]:
     # The engine takes the largest 32-bit seed to mean a random one.
-    seed = (secrets.randbits(32) if recipe.seed == -1 else recipe.seed) % llama.LLAMA_DEFAULT_SEED
-    tau, eta = recipe.mirostat_tau, recipe.mirostat_eta
-    if not recipe.mirostat:
-        yield llama.llama_sampler_init_top_k(recipe.top_k)
-        yield llama.llama_sampler_init_typical(recipe.typical_p, 1)
-        yield llama.llama_sampler_init_top_p(recipe.top_p, 1)
-        yield llama.llama_sampler_init_min_p(recipe.min_p, 1)
-        if recipe.xtc_probability:
-            yield llama.llama_sampler_init_xtc(recipe.xtc_probability, recipe.xtc_threshold, 1, seed)
-    yield llama.llama_sampler_init_temp(recipe.temperature)
-    if recipe.mirostat == 1:
+    seed = (secrets.randbits(32) if params.seed == -1 else params.seed) % llama.LLAMA_DEFAULT_SEED
+    tau, eta = params.mirostat_tau, params.mirostat_eta
+    if not params.mirostat:
+        yield llama.llama_sampler_init_top_k(params.top_k)
+        yield llama.llama_sampler_init_typical(params.typical_p, 1)
+        yield llama.llama_sampler_init_top_p(params.top_p, 1)
+        yield llama.llama_sampler_init_min_p(params.min_p, 1)
+        if params.xtc_probability:
+            yield llama.llama_sampler_init_xtc(params.xtc_probability, params.xtc_threshold, 1, seed)
+    yield llama.llama_sampler_init_temp(params.temperature)
+    if params.mirostat == 1:
         yield llama.llama_sampler_init_mirostat(vocabulary, seed, tau, eta, _MIROSTAT_ESTIMATE)
-    elif recipe.mirostat == 2:
+    elif params.mirostat == 2:
         yield llama.llama_sampler_init_mirostat_v2(seed, tau, eta)
     else:
         yield llama.llama_sampler_init_dist(seed)

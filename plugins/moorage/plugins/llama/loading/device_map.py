@@ -1,4 +1,4 @@
-"""A layout in the engine's terms: which ggml device gets each part of a model."""
+"""The device map: which ggml device gets each part of a model, and so its tensor split."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,39 +6,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moorage.plugins.llama.loading.cpu_kernels import KernelChoice
-from moorage.plugins.llama.loading.weights import Overrides, Siting
+from moorage.plugins.llama.loading.weights import Overrides, TensorSplit
 from moorage.sdk import CPU, Binding, EngineDevice, Kernel, Layout, Model, MoorageError, UnavailableError
 from moorage.sdk.gguf import read_header, shards_of
 
 _EVERY_LAYER = 1 << 16
 
 
-class Part(NamedTuple):
+class WeightsSpec(NamedTuple):
     files: tuple[str, ...]
-    siting: Siting
+    split: TensorSplit
     overrides: Overrides
 
     @staticmethod
-    def of(model: Model, files: tuple[str, ...], siting: Siting) -> "Part":
-        return Part(files, siting, tuple(model.metadata_overrides.get(files[0], {}).items()))
+    def of(model: Model, files: tuple[str, ...], split: TensorSplit) -> "WeightsSpec":
+        return WeightsSpec(files, split, tuple(model.metadata_overrides.get(files[0], {}).items()))
 
 
-class Sight(NamedTuple):
+class ProjectorPlacement(NamedTuple):
     file: str
     device: int | None
-    """None for the CPU."""
+    """The ggml device, or None for the CPU."""
 
 
-class Arrangement(NamedTuple):
-    main: Part
-    draft: Part | None
-    sight: Sight | None
+class DeviceMap(NamedTuple):
+    main: WeightsSpec
+    draft: WeightsSpec | None
+    projector: ProjectorPlacement | None
     kernels: tuple[Kernel, ...]
 
 
-def arrange(
+def map_devices(
     model: Model, layout: Layout, binding: Binding, find: Callable[[EngineDevice], int], choice: KernelChoice
-) -> Arrangement:
+) -> DeviceMap:
     def device(device_id: str) -> int:
         if device_id not in binding:
             raise UnavailableError(f"The backend does not show {device_id}.", "Run `moorage doctor`.")
@@ -47,21 +47,27 @@ def arrange(
     shares = tuple((device(share.device), share.layers) for share in layout.gpus if share.layers > 0)
     if len(dict(shares)) < len(shares):
         raise MoorageError("The layout names a device twice.", "Report this to the planner's author.")
-    main = Part.of(
-        model, model.files, Siting(shares, layout.cpu_experts if shares else 0, layout.mtp, choice.repacks)
+    main = WeightsSpec.of(
+        model,
+        model.files,
+        TensorSplit(shares, layout.cpu_experts if shares else 0, layout.mtp, choice.repacks),
     )
     if not generates(model):
-        return Arrangement(main, None, None, choice.kernels)
+        return DeviceMap(main, None, None, choice.kernels)
 
-    draft = sight = None
+    draft = projector = None
     if model.draft and model.settings.speculation:
-        # A draft is worth having only if it is quick, so all of it goes beside the output layer.
+        # A draft model must be quick to be of use, so all of it goes on the output layer's device.
         files = tuple(map(str, shards_of(Path(model.draft))))
         beside = tuple((last, _EVERY_LAYER) for last, _ in shares[-1:])
-        draft = Part.of(model, files, Siting(beside, mtp=_is_mtp_head(files[0]), repacks=choice.repacks))
+        draft = WeightsSpec.of(
+            model, files, TensorSplit(beside, mtp=_is_mtp_head(files[0]), repacks=choice.repacks)
+        )
     if model.projector and layout.projector is not None:
-        sight = Sight(model.projector, None if layout.projector == CPU else device(layout.projector))
-    return Arrangement(main, draft, sight, choice.kernels)
+        projector = ProjectorPlacement(
+            model.projector, None if layout.projector == CPU else device(layout.projector)
+        )
+    return DeviceMap(main, draft, projector, choice.kernels)
 
 
 @cache
