@@ -1,6 +1,6 @@
 """Holds the manual against the code."""
 
-import inspect
+import ast
 import re
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from moorage import sdk
-from moorage.core import hookspecs
-from moorage.core.plugins import HOOKS
+from tests import reference
+from tests.release.surface import public_modules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,12 +25,47 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("hook", HOOKS)
-def test_each_hook_is_documented_with_its_arguments_and_contract(hook):
-    spec = getattr(hookspecs, hook)
-    arguments = re.search(rf"`{hook}\((.*)\) ->", page("hooks.md"))[1]
-    assert re.findall(r"(\w+):", arguments) == list(inspect.signature(spec).parameters)
-    assert inspect.getdoc(spec) in page("hooks.md")
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_generated_pages_are_current(name):
+    assert page(name) == reference.PAGES[name](), "run `python -m tests.reference`"
+
+
+def test_every_public_name_has_a_docstring():
+    names = [(module.__name__, name) for module in public_modules() for name in module.__all__]
+    assert len(names) > 200 and [name for name in names if not reference.docstring(*name)] == []
+
+
+def imports_of(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "sdk":
+            yield f"moorage.sdk.{node.attr}"
+
+
+def private(names):
+    modules = public_modules()
+    public = {f"{m.__name__}.{name}" for m in modules for name in m.__all__} | {m.__name__ for m in modules}
+    return sorted({name for name in names if name.startswith("moorage.") and name not in public})
+
+
+@pytest.mark.parametrize("folder", ["plugins", "examples"])
+def test_plugins_import_only_public_names(folder):
+    names = {name for path in ROOT.glob(f"{folder}/**/*.py") for name in imports_of(path.read_text())}
+    own = {name for name in names if folder == "plugins" and name.startswith("moorage.plugins.")}
+    assert "moorage.sdk.hookimpl" in names and private(names - own) == []
+
+
+def test_every_python_name_in_the_manual_is_public():
+    text = "".join(path.read_text() for path in PAGES if path.name != "CHANGELOG.md")
+    snippets = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    in_prose = re.findall(r"`@?(?:moorage\.)?(sdk(?:\.\w+)+)", text)
+    names = {name for snippet in snippets for name in imports_of(snippet)} | {
+        f"moorage.{n}" for n in in_prose
+    }
+    assert len(names) > 20 and private(names) == []
 
 
 def test_every_type_of_the_contract_is_in_the_sdk():

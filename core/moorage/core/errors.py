@@ -36,7 +36,10 @@ class Failed(Struct, frozen=True, kw_only=True, tag="failed"):
 
 
 class MoorageError(Exception):
-    """`details` holds what a dialect may need apart from the text, such as the `field` at fault."""
+    """An error that the user is meant to read: a cause, then a remedy, and no traceback.
+
+    `details` holds what a dialect may need apart from the text, such as the `field` at fault.
+    """
 
     kinds: ClassVar[dict[str, type["MoorageError"]]] = {}
     code: ClassVar[str] = "failed"
@@ -56,34 +59,47 @@ class MoorageError(Exception):
 
 
 class BadRequestError(MoorageError):
+    """The request is at fault, and sending it again will not help."""
+
     code, status = "bad_request", 400
 
 
 class PromptTooLongError(BadRequestError):
-    """Its details are `prompt_tokens`, `limit`, and `at_least`, which is 1 if the count is a lower bound."""
+    """The prompt does not fit in the context.
+
+    Its details are `prompt_tokens`, `limit`, and `at_least`, which is 1 if the count is a lower bound.
+    """
 
     code = "prompt_too_long"
 
 
 class UnauthorizedError(MoorageError):
+    """The request has no valid credentials."""
+
     code, status = "unauthorized", 401
 
 
 class ForbiddenError(MoorageError):
+    """The caller is known, and may not do this."""
+
     code, status = "forbidden", 403
 
 
 class NotFoundError(MoorageError):
+    """There is no such model, file or object."""
+
     code, status = "not_found", 404
 
 
 class CancelledRequestError(MoorageError):
-    """Its status is one that clients do not retry."""
+    """The request was ended on purpose. Its status is one that clients do not retry."""
 
     code, status = "cancelled", 499
 
 
 class TooLargeError(MoorageError):
+    """The request exceeds one of the config's limits."""
+
     code, status = "too_large", 413
 
 
@@ -100,7 +116,7 @@ class UnavailableError(MoorageError):
 
 
 class OverloadedError(UnavailableError):
-    """Its detail is `retry_after`, in seconds."""
+    """The server is too busy for now. Its detail is `retry_after`, in seconds."""
 
     code = "overloaded"
 
@@ -118,13 +134,13 @@ class NoBackendError(UnavailableError):
 
 
 class ChildCrashedError(MoorageError):
-    """Its detail is `log`, the child's last lines."""
+    """A child process died. Its detail is `log`, the child's last lines."""
 
     code = "child_crashed"
 
 
 class ChildTimeoutError(MoorageError):
-    """Its detail is `log`, the child's last lines."""
+    """A child process took too long, and was ended. Its detail is `log`, the child's last lines."""
 
     code = "child_timeout"
 
@@ -136,6 +152,8 @@ class BackendError(MoorageError):
 
 
 class ConfigError(MoorageError):
+    """The config file or the environment has a fault."""
+
     code = "bad_config"
 
 

@@ -20,6 +20,7 @@ from moorage.core.types.status import Observation
 
 hookspec = pluggy.HookspecMarker("moorage")
 hookimpl = pluggy.HookimplMarker("moorage")
+"""The decorator that marks a function as implementing a hook."""
 
 
 @hookspec

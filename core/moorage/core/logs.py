@@ -26,9 +26,11 @@ class _LazyLogger:
 
 _lazy = _LazyLogger()
 log = cast("FilteringBoundLogger", _lazy)
+"""The server's structured logger, as in `log.info("event_name", field=value)`."""
 
 
 def set_log_level(level: str) -> None:
+    """Turn the log on, which is off in a command unless that runs as a service."""
     _lazy.level, _lazy.logger = level, None
 
 

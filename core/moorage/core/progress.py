@@ -7,6 +7,7 @@ from typing import Any
 from moorage.core.types.models import Progress
 
 Report = Callable[[Progress], None]
+"""The function that a long task calls with each `Progress`."""
 
 
 async def reporting(work: Callable[[Report], Coroutine[Any, Any, object]]) -> AsyncIterator[Progress]:

@@ -36,6 +36,7 @@ def shell_command(*words: str) -> str:
 
 
 def print_json(value: object) -> None:
+    """Print a value as indented JSON, as `--json` does."""
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
@@ -45,6 +46,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def format_table(rows: Sequence[Sequence[str]], gap: int = 3) -> list[str]:
+    """The lines of a table whose columns are aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [(" " * gap).join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Floats: TypeAlias = "NDArray[np.float32]"
+"""A numpy array of float32."""
 
 
 class EngineDevice(Struct, frozen=True, kw_only=True):
@@ -93,6 +94,8 @@ class Generation(Protocol):
 
 
 class Generator(Protocol):
+    """The ability of a loaded model to generate text."""
+
     def prepare(self, job: Job) -> Generation:
         """Do the slow part, such as the grammar, off the decode thread; or raise `BadRequestError`."""
         ...
@@ -103,6 +106,8 @@ class Generator(Protocol):
 
 
 class Embedder(Protocol):
+    """The ability of a loaded model to make embeddings."""
+
     @property
     def max_tokens(self) -> int:
         """The longest input. Core passes none that is longer, and none that is empty."""
@@ -114,6 +119,8 @@ class Embedder(Protocol):
 
 
 class Reranker(Protocol):
+    """The ability of a loaded model to score documents against a query."""
+
     @property
     def max_tokens(self) -> int: ...
 

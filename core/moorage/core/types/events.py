@@ -32,6 +32,8 @@ class Started(Struct, frozen=True, kw_only=True, tag="started"):
 
 
 class Logprob(Struct, frozen=True, kw_only=True):
+    """A generated token's log probability, with the likeliest tokens at its position."""
+
     token: int
     piece: bytes
     logprob: float
@@ -39,11 +41,15 @@ class Logprob(Struct, frozen=True, kw_only=True):
 
 
 class Text(Struct, frozen=True, tag="text", omit_defaults=True):
+    """A piece of the answer."""
+
     text: str
     logprobs: tuple[Logprob, ...] = ()
 
 
 class Thinking(Struct, frozen=True, tag="thinking"):
+    """A piece of the model's reasoning."""
+
     text: str
 
 
@@ -81,6 +87,8 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag="finished"):
+    """The last event of a reply that ended well."""
+
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
     stop: str | None = None
@@ -89,7 +97,9 @@ class Finished(Struct, frozen=True, kw_only=True, tag="finished"):
 
 
 Piece = Text | Thinking | ToolCallStarted | ToolArguments
+"""The events that carry a reply's content."""
 Event = Warned | Heartbeat | Started | Piece | Finished | Failed
+"""Anything that a streamed reply may hold."""
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -102,11 +112,15 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 class Embeddings(Result, frozen=True, kw_only=True, tag="embeddings"):
+    """The answer to an `EmbedRequest`."""
+
     vectors: tuple[bytes, ...]
     """One for each input, as little-endian float32. Every number is finite."""
 
 
 class Scores(Result, frozen=True, kw_only=True, tag="scores"):
+    """The answer to a `RerankRequest`."""
+
     scores: tuple[float, ...]
     """One for each document, in the order given; higher is more relevant."""
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """A plugin may have one, as its attribute `manifest`."""
+    """What a plugin declares about itself, as its module's attribute `manifest`."""
 
     requires: str = ""
     """The SDK versions that it works with, as in `>=0.1`."""
@@ -53,6 +53,8 @@ class Route(Struct, frozen=True, kw_only=True):
 
 
 class PluginInfo(Struct, frozen=True, kw_only=True):
+    """An installed plugin, and whether it runs."""
+
     name: str
     distribution: str
     version: str

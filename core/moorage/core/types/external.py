@@ -11,7 +11,10 @@ from moorage.core.types.requests import Caller, Request, estimate_prompt_tokens
 
 
 class ExternalModel(ABC):
-    """It lives on the server's event loop: do not block. Until `start`, it must hold nothing."""
+    """A model that takes whole requests: one that another program serves, or a plugin by itself.
+
+    It lives on the server's event loop: do not block. Until `start`, it must hold nothing.
+    """
 
     memory: int | None = 0
     """The bytes that it will take on its devices. 0: it needs none here. None: it needs them to itself."""

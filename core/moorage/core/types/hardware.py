@@ -14,9 +14,11 @@ POSITION = "#"
 """As a value of `Device.visibility`: the device's place, from 0, among those that a process is shown."""
 
 DeviceKind = Literal["cpu", "discrete", "integrated", "software", "remote"]
+"""The kinds of device. `Device.kind` says how they differ."""
 
 
 def has_fault(problems: Iterable[Problem]) -> bool:
+    """Whether any of the problems is more than a notice."""
     return any(problem.severity == "fault" for problem in problems)
 
 

@@ -34,7 +34,7 @@ class Reply(Protocol):
 
 
 class Events(Protocol):
-    """The same for a request of any kind. One that has no stream gives any warnings, and then a `Result`."""
+    """The events of a request of any kind. One that has no stream gives any warnings, then a `Result`."""
 
     def __aiter__(self) -> AsyncIterator[Event | Result]: ...
 
@@ -72,7 +72,10 @@ class Probe(Protocol):
 
 
 class Host(Protocol):
-    """Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work."""
+    """What core offers to a plugin's routes, commands and model sources.
+
+    Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work.
+    """
 
     @property
     def config(self) -> Config:

@@ -11,6 +11,7 @@ from moorage.core.types.requests import Message
 from moorage.core.types.settings import ModelSettings
 
 Capability = Literal["completion", "tools", "thinking", "insert", "vision", "embedding", "rerank"]
+"""The things that a model may be able to do."""
 
 
 class ModelDetails(Struct, frozen=True, kw_only=True):

@@ -35,6 +35,8 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 
 class Share(Struct, frozen=True):
+    """How many of a model's layers one GPU holds."""
+
     device: str
     layers: int
 
@@ -64,6 +66,8 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 class DeviceUse(Struct, frozen=True, kw_only=True):
+    """What a model holds on one device."""
+
     id: str
     backend: str = ""
     """Core fills this in."""
@@ -134,6 +138,7 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 UNMEASURED = Placement(layers=0, gpu_layers=0, context=0, devices=(), unmeasured=True)
+"""The placement of a model of which nothing is known."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):

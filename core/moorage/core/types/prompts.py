@@ -24,6 +24,7 @@ class Control(Struct, frozen=True):
 
 
 Segment = Plain | Control | Image
+"""One part of a rendered prompt."""
 
 
 class Vocabulary(Struct, frozen=True, kw_only=True):

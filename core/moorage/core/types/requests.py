@@ -20,6 +20,8 @@ class Image(Struct, frozen=True, tag="image"):
 
 
 class ToolCall(Struct, frozen=True, kw_only=True):
+    """A call of a tool, in an earlier message of a chat."""
+
     name: str
     arguments: str
     """A JSON object, as text."""
@@ -27,6 +29,8 @@ class ToolCall(Struct, frozen=True, kw_only=True):
 
 
 class Message(Struct, frozen=True, kw_only=True):
+    """One message of a chat."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: tuple[str | Image, ...] = ()
     thinking: str = ""
@@ -43,6 +47,8 @@ class Message(Struct, frozen=True, kw_only=True):
 
 
 class Tool(Struct, frozen=True, kw_only=True):
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
@@ -115,6 +121,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
+    """Asks for a reply to a chat, or for the continuation of a text."""
+
     input: Chat | Completion
     prefix: tuple[int, ...] = ()
     """Tokens that come before the input."""
@@ -140,6 +148,8 @@ class CountTokensRequest(GenerateRequest, frozen=True, kw_only=True, tag="count_
 
 
 class TokenizeRequest(Request, frozen=True, kw_only=True, tag="tokenize"):
+    """Asks for the tokens of a text."""
+
     text: str
     add_special: bool = False
     """Whether to add what the model expects around a whole input, such as BOS."""
@@ -149,10 +159,14 @@ class TokenizeRequest(Request, frozen=True, kw_only=True, tag="tokenize"):
 
 
 class DetokenizeRequest(Request, frozen=True, kw_only=True, tag="detokenize"):
+    """Asks for the text of some tokens."""
+
     tokens: tuple[int, ...]
 
 
 class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
+    """Asks for one vector for each text."""
+
     inputs: tuple[str, ...]
     truncate: bool = False
     dimensions: int | None = None
@@ -162,6 +176,8 @@ class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
 
 
 class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
+    """Asks how relevant each document is to a query."""
+
     query: str
     documents: tuple[str, ...]
     truncate: bool = False

@@ -9,8 +9,11 @@ from moorage.core.types.options import Options
 from moorage.core.types.units import GIB, MIB, Address, Bytes, Count, Deadline, FilePath, Reference, Seconds
 
 Policy = Literal["auto", "gpu", "cpu"]
+"""Whether a model may, must or must not be on GPUs."""
 Overflow = Literal["error", "truncate"]
+"""What can be done with a prompt that is longer than the context."""
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+"""The number formats that a KV cache can have."""
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,6 +24,8 @@ _S = TypeVar("_S", bound=Settings)
 
 
 class ApiKey(Settings, frozen=True, kw_only=True):
+    """An API key, with what it may do."""
+
     key: str
     """The secret."""
     name: str = ""
@@ -38,6 +43,8 @@ class ApiKey(Settings, frozen=True, kw_only=True):
 
 
 class ServerSettings(Settings, frozen=True, kw_only=True):
+    """The config's `[server]` table."""
+
     listen: Address = "127.0.0.1:11434"
     """The address to listen on."""
     api_keys: tuple[str | ApiKey, ...] = ()
@@ -81,6 +88,8 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
 
 
 class Limits(Settings, frozen=True, kw_only=True):
+    """The config's `[limits]` table."""
+
     body: Bytes = 32 * MIB
     """The size of a request's body. Model uploads are exempt."""
     bodies: Bytes = GIB
@@ -100,6 +109,8 @@ class Limits(Settings, frozen=True, kw_only=True):
 
 
 class BackendSettings(Settings, frozen=True, kw_only=True):
+    """The config's `[backends]` table."""
+
     paths: tuple[FilePath, ...] = ()
     """Folders that hold a folder for each backend, beside those in `MOORAGE_HOME`."""
     probe_timeout: Deadline = 120 if sys.platform == "win32" else 30  # Defender scans each new library

@@ -14,6 +14,8 @@ from moorage.core.types.requests import Caller
 
 
 class LoadedStatus(Struct, frozen=True, kw_only=True):
+    """A loaded model, in a `Status`."""
+
     name: str
     digest: str
     details: ModelDetails
@@ -27,6 +29,8 @@ class LoadedStatus(Struct, frozen=True, kw_only=True):
 
 
 class LoadingStatus(Struct, frozen=True, kw_only=True):
+    """A model that is being loaded, in a `Status`."""
+
     name: str
     stage: Literal["loading", "evicting", "starting"]
     """`evicting`: it waits for other models to leave. `starting`: for another program to become ready."""
@@ -35,6 +39,8 @@ class LoadingStatus(Struct, frozen=True, kw_only=True):
 
 
 class RequestStatus(Struct, frozen=True, kw_only=True):
+    """A request that is waiting or running, in a `Status`."""
+
     id: str
     model: str
     key: str
@@ -57,12 +63,16 @@ class RecentWarning(Struct, frozen=True, kw_only=True):
 
 
 class KeyUsage(Struct, frozen=True, kw_only=True):
+    """What one API key has used."""
+
     requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """A snapshot of what the server is doing."""
+
     devices: tuple[Device, ...] = ()
     """As they were last looked at, which was before the latest load."""
     models: tuple[LoadedStatus, ...] = ()
@@ -99,6 +109,8 @@ class _Traced(Struct, frozen=True, kw_only=True):
 
 
 class RequestEnded(_Traced, frozen=True, kw_only=True, tag="request_ended"):
+    """Observed when a request has ended, however it ended."""
+
     model: str
     """Empty where no such model exists, so that clients cannot invent labels."""
     kind: str
@@ -110,6 +122,8 @@ class RequestEnded(_Traced, frozen=True, kw_only=True, tag="request_ended"):
 
 
 class ModelLoaded(_Traced, frozen=True, kw_only=True, tag="model_loaded"):
+    """Observed when a model has been loaded."""
+
     model: str
     cause: str
     placement: Placement
@@ -117,15 +131,22 @@ class ModelLoaded(_Traced, frozen=True, kw_only=True, tag="model_loaded"):
 
 
 class ContextResized(_Traced, frozen=True, kw_only=True, tag="context_resized"):
+    """Observed when a loaded model's context has been rebuilt at another size."""
+
     model: str
     cause: str
     placement: Placement
 
 
 class ModelUnloaded(Struct, frozen=True, kw_only=True, tag="model_unloaded"):
+    """Observed when a model has been unloaded, or has crashed."""
+
     model: str
     cause: str
 
 
 Observation = RequestEnded | ModelLoaded | ContextResized | ModelUnloaded
-"""Causes are single words, fit for a label. Later versions may add kinds: ignore those you do not know."""
+"""What `moorage_observe` is told. Later versions may add kinds, so ignore those that you do not know.
+
+Causes are single words, fit for a metric's label.
+"""

@@ -5,19 +5,19 @@ from typing import Annotated
 from msgspec import Meta
 
 Bytes = Annotated[int, Meta(ge=0, extra={"unit": "bytes"})]
-"""`"1GiB"`, `"512 MB"`, or a number of bytes."""
+"""A setting that is a size: `"1GiB"`, `"512 MB"`, or a number of bytes."""
 
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "seconds"})]
-"""`"30s"`, `"1h30m"`, `"forever"` (infinity), or a number of seconds."""
+"""A setting that is a duration: `"30s"`, `"1h30m"`, `"forever"` (infinity), or a number of seconds."""
 
 Deadline = Annotated[float, Meta(ge=0.1, extra={"unit": "seconds"})]
 """`Seconds` within which something must happen, and which nothing could meet if there were none."""
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1, extra={"unit": "count"})]
-"""`"32k"` (32,768), or a number."""
+"""A setting that is a positive count: `"32k"` (32,768), or a number."""
 
 FilePath = Annotated[str, Meta(extra={"unit": "path"})]
-"""`~` is expanded, and a relative path starts at the config file's folder."""
+"""A setting that is a path. `~` is expanded, and a relative path starts at the config file's folder."""
 
 Reference = Annotated[str, Meta(extra={"unit": "reference"})]
 """A model's name, or a path, which is read as a `FilePath` is."""
@@ -26,6 +26,7 @@ Address = Annotated[str, Meta(extra={"unit": "address"})]
 """`"127.0.0.1:11434"`, `":8080"`, `"[::1]:8080"`, or a port."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+"""Bytes in a kibibyte, a mebibyte and a gibibyte."""
 
 
 def format_bytes(count: float) -> str:

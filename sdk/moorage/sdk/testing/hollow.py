@@ -67,6 +67,7 @@ BLUEPRINTS = {
         vocabulary=262144, context=131072, sliding_window=1024,
     ),
 }
+"""The shapes of some well-known models, by name."""
 # fmt: on
 
 

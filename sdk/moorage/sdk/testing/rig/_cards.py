@@ -10,6 +10,8 @@ from moorage.sdk import GIB
 
 
 class Card(Struct, frozen=True, kw_only=True):
+    """A simulated GPU."""
+
     name: str = "Simulated GPU"
     architecture: str = "8.6"
     """A compute capability makes it an NVIDIA card; a target such as `gfx1100`, an AMD one."""

@@ -11,6 +11,8 @@ _ENTRY = struct.Struct("4q")  # `Use` in machine.h
 
 
 class Use(Struct, frozen=True):
+    """What was allocated and computed on one simulated card."""
+
     bytes: int = 0
     """Held now, by processes that are alive."""
     peak_bytes: int = 0
