@@ -18,7 +18,9 @@ CONTAINER = Path(__file__).parents[2] / "examples/deployments/container.toml"
 
 def read(tmp_path, text, **environment):
     (tmp_path / "moorage.toml").write_text(text)
-    return start(str(tmp_path / "moorage.toml"), environment).config
+    startup = start(str(tmp_path / "moorage.toml"), environment)
+    startup.require()
+    return startup.config
 
 
 def test_a_variable_in_a_key_is_expanded(serve):
@@ -44,7 +46,11 @@ options.stop = ["$${SIZE}", "${NESTED}", "$5"]"""
     ("value", "fault"),
     [
         ("${UNSET}", "line 2: server.api_keys\\[0\\]: the environment variable UNSET is not set"),
-        ("${EMPTY}", "could never be sent"),
+        *((each, "the environment variable EMPTY is empty") for each in ("${EMPTY}", "sk-${EMPTY}")),
+        *(
+            (each, "the name of a variable")
+            for each in ("$ci_key", "sk-$CI_KEY", "sk$CI_KEY", "{env:CI_KEY}")
+        ),
         ("${UNSET:-}", "with nothing else in the braces"),
         ("${env.KEY}", "with nothing else in the braces"),
         *((each, "the name of a variable") for each in ("$CI_KEY", "%CI_KEY%", "{{CI_KEY}}", "$${CI_KEY}")),
@@ -53,6 +59,40 @@ options.stop = ["$${SIZE}", "${NESTED}", "$5"]"""
 def test_a_key_that_only_names_a_variable_stops_the_start(tmp_path, value, fault):
     with pytest.raises(ConfigError, match=fault):
         read(tmp_path, f"[server]\napi_keys = ['{value}']", EMPTY="")
+
+
+def test_a_random_key_may_have_a_dollar_sign(tmp_path):
+    assert read(tmp_path, "[server]\napi_keys = ['q7$Lw2x9']").server.api_keys == ("q7$Lw2x9",)
+
+
+@pytest.mark.parametrize("command", [SERVE, ("config", "check")])
+@pytest.mark.parametrize(("value", "fault"), [("${CI_KEY:-x}", "in the braces"), ("${CI_KEY}", "is not set")])
+def test_a_bad_variable_is_explained_on_the_command_line(tmp_path, command, value, fault):
+    run = run_cli(*command, home=tmp_path, config=f"[server]\napi_keys = ['{value}']")
+    assert run.returncode == 1 and fault in run.stderr and "Traceback" not in run.stderr
+
+
+def test_a_command_needs_only_the_variables_of_the_settings_that_it_uses(serve, toy, tmp_path):
+    keys = "api_keys = ['${CI_KEY}', { key = 'b-${CI_KEY}' }]"
+    far = "\n[models.far]\nurl = 'http://127.0.0.1:9'\nupstream_key = '${FAR_KEY}'"
+    config = talk.LEAN + keys + talk.TOY_ONLY + toy.model("m") + far
+    server = serve(config, toy.env | {"CI_KEY": "s3cret", "FAR_KEY": "far"})
+
+    def run(*command, more="", **env):
+        return run_cli(*command, home=tmp_path / "client", config=config + more, env=toy.env | env)
+
+    client = {"MOORAGE_API_KEY": "s3cret", "MOORAGE_HOST": server.url.removeprefix("http://")}
+    assert [run(command, **client).returncode for command in ("ps", "list")] == [0, 0]
+    assert run("run", "m", "hello").stdout.strip() == "hello"
+    assert "FAR_KEY is not set" in run("run", "far", "hello").stderr
+    assert "SIZE is not set" in run("run", "m", "hello", more="\n[limits]\nbody = '${SIZE}'").stderr
+
+
+def test_a_reload_needs_every_variable(serve):
+    server = serve(talk.LEAN + "api_keys = ['admin']" + talk.TOY_ONLY)
+    server.config_path.write_text(talk.LEAN + "api_keys = ['admin', '${CI_KEY}']" + talk.TOY_ONLY)
+    server.process.send_signal(signal.SIGHUP)
+    assert "CI_KEY is not set" in server.wait_for("reload_failed")["error"]
 
 
 def test_a_variable_that_reached_the_server_unexpanded_is_no_key(tmp_path):
@@ -75,11 +115,13 @@ def test_an_emptied_config_does_not_open_the_server(serve):
     ]
 
 
-@pytest.mark.parametrize("hook", ["moorage_authenticate", "moorage_wrap_request", "moorage_authenticat"])
-def test_a_guard_that_cannot_be_imported_stops_the_start(tmp_path, hook):
-    env = install_plugin(tmp_path, "sso", f"import gone\n\ndef {hook}(): ...")
+@pytest.mark.parametrize("source", ["from gone import *", "def moorage_authenticat(): ..."])
+def test_a_plugin_that_does_not_load_stops_the_start_and_no_other_command(tmp_path, source):
+    env = install_plugin(tmp_path, "sso", source)
     run = run_cli(*SERVE, home=tmp_path, env=env)
-    assert run.returncode == 1 and "No module named 'gone'" in run.stderr and "may guard" in run.stderr
+    assert run.returncode == 1 and '"sso" was not loaded' in run.stderr and "may guard" in run.stderr
+    listed = run_cli("list", home=tmp_path, env=env)
+    assert listed.returncode == 0 and '"sso" was not loaded' in listed.stderr
 
 
 def test_a_guard_whose_source_is_gone_stops_the_start_until_it_is_disabled(serve, tmp_path):

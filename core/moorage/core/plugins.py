@@ -13,7 +13,7 @@ import pluggy
 from moorage.core import SDK_VERSION, SDK_VERSIONS, hookspecs
 from moorage.core.errors import MoorageError, Problem, describe
 from moorage.core.files import check_not_exhausted
-from moorage.core.guards import GUARD_HOOKS, may_guard
+from moorage.core.guards import GUARD_HOOKS
 from moorage.core.logs import log
 from moorage.core.types.extensions import Manifest, PluginInfo
 from moorage.core.types.settings import ModelSettings
@@ -47,7 +47,6 @@ class PluginManager:
         self.manifests: dict[str, Manifest] = {}
         self.states: dict[str, object] = {}
         """What each plugin's lifespan yielded."""
-        self._failed_modules: dict[str, str] = {}
         # The last to register is called first, so other people's plugins get their say before the built-ins.
         found = sorted(entry_points(group="moorage"), key=lambda p: (_owner(p.dist)[0] != "moorage", p.name))
         self.installed = [self._load(entry, entry.name in disabled) for entry in found]
@@ -59,11 +58,6 @@ class PluginManager:
         if disabled and name in self.built_in:
             return getattr(entry_points(group="moorage")[name].load(), "manifest", None)
         return self.manifests.get(name)
-
-    def failed_guards(self) -> list[str]:
-        """Other people's plugins that did not load, and that may authenticate or wrap requests."""
-        failed = self._failed_modules.items()
-        return [name for name, module in failed if name not in self.built_in and may_guard(module)]
 
     def implementers(self, hook: str) -> list[str]:
         """The plugins that implement `hook`, in calling order."""
@@ -142,7 +136,7 @@ class PluginManager:
             self._register(entry.name, entry.load())
         except PLUGIN_FAULTS as error:
             problem = plugin_problem(entry.name, f"was not loaded: {describe(error)}")
-            self.problems[problem], self._failed_modules[entry.name] = entry.name, entry.module
+            self.problems[problem] = entry.name
             return info(state="failed", problem=problem)
         return info(state="loaded")
 

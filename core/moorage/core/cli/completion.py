@@ -21,7 +21,7 @@ def answer_shell(parser: ArgumentParser, startup: Startup | None) -> None:
     def complete(prefix: str, action: Action, **_: object) -> list[str]:
         if startup is None or action.dest not in _NAMES_A_MODEL or prefix.startswith((".", "/", "~")):
             return list(FilesCompleter()(prefix))
-        models, _problems = Resolver(startup.config, startup.plugins).list_models()
+        models, _problems = Resolver(startup.config, startup.plugins, startup.unset).list_models()
         return [model.name for model in models]
 
     argcomplete.autocomplete(parser, always_complete_options=False, default_completer=complete)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from moorage.core import VERSION
 from moorage.core.config.address import server_url
 from moorage.core.config.conflicts import is_sendable
+from moorage.core.config.document import Key
 from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup
 from moorage.core.errors import ConfigError, MoorageError
@@ -25,6 +26,16 @@ if TYPE_CHECKING:
 
 _CLIENT = f"moorage/{VERSION}"
 _CONNECT_SECONDS = 15
+_SERVER_ONLY = (
+    "listen",
+    "api_keys",
+    "api_keys_file",
+    "tls_certificate",
+    "tls_key",
+    "hosts",
+    "origins",
+    "trusted_proxies",
+)
 
 
 class CommandLine:
@@ -33,20 +44,27 @@ class CommandLine:
     caller = Caller(request_id="cli", client=_CLIENT, local=True, admin=True)
 
     def __init__(self, args: Namespace, startup: Startup) -> None:
-        self.args, self.startup, self.config = args, startup, startup.config
+        self.args, self.startup = args, startup
         self.plugins, self.manifests = startup.plugins.installed, startup.plugins.manifests
         self.hook_order = {hook: startup.plugins.implementers(hook) for hook in HOOKS}
+
+    @property
+    def config(self) -> Config:
+        self.startup.require(_is_shared)
+        return self.startup.config
 
     def host(self) -> "CoreHost":
         from moorage.core.serving.host import CoreHost
 
+        self.startup.require(_is_shared)
         return CoreHost(self.startup)
 
     @asynccontextmanager
     async def server(self) -> "AsyncIterator[httpx.AsyncClient | None]":
         import httpx
 
-        client = _client(self.config)
+        self.startup.require(lambda key: key == ("server", "listen") and not os.environ.get("MOORAGE_HOST"))
+        client = _client(self.startup.config)
         try:
             async with client:
                 yield client if await _answers(client) else None
@@ -55,6 +73,11 @@ class CommandLine:
                 f"The connection to {client.base_url} failed: {str(error) or 'it gave no answer'}.",
                 "See whether the server is still running, and read its log.",
             ) from error
+
+
+def _is_shared(key: Key) -> bool:
+    """Whether any command may use the setting. A model's own are required when that model is resolved."""
+    return key[0] != "models" and key[:2] not in [("server", name) for name in _SERVER_ONLY]
 
 
 def _client(config: Config) -> "httpx.AsyncClient":

@@ -62,6 +62,8 @@ def _run(argv: Sequence[str] | None) -> int:
     if isinstance(startup, ConfigError):
         raise startup
     command: Command = args.command
+    if command.uses_whole_config:
+        startup.require()
     if command.name != "serve" and hasattr(signal, "SIGHUP"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     if not command.shows_problems:
@@ -90,7 +92,12 @@ def _serve_options(parser: ArgumentParser) -> None:
 
 def _commands(plugins: PluginManager) -> list[Command]:
     serve = Command(
-        name="serve", help="run the server", run=_serve, configure=_serve_options, shows_problems=True
+        name="serve",
+        help="run the server",
+        run=_serve,
+        configure=_serve_options,
+        shows_problems=True,
+        uses_whole_config=True,
     )
     own = ("core", [serve, completion.COMMAND])
     claimed: dict[str, tuple[str, Command]] = {}

@@ -10,7 +10,12 @@ from moorage.core.types.hardware import CPU
 from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import ApiKey, Config, ModelSettings, ServerSettings
 
-_PLACEHOLDER = re.compile(r"\$\{.*\}|\{\{.*\}\}|(\$|\$env:|env:|os\.environ/)[A-Z_][A-Z\d_]*|%\w+%", re.ASCII)
+_PLACEHOLDER = re.compile(
+    r"""\$\{.*\} | \{\{.*\}\} | \{(\w+[:.])?[A-Za-z_]\w*\} | \$\([\w ./]+\) | %[A-Za-z_]\w+%
+    | (^|[-_.:=/]) (\$|\$?env:|os\.environ/) [A-Za-z_]\w* ($|[-.:=/])
+    | \$[A-Z_][A-Z\d_]{2,}$""",
+    re.ASCII | re.VERBOSE,
+)
 """A variable's name as shells and other servers spell it. As a key, anyone who saw the file would have it."""
 
 
@@ -57,8 +62,8 @@ def _in_server(server: ServerSettings) -> Iterator[Fault]:
 
 def key_conflicts(keys: Sequence[str | ApiKey]) -> Iterator[Fault]:
     for position, entry in enumerate(keys):
-        if _PLACEHOLDER.fullmatch(entry if isinstance(entry, str) else entry.key):
-            cause = "a key is the name of a variable, and not its value."
+        if _PLACEHOLDER.search(entry if isinstance(entry, str) else entry.key):
+            cause = "a key holds the name of a variable, and not its value."
             remedy = 'Give the secret itself; or, in the config file, write "${NAME}".'
             yield Fault(("server", "api_keys", position), cause, remedy)
     quotas: dict[str, object] = {}

@@ -4,16 +4,16 @@ From weakest to strongest: built-in defaults, what plugins find in the environme
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from msgspec import Struct, structs
 
 from moorage.core.config.conflicts import find_conflicts
-from moorage.core.config.document import Document, read_document
+from moorage.core.config.document import Document, Key, read_document
 from moorage.core.config.environment import read_defaults, read_overrides
 from moorage.core.config.tables import build_config, check_model_keys, check_tables, disabled_plugins, merge
-from moorage.core.config.variables import expand_variables
+from moorage.core.config.variables import Unset, expand_variables, remove_settings
 from moorage.core.errors import ConfigError, Problem, notice
 from moorage.core.plugins import PluginManager
 from moorage.core.types.settings import Config
@@ -29,21 +29,31 @@ class Startup(Struct, frozen=True):
     problems: tuple[Problem, ...] = ()
     environment: Mapping[str, str] = {}
     """Kept for a reload."""
+    unset: Mapping[Key, str] = {}
+    """The settings that were left out for want of a variable, each with its error's text."""
+
+    def require(self, is_used: Callable[[Key], bool] = lambda _: True) -> None:
+        """Raise `ConfigError` if a setting that is about to be used was left out."""
+        if errors := [error for key, error in self.unset.items() if is_used(key)]:
+            raise ConfigError("\n".join(errors))
 
 
 def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Startup:
     """Read the file at `path`, or `MOORAGE_CONFIG`, or the user's own if there is one, and load the plugins.
 
-    Raises `ConfigError`, which lists every fault with its line.
+    Raises `ConfigError`, which lists every fault with its line. A variable that is not set is a fault only
+    once `Startup.require` is asked for its setting.
     """
-    document = _read(path or environment.get("MOORAGE_CONFIG"), environment)
+    document, unset = _read(path or environment.get("MOORAGE_CONFIG"), environment)
     disabled = disabled_plugins(document.tables)
-    return _assemble(document, PluginManager(disabled), disabled, dict(environment))
+    startup = _assemble(document, PluginManager(disabled), disabled, dict(environment))
+    return structs.replace(startup, unset=unset)
 
 
 def reload(first: Startup) -> Startup:
     """Read the file again, keeping the plugins. Raises as `start` does, having changed nothing."""
-    document, was = _read(first.config.path, first.environment), first.config
+    (document, unset), was = _read(first.config.path, first.environment), first.config
+    structs.replace(first, unset=unset).require()
     fresh = _assemble(document, first.plugins, was.disabled_plugins, first.environment)
     changed = [key for key in _FIXED_KEYS if getattr(was.server, key) != getattr(fresh.config.server, key)]
     changed += ["tls_certificate"] if bool(was.server.tls_key) != bool(fresh.config.server.tls_key) else []
@@ -63,12 +73,14 @@ def default_path() -> Path:
     return user_config_path("moorage", appauthor=False) / "moorage.toml"
 
 
-def _read(path: str | None, environment: Mapping[str, str]) -> Document:
+def _read(path: str | None, environment: Mapping[str, str]) -> tuple[Document, dict[Key, str]]:
     document = _find_document(path)
     tables, faults = expand_variables(document.tables, environment)
-    if faults:
+    if not all(isinstance(fault, Unset) for fault in faults):
         raise document.error(faults)
-    return structs.replace(document, tables=tables)
+    unset = {fault.key: document.error([fault]).cause for fault in faults}
+    remove_settings(tables, unset)
+    return structs.replace(document, tables=tables), unset
 
 
 def _find_document(path: str | None) -> Document:

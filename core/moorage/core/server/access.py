@@ -35,13 +35,13 @@ def check_guards(config: Config, plugins: PluginManager, before: Config | None =
     if is_open(config, plugins) and config.server.require_key:
         remedy = "Set MOORAGE_API_KEYS to a long random string, or add `api_keys` under [server]."
         raise ConfigError("The config has `require_key`, and there is no API key.", remedy)
-    for name in plugins.failed_guards():
-        cause = next(problem.message for problem, plugin in plugins.problems.items() if plugin == name)
-        remedy = f'Mend it, or add "{name}" to `disable` under [plugins].'
-        raise ConfigError(
-            f"{cause.removesuffix('.')}. It may guard requests, so the server does not run without it.",
-            remedy,
-        )
+    for failed in plugins.installed:
+        if failed.problem and failed.distribution != "moorage":  # which hooks it has cannot be known
+            cause = failed.problem.message.removesuffix(".")
+            raise ConfigError(
+                f"{cause}. It may guard requests, so the server does not run without it.",
+                f'Mend it, or add "{failed.name}" to `disable` under [plugins].',
+            )
     for name in set(config.required_plugins) - set(before.required_plugins if before else ()):
         faults = [problem.message for problem, plugin in plugins.problems.items() if plugin == name]
         if faults or name in config.disabled_plugins:

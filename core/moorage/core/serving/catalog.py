@@ -22,7 +22,7 @@ class Catalog:
 
     @property
     def resolver(self) -> Resolver:
-        return Resolver(self._runtime.config, self._plugins)
+        return Resolver(self._runtime.config, self._plugins, self._runtime.unset)
 
     async def resolve(self, reference: str, caller: Caller) -> Model:
         """A caller who is kept to some models learns nothing of the others, not even whether they exist."""

@@ -2,11 +2,13 @@
 
 import difflib
 import hashlib
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from msgspec import structs
 
-from moorage.core.errors import MoorageError, NotFoundError, OverloadedError, Problem
+from moorage.core.config.document import Key
+from moorage.core.errors import ConfigError, MoorageError, NotFoundError, OverloadedError, Problem
 from moorage.core.plugins import PLUGIN_FAULTS, PluginManager
 from moorage.core.serving.stamps import stamps_of
 from moorage.core.types.models import Model
@@ -20,8 +22,9 @@ _RESOLVE = "moorage_resolve_model"
 class Resolver:
     """`resolve` and `list_models` read the disk: call them on a worker thread. A reload does not reach it."""
 
-    def __init__(self, config: Config, plugins: PluginManager) -> None:
-        self._config, self._plugins = config, plugins
+    def __init__(self, config: Config, plugins: PluginManager, unset: Mapping[Key, str]) -> None:
+        """`unset` is as in `Startup`."""
+        self._config, self._plugins, self._unset = config, plugins, unset
 
     def resolve(self, reference: str, caller: Caller) -> Model:
         if not reference.strip() or len(reference) > _LONGEST_NAME or "\0" in reference:
@@ -74,6 +77,8 @@ class Resolver:
         return None
 
     def _from_config(self, name: str) -> Model:
+        if error := next((error for key, error in self._unset.items() if key[:2] == ("models", name)), None):
+            raise ConfigError(error)
         settings = self._config.models[name]
         model = self._find(settings.source or name, settings, settings.source is not None)
         if model is None:

@@ -21,6 +21,7 @@ class Runtime:
     def __init__(self, startup: Startup) -> None:
         self.config = startup.config
         self.plugins = startup.plugins
+        self.unset = startup.unset
         self.children = ChildPool(self.config)
         self.devices = DeviceManager(self.config, self.plugins)
         self.ram = RamBudget()

@@ -106,6 +106,8 @@ class Command(Struct, frozen=True, kw_only=True):
     """Adds `--json`."""
     shows_problems: bool = False
     """Whether it tells of broken plugins itself. Otherwise core warns of them first."""
+    uses_whole_config: bool = False
+    """Whether every variable in the config must be set, those that only the server reads included."""
 
 
 class DefaultSettings(Struct, frozen=True, kw_only=True):

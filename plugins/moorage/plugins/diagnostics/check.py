@@ -188,6 +188,7 @@ COMMANDS = [
         help="check the config file, and plan its preloaded models together",
         run=_check,
         reports=True,
+        uses_whole_config=True,
     ),
     Command(name="config schema", help="print a JSON Schema of the config file", run=_schema, reports=True),
 ]
