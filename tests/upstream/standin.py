@@ -3,6 +3,7 @@
 `standin.py PORT [WORD ...]`: `loading` is never ready; `take=BYTES` holds that much of the first simulated
 card; `brood` starts a detached process, and `brood-stubborn` one that ignores SIGTERM; `strict` refuses
 fields that OpenAI lacks; `say=LINE` prints a line; `weights=BYTES` is the size that it lists for its model.
+`single` serves one connection at a time, and takes 9 s over audio; `owner=NAME` is its model's `owned_by`.
 A message `hostile KIND` gets one of the streams in `HOSTILE`.
 """
 
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 from pathlib import Path
 
 PORT, *WORDS = sys.argv[1:]
@@ -35,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(503 if "loading" in WORDS else 200, b"{}")
         elif self.path == "/v1/models" and "weights" in VALUES:
             self.answer(200, json.dumps({"data": [{"meta": {"size": int(VALUES["weights"])}}]}).encode())
+        elif self.path == "/v1/models" and "owner" in VALUES:
+            self.answer(200, json.dumps({"data": [{"owned_by": VALUES["owner"]}]}).encode())
         else:
             self.do_POST()
 
@@ -44,8 +47,11 @@ class Handler(BaseHTTPRequestHandler):
         sent |= {"environment": dict(os.environ), "brood": brood}
         if kind := next((kind for kind in HOSTILE if f'"hostile {kind}"' in sent["body"]), None):
             return self.stream(500 if kind == "verbose" else 200, HOSTILE[kind]())
-        if "strict" in WORDS and b"cache_salt" in body:
-            return self.answer(400, b'{"error": {"message": "Unrecognized request argument: cache_salt"}}')
+        for field in ("cache_salt", "cache_prompt") if "strict" in WORDS else ():
+            if field in sent["body"]:
+                return self.answer(400, json.dumps({"error": f"Unrecognized argument: {field}"}).encode())
+        if "single" in WORDS and self.path.startswith("/v1/audio"):
+            time.sleep(9)
         if self.path == "/v1/score":
             return self.answer(200, b'{"data": [], "usage": {"prompt_tokens": 70, "completion_tokens": 7}}')
         if self.path == "/v1/embeddings":
@@ -118,4 +124,4 @@ for word in WORDS:
         page = Path(os.environ["SIMULATED_MACHINE"], "ledger", str(os.getpid())).open("wb", buffering=0)  # noqa: SIM115
         fcntl.flock(page, fcntl.LOCK_EX)
         page.write(struct.pack("4q", int(word[5:]), 0, 0, 0))
-ThreadingHTTPServer(("127.0.0.1", int(PORT)), Handler).serve_forever()
+(HTTPServer if "single" in WORDS else ThreadingHTTPServer)(("127.0.0.1", int(PORT)), Handler).serve_forever()

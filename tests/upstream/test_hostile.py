@@ -4,7 +4,10 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -38,10 +41,15 @@ def chunk(reason=None, **delta):
 
 @pytest.mark.parametrize(("reason", "status"), [("abort", 502), ("error", 502), ("content_filter", 400)])
 def test_a_reply_that_it_did_not_complete_is_an_error(server, reason, status):
-    chunks = [chunk(content="Half"), chunk(reason)]
+    chunks = [chunk(content="Half"), chunk(reason), chunk("stop")]
     reply = ask(server, chunks)
     assert reply.status_code == status and reason in reply.json()["error"]["message"]
     assert '"error"' in ask(server, chunks, stream=True).text.splitlines()[-2]
+
+
+def test_a_refusal_is_the_replys_text(server):
+    reply = ask(server, [chunk(refusal="I cannot."), chunk("stop")])
+    assert reply.json()["choices"][0]["message"]["content"] == "I cannot."
 
 
 def call(name=None, arguments="", **rest):
@@ -63,12 +71,51 @@ def call(name=None, arguments="", **rest):
             call("f", ":1}", index=0, id="1"),
             call("g", '{"x":2}', index=1),
         ],
+        [
+            call("f", '{"x":', index=0, id="a"),
+            call("g", '{"x":', index=0, id="b"),
+            call(None, "1}", index=0, id="a"),
+            call(None, "2}", index=0, id="b"),
+        ],
+        [call("f", id="a"), call("g", id="b"), call(None, '{"x":2}', id="b"), call(None, '{"x":1}', id="a")],
+        [call("f", '{"x":1}', index=0, id="a"), call("g", '{"x":2}', index=0)],
+        [call("f", {"x": 1}, index=0, id="call_0"), call("g", {"x": 2}, index=0, id="call_0")],
+        [
+            call("f", '{"x":', index=0),
+            call("f", "1}", index=0),
+            call("f", index=0),
+            call("g", '{"x":2}', index=0),
+        ],
+        [call(index=0, id="a"), call("f", '{"x":1}', index=0), call("g", '{"x":2}', index=1)],
     ],
-    ids=["one index", "objects", "no index or id", "a repeated name"],
+    ids=[
+        "one index",
+        "objects",
+        "no index or id",
+        "a repeated name",
+        "interleaved",
+        "by id alone",
+        "one id missing",
+        "one id",
+        "a name in each chunk",
+        "a late name",
+    ],
 )
 def test_calls_are_told_apart_however_they_are_numbered(server, chunks):
     calls = ask(server, [*chunks, chunk("tool_calls")]).json()["choices"][0]["message"]["tool_calls"]
     assert [tuple(each["function"].values()) for each in calls] == [("f", '{"x":1}'), ("g", '{"x":2}')]
+    assert calls[0]["id"] != calls[1]["id"]
+    body = talk.body("m", json.dumps({"chunks": [*chunks, chunk("tool_calls")]}))
+    lines = map(json.loads, server.http.post("/api/chat", json=body).text.splitlines())
+    streamed = [each["function"] for line in lines for each in line["message"].get("tool_calls", ())]
+    assert [(each["name"], each["arguments"]) for each in streamed] == [("f", {"x": 1}), ("g", {"x": 2})]
+
+
+def test_a_name_opens_another_call_only_after_whole_arguments(server):
+    parts = ['{"x":"}\\', '"}"', "}", "", '{"x":2}']
+    chunks = [*(call("f", part, index=0) for part in parts), chunk("tool_calls")]
+    calls = ask(server, chunks).json()["choices"][0]["message"]["tool_calls"]
+    assert [json.loads(each["function"]["arguments"]) for each in calls] == [{"x": '}"}'}, {"x": 2}]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +195,40 @@ def test_each_key_has_a_salt_of_its_own_where_the_program_takes_one(server):
 
     salts = [salt("m", "a"), salt("m", "a"), salt("m", "b")]
     assert salts[0] == salts[1] != salts[2] and salt("m", "b", cache_salt=salts[0]) not in salts
-    assert salt("strict", "a") is None
+    assert [salt("strict", name) for name in "aba"] == [None] * 3
+
+
+@pytest.mark.parametrize(("owner", "shares"), [("llamacpp", False), ("unknown", False), ("vllm", True)])
+def test_a_cache_that_may_hold_another_keys_prompt_is_neither_used_nor_told_of(serve, owner, shares):
+    server = serve(talk.LEAN + KEYS + talk.TOY_ONLY + standin("m", f"owner={owner}"), {"CI_KEY": "admin"})
+    usage = {"prompt_tokens": 9, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 8}}
+
+    def uses_cache(name):
+        server.http.headers.update(key(name))
+        told = ask(server, [chunk("stop", content="a"), {"usage": usage}]).json()["usage"]
+        sent = json.loads(ask(server, "hi").json()["choices"][0]["message"]["content"])
+        assert json.loads(sent["body"]).get("cache_prompt", True) == (
+            told["prompt_tokens_details"] == usage["prompt_tokens_details"]
+        )
+        return told["prompt_tokens_details"]["cached_tokens"] == 8
+
+    assert [uses_cache(name) for name in ("a", "b", "a", "admin")] == [True, shares, shares, True]
+
+
+def test_a_url_that_serves_one_request_at_a_time_is_not_given_up_while_it_works(serve):
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("standin.py"), str(port), "single"]
+    ) as program:
+        try:
+            table = f"[models.m]\nurl = 'http://127.0.0.1:{port}'"
+            server = serve(f"{talk.LEAN}stall_timeout = 2{talk.TOY_ONLY}{table}")
+            wait_until(lambda: ask(server, "hi").is_success)
+            assert server.http.post("/v1/audio/speech", json={"model": "m"}).status_code == 201
+            assert not server.log("model_unloaded")
+        finally:
+            program.kill()
 
 
 def test_a_preloaded_url_that_is_down_is_shown_as_down(serve):

@@ -4,12 +4,15 @@ import json
 import os
 import signal
 
+import httpx
+import psutil
 import pytest
 from platformdirs import user_cache_path
 
 from moorage.sdk import MIB, backends
 from moorage.sdk.testing import wait_until
 from moorage.sdk.testing.rig import Card
+from tests.auth.test_limits import key
 from tests.core import talk
 from tests.dialects.clients import anthropic_client, ollama_client
 from tests.upstream.support import is_gone
@@ -102,3 +105,21 @@ def test_it_is_told_each_field_in_its_own_words(serve, granite):
     given = {"model": "m", "messages": QUESTION, "max_tokens": 24, "stop_sequences": ["Paris"]}
     message = anthropic_client(server.url).messages.create(**given)
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "Paris")
+
+
+@pytest.mark.skipif(not PROGRAM, reason="needs LLAMA_SERVER")
+def test_it_computes_a_prompt_whole_that_another_key_has_sent(serve, chat_model):
+    command = [PROGRAM, "-m", str(chat_model), "--port", "{port}", "-c", "256", "-t", "1", "--metrics"]
+    keys = "api_keys = [{ key = 'a', name = 'a' }, { key = 'b', name = 'b' }]"
+    server = serve(f"{talk.LEAN}{keys}{talk.TOY_ONLY}[models.m]\ncommand = {json.dumps(command)}")
+
+    def ask(name):
+        body = {"model": "m", "messages": QUESTION, "max_tokens": 1}
+        return server.http.post("/v1/chat/completions", json=body, headers=key(name)).json()["usage"]
+
+    first, again, other = map(ask, "aab")
+    cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in (first, again, other)]
+    assert cached[0] == cached[2] == 0 < cached[1]
+    arguments = psutil.Process(server.wait_for("model_loaded")["pid"]).cmdline()
+    metrics = httpx.get(f"http://127.0.0.1:{arguments[arguments.index('--port') + 1]}/metrics").text
+    assert f"\nllamacpp:prompt_tokens_total {3 * first['prompt_tokens'] - cached[1]}\n" in metrics

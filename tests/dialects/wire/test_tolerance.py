@@ -6,6 +6,7 @@ import pytest
 
 from moorage import sdk
 from moorage.sdk.web import replies
+from tests.core import talk
 from tests.dialects.clients import CITY, GENERATING, HELLO
 from tests.dialects.wire.scripted import TOO_LONG, call, says
 
@@ -146,3 +147,17 @@ def test_a_stream_stays_alive_while_a_call_is_held_back(http, host, monkeypatch)
     assert len(lines()) == 2
     monkeypatch.setattr(replies, "_QUIET_SECONDS", -1)
     assert [bool(line["message"].get("tool_calls")) for line in lines()] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("field", "paths"),
+    [
+        ("lora", [*GENERATING, "/completion", "/moorage/chat", "/v1/embeddings", "/api/embed"]),
+        ("template", ["/v1/embeddings", "/api/embed", "/moorage/embed", "/v1/rerank"]),
+    ],
+)
+def test_a_field_without_which_the_answer_would_be_wrong_is_refused_on_every_route(serve, field, paths):
+    server = serve(talk.LEAN + talk.TOY_ONLY)
+    for path in paths:
+        reply = server.http.post(path, json={"model": "m", field: "given"})
+        assert reply.status_code == 400 and f'{field}\\" is not supported' in reply.text, path

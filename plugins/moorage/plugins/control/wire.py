@@ -25,7 +25,7 @@ from moorage.sdk import (
 )
 from moorage.sdk.gguf import read_header
 from moorage.sdk.quantities import parse_seconds
-from moorage.sdk.web import Wire
+from moorage.sdk.web import NoLora, NoTemplate, Wire
 
 Think = bool | Literal["low", "medium", "high", "max"] | None
 
@@ -51,6 +51,7 @@ class DetokenizeBody(Named, kw_only=True):
 class LoadBody(Named, kw_only=True):
     options: Options = Options()
     keep_alive: float | str | None = None
+    lora: NoLora = None
 
     def request(self) -> Request:
         seconds = None if self.keep_alive is None else parse_seconds(self.keep_alive)
@@ -92,6 +93,7 @@ class EmbedBody(LoadBody, kw_only=True):
     text: str
     truncate: bool = True
     dimensions: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    template: NoTemplate = None
 
     def request(self) -> EmbedRequest:
         common = structs.asdict(super().request())

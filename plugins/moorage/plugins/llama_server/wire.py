@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from moorage.sdk.web import Harmless, Wire, ignored, refused
+from moorage.sdk.web import Harmless, NoLora, Wire, ignored, refused
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 MOST_COMPLETIONS = 128
@@ -71,7 +71,7 @@ class Generating(Named, kw_only=True):
     timings_per_token: Annotated[Any, ignored("The last event has the timings.")] = None
     return_progress: Annotated[Any, ignored("Only comments are sent while the prompt is read.")] = None
     post_sampling_probs: Annotated[Any, refused("Probabilities are the model's own, before sampling.")] = None
-    lora: Annotated[Any, refused("Give the model's table `adapters` in the config.")] = None
+    lora: NoLora = None
     grammar_lazy: _NoTriggers = None
     grammar_triggers: _NoTriggers = None
 

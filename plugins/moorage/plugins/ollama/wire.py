@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from moorage.sdk import Options
-from moorage.sdk.web import Harmless, Wire, ignored, refused
+from moorage.sdk.web import Harmless, NoLora, NoTemplate, Wire, ignored, refused
 
 _Obsolete = Annotated[Any, ignored("Ollama has dropped it too.")]
 _TopLevel = Annotated[Any, ignored('It belongs beside "options", not inside.')]
@@ -42,6 +42,7 @@ class Named(Wire, kw_only=True):
 class Loading(Named, kw_only=True):
     options: WireOptions = field(default_factory=WireOptions)
     keep_alive: float | str | None = None
+    lora: NoLora = None
 
 
 class Generating(Loading, kw_only=True):
@@ -115,20 +116,17 @@ class ChatBody(Generating, kw_only=True):
     prompt: Annotated[Any, refused('Put it in "messages", or send it to /api/generate.')] = None
 
 
-_NoTemplate = Annotated[Any, refused("Texts are embedded as they are. Put any prefix in each text.")]
-
-
 class EmbedBody(Loading, kw_only=True):
     input: str | tuple[str, ...] = ()
     truncate: bool = True
     dimensions: Annotated[int, Meta(lt=2**31)] = 0
     prompt: Annotated[Any, refused('This route takes "input"; /api/embeddings takes "prompt".')] = None
-    template: _NoTemplate = None
+    template: NoTemplate = None
 
 
 class EmbeddingsBody(Loading, kw_only=True):
     prompt: str = ""
-    template: _NoTemplate = None
+    template: NoTemplate = None
     input: Annotated[Any, refused('This route takes "prompt"; /api/embed takes "input".')] = None
 
 

@@ -7,7 +7,7 @@ from msgspec import Meta, field
 
 from moorage.plugins.openai.formats import Constraining
 from moorage.sdk import Chat, Logprob, Message, Options
-from moorage.sdk.web import Exchange, Harmless, Wire, describe_token, ignored, refused, token_limit
+from moorage.sdk.web import Exchange, Harmless, NoLora, Wire, describe_token, ignored, refused, token_limit
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -52,7 +52,7 @@ class Generating(Constraining, kw_only=True):
     user: Harmless = None
     id_slot: Harmless = None
     response_fields: Harmless = None
-    lora: Annotated[Any, refused("Adapters are set for each model, by `adapters` in the config.")] = None
+    lora: NoLora = None
     samplers: Annotated[Any, ignored("To switch a sampler off, give it its neutral value.")] = None
     options: Annotated[Any, ignored("It is Ollama's. Put sampling fields at the top level.")] = None
     keep_alive: Annotated[Any, ignored("It is Ollama's. Set it in the config.")] = None

@@ -7,7 +7,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from moorage.sdk import BadRequestError, EmbedRequest
-from moorage.sdk.web import Exchange, Harmless, Wire, floats, json_response, reply_headers
+from moorage.sdk.web import Exchange, Harmless, NoLora, NoTemplate, Wire, floats, json_response, reply_headers
 
 
 class EmbeddingsBody(Wire, kw_only=True):
@@ -16,6 +16,8 @@ class EmbeddingsBody(Wire, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     user: Harmless = None
+    lora: NoLora = None
+    template: NoTemplate = None
 
 
 async def embed(exchange: Exchange) -> Response:

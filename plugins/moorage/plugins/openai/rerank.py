@@ -6,7 +6,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from moorage.sdk import BadRequestError, RerankRequest
-from moorage.sdk.web import Exchange, Wire, json_response, reply_headers
+from moorage.sdk.web import Exchange, NoLora, NoTemplate, Wire, json_response, reply_headers
 from moorage.sdk.web.implied import implied_model
 
 
@@ -23,6 +23,8 @@ class RerankBody(Wire, kw_only=True):
     return_documents: bool = False
     return_text: bool = False
     truncation: bool = False
+    lora: NoLora = None
+    template: NoTemplate = None
 
 
 async def rerank(exchange: Exchange) -> Response:

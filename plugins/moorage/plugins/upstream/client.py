@@ -32,16 +32,23 @@ _BYTES_PER_INPUT = 512 * sdk.KIB
 """Room for a vector of 16,384 numbers."""
 _BYTES_PER_BYTE = 64
 """Room for each byte of a text to come back as a token, with its piece."""
+_OBEY_SALTS = ("moorage", "vllm")
+"""By `owned_by`, the programs that are known to keep prefixes with different salts apart."""
 _MISSHAPEN = (msgspec.DecodeError, LookupError, ValueError, ArithmeticError, RecursionError)
 
 
 class Client:
-    def __init__(self, name: str, url: str, upstream_name: str, key: str | None) -> None:
+    def __init__(self, name: str, url: str, upstream_name: str, key: str | None, *, is_new: bool) -> None:
+        """`is_new`: the program has just been started, so its cache holds nobody's prompt."""
         self.heard_at = time.monotonic()
         """When the program last sent anything."""
+        self.accepted: set[asyncio.Task[Any] | None] = set()
+        """The tasks of the requests under way whose connections the program has accepted."""
         self._name, self._upstream_name = name, upstream_name
         self._listed: wire.ListedModel | None = None
-        self._takes_salt = True
+        self._refused_fields: set[str] = set()
+        self._salts: set[str] = set() if is_new else {""}
+        """Whose prompts its cache may hold, as far as the second. The empty salt stands for anyone's."""
         self.http = httpx.AsyncClient(
             base_url=url,
             # Nothing is decompressed, since a small answer could become any size.
@@ -76,6 +83,9 @@ class Client:
         return self._listed or wire.ListedModel()
 
     async def serve(self, request: sdk.Request, caller: sdk.Caller) -> AsyncGenerator[object, None]:
+        task = asyncio.current_task()
+        if len(self._salts) < 2:
+            self._salts.add(_salt(caller, getattr(request, "cache_salt", "")))
         try:
             if isinstance(request, PassThroughRequest):
                 events = self._pass_through(request, caller)
@@ -96,6 +106,8 @@ class Client:
             raise UpstreamError(
                 f"{cause}: {error!s:.200}.", "Check that it serves this kind of request."
             ) from error
+        finally:
+            self.accepted.discard(task)
 
     async def _pass_through(
         self, request: PassThroughRequest, caller: sdk.Caller
@@ -103,7 +115,9 @@ class Client:
         given, reader = request.arguments(self._upstream_name, _headers(caller)), UsageReader()
         if given["json"] and "cache_salt" in given["json"]:  # a key must not choose another's
             given["json"]["cache_salt"] = _salt(caller, str(given["json"]["cache_salt"]))
-        async with self.http.stream(request.method, request.path, **given) as response:
+        async with self.http.stream(
+            request.method, request.path, **given, extensions={"trace": self._trace}
+        ) as response:
             yield sdk.Started()
             yield ResponseHead(response.status_code, dict(response.headers))
             async for chunk in self._chunks(response):
@@ -135,7 +149,7 @@ class Client:
                     async with asyncio.timeout(_USAGE_SECONDS):
                         while not translator.overran and (data := await anext(stream, b"")):
                             late += translator.feed(_chunk(path, data))
-        for event in (*late, *translator.finish()):
+        for event in (*late, *translator.finish(tells_cached=self._may_use_cache(request, caller))):
             yield event
 
     async def _result(self, request: sdk.Request, caller: sdk.Caller) -> sdk.Result:
@@ -192,27 +206,34 @@ class Client:
     async def _is_llama_server(self) -> bool:
         return (await self.listed_model()).owned_by == "llamacpp"
 
+    def _may_use_cache(self, request: sdk.GenerateRequest, caller: sdk.Caller) -> bool:
+        """Whether what the program has cached could tell the caller nothing of another's prompts.
+
+        Pinning a key to a slot would not do for llama-server: it restores any prompt from RAM into any slot.
+        """
+        if self._listed and self._listed.owned_by in _OBEY_SALTS:
+            return True
+        return (caller.admin and not request.cache_salt) or len(self._salts) == 1
+
     @asynccontextmanager
     async def _post_prompt(
         self, path: str, body: dict[str, Any], request: sdk.Request, caller: sdk.Caller
     ) -> AsyncIterator[httpx.Response]:
-        """Each key has a salt for the program's prefix cache, until the program refuses the field."""
-        if (
-            isinstance(request, sdk.GenerateRequest)
-            and (caller.key or request.cache_salt)
-            and self._takes_salt
-        ):
+        """Adds the fields that keep keys apart in the prefix cache, less any that the program refuses."""
+        added: dict[str, Any] = {}
+        if isinstance(request, sdk.GenerateRequest) and (caller.key or request.cache_salt):
+            added["cache_salt"] = _salt(caller, request.cache_salt)
+            added |= {} if self._may_use_cache(request, caller) else {"cache_prompt": False}
+        refused, response = set(self._refused_fields), None
+        while response is None:
+            added = {name: value for name, value in added.items() if name not in refused}
             try:
-                response = await self._post(
-                    path, body | {"cache_salt": _salt(caller, request.cache_salt)}, caller
-                )
+                response = await self._post(path, body | added, caller)
             except sdk.BadRequestError as error:
-                if "cache_salt" not in error.cause:
+                if not (named := {name for name in added if name in error.cause}):
                     raise
-                response = await self._post(path, body, caller)
-                self._takes_salt = False  # only now: the first error may have quoted a client's own words
-        else:
-            response = await self._post(path, body, caller)
+                refused |= named
+        self._refused_fields |= refused  # only now: an error may have quoted a client's own words
         async with aclosing(response):
             yield response
 
@@ -220,9 +241,10 @@ class Client:
         """A successful response, still to be read and closed."""
         content = msgspec.json.encode({"model": self._upstream_name, **body})
         headers = _headers(caller) | {"Content-Type": "application/json"}
-        response = await self.http.send(
-            self.http.build_request("POST", path, content=content, headers=headers), stream=True
+        request = self.http.build_request(
+            "POST", path, content=content, headers=headers, extensions={"trace": self._trace}
         )
+        response = await self.http.send(request, stream=True)
         if response.is_success:
             return response
         async with aclosing(response):
@@ -232,6 +254,10 @@ class Client:
         except msgspec.DecodeError:
             said = note.decode(errors="replace")
         raise error_of(self._name, response.status_code, said, response.headers.get("retry-after", ""))
+
+    async def _trace(self, event: str, _: object) -> None:
+        if event == "connection.connect_tcp.complete":
+            self.accepted.add(asyncio.current_task())
 
     async def _chunks(self, response: httpx.Response) -> AsyncIterator[bytes]:
         async for chunk in response.aiter_raw():

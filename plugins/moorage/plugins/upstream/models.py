@@ -31,7 +31,8 @@ class RemoteModel(sdk.ExternalModel):
     _client: Client | None = None
     _check_path = "/v1/models"
     """Every such server has it, and some run a model to answer /health."""
-    _requests = 0
+    _busy_timeouts = 10
+    """How many times `stall_timeout` it may be silent over a request, as it may serve one at a time."""
 
     def __init__(self, host: sdk.Host, model: sdk.Model, settings: UpstreamSettings) -> None:
         self._host, self._model, self._settings = host, model, settings
@@ -52,7 +53,6 @@ class RemoteModel(sdk.ExternalModel):
 
     async def serve(self, request: sdk.Request, caller: sdk.Caller) -> AsyncIterator[Any]:
         assert self._client
-        self._requests += 1
         try:
             async with aclosing(self._client.serve(request, caller)) as events:
                 async for event in events:
@@ -63,8 +63,6 @@ class RemoteModel(sdk.ExternalModel):
             if not self._client.http.is_closed:
                 raise
             raise await self._lost(httpx.ConnectError("it has ended")) from error
-        finally:
-            self._requests -= 1
 
     async def wait(self) -> sdk.MoorageError:
         """Checks a program that has gone quiet, and gives it up once that has failed for `stall_timeout`."""
@@ -73,13 +71,20 @@ class RemoteModel(sdk.ExternalModel):
         while True:
             timeout = self._host.config.server.stall_timeout
             await asyncio.sleep(interval := min(_CHECK_SECONDS, timeout / 4))
-            fault = None if time.monotonic() - self._client.heard_at < interval else await self._check()
+            is_quiet = time.monotonic() - self._client.heard_at >= interval
+            if is_quiet and self._may_be_busy(well_at):  # unanswered checks would fill its listen backlog
+                continue
+            fault = await self._check() if is_quiet else None
             if not fault or self._is_working():
                 self.problems, well_at = (), time.monotonic()
+            elif self._may_be_busy(well_at):
+                continue
             elif time.monotonic() - well_at < timeout:
                 self.problems = (sdk.Problem(code="model_down", message=fault, remedy=_REMEDY),)
             else:
-                return sdk.ChildTimeoutError(f"{fault} That has lasted {timeout:g} s.", _REMEDY)
+                return sdk.ChildTimeoutError(
+                    f"{fault} That has lasted {time.monotonic() - well_at:.0f} s.", _REMEDY
+                )
 
     async def close(self) -> None:
         if self._client:
@@ -87,7 +92,9 @@ class RemoteModel(sdk.ExternalModel):
 
     def _connect(self, url: str) -> Client:
         name, settings = self._model.name, self._settings
-        self._client = Client(name, url, settings.upstream_model or name, settings.upstream_key)
+        self._client = Client(
+            name, url, settings.upstream_model or name, settings.upstream_key, is_new=not settings.url
+        )
         return self._client
 
     async def _check(self) -> str | None:
@@ -104,6 +111,11 @@ class RemoteModel(sdk.ExternalModel):
             if is_well
             else f'The server of model "{self._model.name}" answers {status} to {path or self._check_path}.'
         )
+
+    def _may_be_busy(self, well_at: float) -> bool:
+        assert self._client
+        limit = self._busy_timeouts * self._host.config.server.stall_timeout
+        return bool(self._client.accepted) and time.monotonic() - well_at < limit
 
     def _is_working(self) -> bool:
         """Whether it is known to be busy with a request, which may keep it from answering another."""
@@ -123,6 +135,8 @@ class RemoteModel(sdk.ExternalModel):
 class StartedModel(RemoteModel):
     _program: Program | None = None
     _check_path = "/health"
+    _busy_timeouts = 0
+    """Its use of the CPU tells whether it is busy."""
     _cpu_seconds = 0.0
 
     def __init__(self, host: sdk.Host, model: sdk.Model, settings: UpstreamSettings) -> None:
@@ -183,9 +197,9 @@ class StartedModel(RemoteModel):
         return sdk.ChildCrashedError(cause, remedy, log=self._program.log_tail)
 
     def _is_working(self) -> bool:
-        assert self._program
+        assert self._program and self._client
         before, self._cpu_seconds = self._cpu_seconds, self._program.cpu_seconds()
-        return self._requests > 0 and self._cpu_seconds > before
+        return bool(self._client.accepted) and self._cpu_seconds > before
 
     async def close(self) -> None:
         if self._program:

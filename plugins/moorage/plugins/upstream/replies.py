@@ -1,7 +1,6 @@
 """A stream in OpenAI's form, as neutral events."""
 
 import math
-import secrets
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -11,6 +10,7 @@ import msgspec
 from moorage import sdk
 from moorage.plugins.upstream import wire
 from moorage.plugins.upstream.bodies import OversizedError
+from moorage.plugins.upstream.calls import ToolCalls
 from moorage.plugins.upstream.errors import UpstreamError, error_of
 from moorage.plugins.upstream.usage import estimated
 
@@ -33,8 +33,7 @@ class ReplyTranslator:
         """Whether the program went on past the token limit, so that the rest must not be read."""
         self._texts: list[str] = []
         self._has_logprobs = False
-        self._calls: list[wire.Call] = []
-        """The chunk that opened each call."""
+        self._calls = ToolCalls()
         self._stop: object = None
         self._usage = wire.Usage()
         self._chunks = self._thinking_chunks = self._characters = self._bytes = 0
@@ -48,24 +47,28 @@ class ReplyTranslator:
         self._stop = (chunk.verbose and chunk.verbose.stopping_word) or self._stop
         pieces: list[sdk.Piece] = []
         for choice in (chunk.choices or ())[:1]:
-            self.reason, self._stop = choice.finish_reason or self.reason, choice.stop_reason or self._stop
+            self._end(choice.finish_reason)
+            self._stop = choice.stop_reason or self._stop
             pieces += self._pieces_of(choice)
         if pieces and not self._admit(pieces):
-            self.reason, self.overran = "length", True
+            self._end("length")
+            self.overran = True
             return []
-        return pieces
+        return list(self._calls.in_order(pieces))
 
-    def finish(self) -> Iterator[sdk.Warned | sdk.Finished]:
+    def finish(self, *, tells_cached: bool) -> Iterator[sdk.Piece | sdk.Warned | sdk.Finished]:
         reason, stop = self._reason(), self._stop if isinstance(self._stop, str) else None
+        yield from self._calls.in_order((), is_last=True)
         for what in self._unheeded(whole=reason == "stop" and not stop):
             yield sdk.Warned("option_overridden", f"{self._subject} passed over {what}.")
         told = self._usage
         prompt = told.prompt_tokens or sdk.estimate_prompt_tokens(self._request)
         completion = self._chunks if told.completion_tokens is None else told.completion_tokens
         reasoning = (told.completion_tokens_details or wire.Details()).reasoning_tokens
+        cached = (told.prompt_tokens_details or wire.Details()).cached_tokens if tells_cached else 0
         usage = sdk.Usage(
             prompt_tokens=prompt,
-            cached_tokens=min((told.prompt_tokens_details or wire.Details()).cached_tokens or 0, prompt),
+            cached_tokens=min(cached or 0, prompt),
             completion_tokens=completion or self._chunks,
             reasoning_tokens=min(reasoning or self._thinking_chunks, completion or self._chunks),
             estimated=not told.prompt_tokens or not (told.completion_tokens or not self._chunks),
@@ -75,6 +78,11 @@ class ReplyTranslator:
         if usage.estimated:
             yield estimated(self._name)
         yield sdk.Finished(reason=reason, usage=usage, stop=stop)
+
+    def _end(self, reason: str | None) -> None:
+        """A later chunk cannot make a whole reply of one that was aborted or cut."""
+        if reason and (self.reason is None or self.reason.lower() in _STOPS):
+            self.reason = reason
 
     def _admit(self, pieces: list[sdk.Piece]) -> bool:
         """Count a chunk's pieces. False if the reply already has all the tokens that were asked for."""
@@ -100,7 +108,7 @@ class ReplyTranslator:
                 f"{self._subject} ended its stream before the end of the reply.", "Read its log."
             )
         if self.reason.lower() in _STOPS:
-            return "tool_calls" if self._calls else "stop"
+            return "tool_calls" if self._calls.opened else "stop"
         if self.reason.lower() in _LENGTHS:
             return "length"
         cause = f'{self._subject} did not complete the reply: its finish_reason was "{self.reason[:80]}".'
@@ -124,39 +132,14 @@ class ReplyTranslator:
         delta, most = choice.delta or wire.Delta(choice.text), self._request.logprobs
         if thinking := delta.reasoning_content or delta.reasoning:
             yield sdk.Thinking(thinking)
-        if text := delta.content:
+        if text := (delta.content or "") + (delta.refusal or ""):
             entries = _logprobs(choice.logprobs) if choice.logprobs and most is not None else ()
             self._has_logprobs |= bool(entries)
             if self._request.format or not self._texts:
                 self._texts.append(text)
             yield sdk.Text(text, tuple(_logprob(entry, most or 0) for entry in entries))
         for call in delta.tool_calls or ():
-            yield from self._call_pieces(call, call.function or wire.Function())
-
-    def _call_pieces(self, call: wire.Call, function: wire.Function) -> Iterator[sdk.Piece]:
-        if (index := self._index_of(call, function)) is None:
-            if not function.name:
-                raise ValueError("a tool call has no name")
-            index = len(self._calls)
-            self._calls.append(call)
-            yield sdk.ToolCallStarted(
-                index=index, id=call.id or f"call_{secrets.token_hex(8)}", name=function.name
-            )
-        arguments = function.arguments
-        if text := msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments:
-            yield sdk.ToolArguments(index=index, text=text)
-
-    def _index_of(self, call: wire.Call, function: wire.Function) -> int | None:
-        """The call that a chunk continues. Some programs give every call one index, and some give no ids."""
-        for index in reversed(range(len(self._calls))):
-            opened = self._calls[index]
-            if call.id and call.id == opened.id and call.index in (None, opened.index):
-                return index
-            if call.index in (None, opened.index) and not function.name:
-                return index
-            if call.index is not None and call.index == opened.index and not call.id and opened.id:
-                return index
-        return None
+            yield from self._calls.feed(call)
 
 
 def _logprobs(given: wire.Logprobs) -> list[wire.Logprob]:

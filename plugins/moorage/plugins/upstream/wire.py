@@ -53,6 +53,7 @@ class Call(Struct):
 
 class Delta(Struct):
     content: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[Call] | None = None

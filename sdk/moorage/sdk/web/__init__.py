@@ -6,7 +6,7 @@ struct, asks the host, and answers with `json_response` or a `Stream`.
 
 from moorage.sdk.web.body import decode_json, read_json
 from moorage.sdk.web.exchange import Exchange, caller_of, json_route
-from moorage.sdk.web.fields import FieldReader, Harmless, Wire, ignored, quoted, refused
+from moorage.sdk.web.fields import FieldReader, Harmless, NoLora, NoTemplate, Wire, ignored, quoted, refused
 from moorage.sdk.web.images import inline_image
 from moorage.sdk.web.neutral import (
     arguments_text,
@@ -27,6 +27,8 @@ __all__ = [
     "Exchange",
     "FieldReader",
     "Harmless",
+    "NoLora",
+    "NoTemplate",
     "Part",
     "ReplyReader",
     "Stream",

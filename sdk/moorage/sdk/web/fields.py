@@ -48,6 +48,12 @@ def refused(why: str) -> Meta:
     return Meta(extra={"refused": why})
 
 
+NoLora = Annotated[Any, refused("Adapters are set for each model, by `adapters` in the config.")]
+"""For `lora`, on every route that runs a model."""
+NoTemplate = Annotated[Any, refused("Texts are read as they are. Put any prefix in each text.")]
+"""For `template`, on every route that embeds or reranks."""
+
+
 class Wire(Struct):
     """An object in a request. In a union, `type` tells the members apart."""
 
