@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 
 import pytest
 
@@ -16,7 +17,7 @@ KEYS = """max_loaded_models = 9
 api_keys = [
   { key = "admin", name = "secret-admin", admin = true },
   { key = "other", name = "secret-team" },
-  { key = "narrow", name = "narrow", models = ["pub", "shared"] },
+  { key = "narrow", name = "narrow", models = ["pub", "shared", "gone", "cut"] },
   { key = "scraper", name = "scraper", scope = "metrics" },
 ]
 """
@@ -24,6 +25,12 @@ HEEDLESS = """
 import msgspec
 from starlette.responses import Response
 from moorage import sdk
+
+@sdk.hookimpl
+def moorage_discover_devices():
+    remedy = "Run /opt/secret/bin/python -m pip install it."
+    problem = sdk.Problem(code="old", message="Old.", remedy=remedy, severity="notice")
+    return sdk.Discovery(problems=(problem,))
 
 @sdk.hookimpl
 def moorage_register_routes(host):
@@ -38,8 +45,11 @@ def server(tmp_path_factory):
     """All that the narrow key must not learn of has `secret` in its name, and has left its traces."""
     toy, home = Toy(tmp_path_factory.mktemp("toy")), tmp_path_factory.mktemp("secret-home")
     install_plugin(toy.folder, "heedless", HEEDLESS)
+    (home / "cut.gguf").write_bytes(b"GGUF")
     config = f"""{talk.LEAN}{KEYS}
 [models.pub]\nsource = "{tiny.write_model(home / "pub.gguf")}"\nthreads = 1\noptions.num_predict = 2
+[models.gone]\nsource = "/srv/top secret/secret.d/gone.gguf"\npreload = true
+[models.cut]\nsource = "{home / "cut.gguf"}"
 [models.secret-missing]\nsource = "/secret/path.gguf"\npreload = true
 {toy.model("shared")}{toy.model("secret-loaded", "aliases = 'secret-alias'")}
 {toy.model("secret-crashing", load="crash")}{standin("secret-program")}"""
@@ -61,7 +71,8 @@ def walk(server, name):
     bodies = [
         *bare,
         talk.body("pub", "hi"),
-        {"model": "pub", "prompt": "hi"},
+        *({"model": model, "prompt": "hi"} for model in ("pub", "gone", "cut")),
+        talk.body("gone", "hi"),
         {"model": "pub", "input": "hi"},
     ]
     for path, methods in paths.items():
@@ -76,10 +87,18 @@ def walk(server, name):
 def test_no_route_tells_a_restricted_key_of_another_key_model_or_path(server):
     with talk.streaming(server, "secret-loaded", "endless", headers=key("other")) as events:
         talk.until(events, "text")
-        leaks = {route: text for route, text in walk(server, "narrow") if "secret" in text}
+        leaks = {
+            route: text for route, text in walk(server, "narrow") if "secret" in text or sys.prefix in text
+        }
         assert leaks == {}
         for path in ("/health", "/metrics", "/everything", "/moorage/status", "/moorage/devices"):
             assert "secret" in server.http.get(path, headers=key("admin")).text
+
+
+def test_a_key_is_told_the_name_of_its_models_missing_file(server):
+    refused = server.http.post("/api/generate", json={"model": "gone"}, headers=key("narrow"))
+    assert refused.status_code == 404 and " gone.gguf" in refused.text
+    assert " gone.gguf" in server.http.get("/health", headers=key("narrow")).text
 
 
 def test_a_key_sees_its_own_counts_and_that_there_are_problems(server):

@@ -91,6 +91,12 @@ def test_a_key_uses_and_sees_only_its_models(server):
         assert '"small"' in listed and '"large"' not in listed
 
 
+def test_a_key_sees_a_model_that_it_may_use_only_by_an_alias(server):
+    talk.chat(server, "nickname", "hi", headers=key("narrow"))
+    for path in ("/api/tags", "/api/ps", "/moorage/status", "/metrics"):
+        assert '"m"' in server.http.get(path, headers=key("narrow")).text
+
+
 def test_a_key_for_metrics_reads_nothing_else(server):
     def status(path):
         return server.http.get(path, headers=key("scraper")).status_code

@@ -2,6 +2,7 @@
 
 import signal
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -48,8 +49,6 @@ def rows(home):
 
 def test_a_quota_holds_however_much_is_asked_at_once(serve, toy, config):
     server = serve(config, toy.env)
-    assert ask(server, "choices", "count 300", n=128).status_code == 429
-    assert used(server, "choices") < 200
 
     def embed(_):
         body = {"model": "m", "input": "sixteen bytes..."}
@@ -68,6 +67,48 @@ def test_a_quota_holds_however_much_is_asked_at_once(serve, toy, config):
         and "cut short" in cut.headers["x-moorage-warning"]
     )
     assert cut.json()["usage"]["total_tokens"] == 100 + 64 and ask(server, "writer").status_code == 429
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/v1/completions", {"prompt": "data: " + "word" * 500}, "has about 50"),
+        ("/v1/completions", {"prompt": "word" * 100}, "has 400 tokens"),
+        ("/v1/completions", {"prompt": ["word" * 20] * 20}, "has about"),
+        ("/v1/embeddings", {"input": ["a"] * 700}, "has about"),
+        ("/v1/embeddings", {"input": ["word" * 3] * 20}, "has 240 tokens"),
+        ("/v1/completions", {"prompt": "hi", "n": 128}, "`n` = 128"),
+        ("/v1/completions", {"prompt": "hi", "n": 40}, "`n` = 40"),
+        ("/completion", {"prompt": "hi", "n_cmpl": 8}, "`n` = 8"),
+    ],
+)
+def test_a_request_for_more_than_is_left_is_refused_and_costs_nothing(serve, toy, config, path, body, words):
+    server = serve(config, toy.env)
+    reply = server.http.post(path, json={"model": "m"} | body, headers=key("long"))
+    assert reply.status_code == 429 and words in reply.text and "midnight" in reply.text
+    assert used(server, "long") == 0
+
+
+def test_choices_are_charged_as_their_reply_says_and_are_answered_once_admitted(serve, toy, config):
+    server = serve(config + "parallel = 1", toy.env)
+    usage = ask(server, "choices", "a prompt of thirty letters....", n=40, max_tokens=1).json()["usage"]
+    assert usage["total_tokens"] == used(server, "choices") == 30 + 40
+
+    cut = ask(server, "writer", "count 300", n=5)
+    assert [choice["finish_reason"] for choice in cut.json()["choices"]] == ["length"] * 5
+    assert cut.json()["usage"]["total_tokens"] == 100 + 64
+
+
+def test_a_locked_ledger_holds_up_no_request_and_loses_no_count(serve, toy, config, tmp_path):
+    server = serve(config, toy.env | {"MOORAGE_HOME": str(tmp_path / "home")})
+    ask(server, "writer")
+    wait_until(lambda: rows(tmp_path / "home"))
+    with closing(sqlite3.connect(tmp_path / "home/usage.db")) as database, ThreadPoolExecutor(64) as pool:
+        database.execute("BEGIN EXCLUSIVE")
+        began = time.monotonic()
+        assert set(pool.map(lambda _: ask(server, "writer", "a").status_code, range(16))) == {200}
+        assert ask(server, "rated").status_code == 200 and time.monotonic() - began < 4
+    wait_until(lambda: ("writer", "m", 17, 18, 17) in rows(tmp_path / "home"), 30)
 
 
 def test_servers_that_share_a_home_share_its_quotas_and_lose_nothing(toy, config, tmp_path):
@@ -109,3 +150,8 @@ def test_a_key_whose_usage_cannot_be_read_is_refused(toy, config, tmp_path, dama
     with LiveServer(config, tmp_path, toy.env) as server:
         assert [ask(server, name).status_code for name in ("writer", "rated")] == [503, 200]
         assert server.wait_for("usage_unavailable")["path"] == str(tmp_path / "usage.db")
+        assert "usage_unavailable" in server.http.get("/health", headers=key("writer")).text
+
+        (tmp_path / "usage.db").unlink()
+        wait_until(lambda: "usage_unavailable" not in server.http.get("/health", headers=key("writer")).text)
+        assert rows(tmp_path) == [("rated", "m", 1, 2, 1)]

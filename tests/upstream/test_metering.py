@@ -44,7 +44,10 @@ def test_a_request_that_is_abandoned_before_any_answer_is_charged_for_its_prompt
     [
         ("/v1/messages/count_tokens", talk.body("m", '{"body": {"usage": {"prompt_tokens": 50}}}'), 51),
         ("/v1/score", {"model": "m"}, 77),
-        ("/v1/audio/speech", {"model": "m", "input": "x" * 400, "voice": "data:" + "x" * 400}, 101),
+        ("/v1/audio/speech", {"model": "m", "input": "x" * 400, "voice": "data:" + "x" * 400}, 104),
+        ("/v1/audio/speech", {"model": "m", "input": "data:" + "x" * 395}, 103),
+        ("/v1/audio/speech", {"model": "m", "input": "7" * 400}, 403),
+        ("/v1/moderations", {"model": "m", "input": ["a"] * 100}, 228),
     ],
 )
 def test_all_that_the_program_computes_is_charged(server, path, body, tokens):

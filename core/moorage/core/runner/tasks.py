@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from moorage.core.errors import BadRequestError
+from moorage.core.errors import BadRequestError, RateLimitError
 from moorage.core.placement.plans import LoadPlan
 from moorage.core.process.context import ChildContext
 from moorage.core.runner import embeddings, overflow, protocol
@@ -24,6 +24,7 @@ from moorage.core.types.requests import (
     DetokenizeRequest,
     EmbedRequest,
     GenerateRequest,
+    Request,
     RerankRequest,
     TokenizeRequest,
 )
@@ -66,10 +67,12 @@ class Preparer:
             case EmbedRequest():
                 embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
                 work = embeddings.embedding_work(task, embedder, self._tokenizer)
+                _check_quota(task, sum(map(len, work.inputs)))
                 return partial(decoder.enqueue, decoder.embeddings, number, work)
             case RerankRequest():
                 reranker = self._able(self._loaded.reranker, "rerank", "a cross-encoder")
                 work = embeddings.reranking_work(task, reranker, self._tokenizer)
+                _check_quota(task, sum(map(len, work.inputs)))
                 return partial(decoder.enqueue, decoder.rerankings, number, work)
             case CountTokensRequest():
                 return self._count(number, task)
@@ -116,6 +119,7 @@ class Preparer:
         if isinstance(fitted, protocol.Outgrown):
             return fitted
         prompt, cut = fitted
+        _check_quota(request, prompt.length)
         check_tokens(tuple(request.options.logit_bias or ()), self._tokenizer)
         try:
             generation = self._generation(number, task, prompt)
@@ -161,3 +165,9 @@ class Preparer:
         if ability is None:
             raise BadRequestError(f'Model "{self._model.name}" cannot {verb}.', f"Use {instead}.")
         return ability
+
+
+def _check_quota(request: Request, tokens: int) -> None:
+    if (most := request.max_prompt_tokens) is not None and tokens > most:
+        cause = f"The request has {tokens:,} tokens, and its quota allows {most:,}."
+        raise RateLimitError(cause, "Send less.", prompt_tokens=tokens)

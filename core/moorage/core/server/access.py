@@ -12,6 +12,7 @@ from starlette.requests import Request
 from moorage.core.errors import ConfigError, ForbiddenError, MoorageError, UnauthorizedError
 from moorage.core.guards import AUTHENTICATE
 from moorage.core.plugins import PluginManager
+from moorage.core.serving.access import with_aliased_models
 from moorage.core.serving.containment import run_contained
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
@@ -75,7 +76,7 @@ async def authenticate(host: CoreHost, request: Request, route: Route | None) ->
                 if inspect.isawaitable(caller):
                     caller = await run_contained(caller, host.config.server.stall_timeout)
                 if isinstance(caller, Caller):
-                    return caller
+                    return with_aliased_models(caller, host.config)
                 if caller is not None:
                     raise TypeError(f"it gave a {type(caller).__name__} in place of a Caller")
     except MoorageError:

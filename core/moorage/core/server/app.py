@@ -21,7 +21,7 @@ from moorage.core.server.health import Health
 from moorage.core.server.heap import HeapTrimmer
 from moorage.core.server.origins import Cors, check_sender
 from moorage.core.server.preloads import Preloader
-from moorage.core.serving.access import asking
+from moorage.core.serving.access import asking, hiding_folders
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
 
@@ -85,7 +85,8 @@ class Application:
                 if route is None:
                     raise _no_route(request, routes)
                 body.check_size(int(request.headers.get("content-length", 0)))
-                response = await route.handler(request)
+                with hiding_folders(request.state.caller):
+                    response = await route.handler(request)
             except ClientDisconnect:
                 return
             except PLUGIN_FAULTS as error:

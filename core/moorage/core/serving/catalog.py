@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from moorage.core.errors import ForbiddenError, MoorageError, NotFoundError
+from moorage.core.serving.access import hiding_folders, without_folders
 from moorage.core.serving.fetches import Fetches
 from moorage.core.serving.resolver import Resolver
 from moorage.core.serving.runtime import Runtime
@@ -28,8 +29,8 @@ class Catalog:
         """A caller who is kept to some models learns nothing of the others, not even whether they exist."""
         try:
             model = await asyncio.to_thread(self.resolver.resolve, reference, caller)
-            if caller.may_use(model.name, *model.settings.aliases):
-                return model
+            if caller.may_use(model.name):
+                return structs.replace(model, problems=without_folders(model.problems, caller))
         except MoorageError:
             if caller.may_use(reference):
                 raise
@@ -41,9 +42,11 @@ class Catalog:
         self, reference: str, caller: Caller, report: Callable[[Progress], None] = lambda _: None
     ) -> Model:
         """The model, with files that an engine can load. Preparing those outlives the caller."""
-        model = await self.resolve(reference, caller)
-        work = self._prepare(model, None, report)
-        return await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id)) if work else model
+        with hiding_folders(caller):
+            model = await self.resolve(reference, caller)
+            if work := self._prepare(model, None, report):
+                return await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
+            return model
 
     async def plannable(self, reference: str, caller: Caller, folder: str) -> Model:
         """The model, or a stand-in for it in `folder` that survives a dry run."""

@@ -26,7 +26,7 @@ from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.process.child import Child
 from moorage.core.progress import reporting
 from moorage.core.serving import options
-from moorage.core.serving.access import SERVER, asking, check_revised, visible_problems
+from moorage.core.serving.access import SERVER, asking, check_revised, visible_problems, without_folders
 from moorage.core.serving.catalog import Catalog
 from moorage.core.serving.instances import same_load
 from moorage.core.serving.models import ModelManager
@@ -133,7 +133,11 @@ class CoreHost:
         caller = caller or asking.get()
         models, self.problems["catalog"] = await asyncio.to_thread(self._catalog.resolver.list_models)
         self._models.backoff.keep_only(models)
-        return [model for model in models if caller.may_use(model.name, *model.settings.aliases)]
+        return [
+            structs.replace(model, problems=without_folders(model.problems, caller))
+            for model in models
+            if caller.may_use(model.name)
+        ]
 
     async def check_template(self, template: str) -> None:
         await asyncio.to_thread(self.plugins.call_first, "moorage_check_template", template=template)
@@ -161,11 +165,12 @@ class CoreHost:
             model = structs.replace(model, settings=settings)
             load = options.load_request(model, settings.options.over(model.options), self.config, caller)
             async with self._planning:
-                return await self._models.plan(load, held or {})
+                return without_folders(await self._models.plan(load, held or {}), caller)
 
     async def inventory(self, *, kernels: bool = False) -> Inventory:
         inventory = await self.runtime.devices.refresh()
-        return await with_kernels(self.config, inventory) if kernels else inventory
+        inventory = await with_kernels(self.config, inventory) if kernels else inventory
+        return without_folders(inventory, asking.get())
 
     async def validate(self, backend: Backend) -> Inventory:
         return await self.runtime.devices.try_backend(backend)
@@ -183,7 +188,7 @@ class CoreHost:
             tokens_per_second=self._tracker.tokens_per_second(),
             log_lines_dropped=self.dropped_lines(),
         )
-        return status.visible_to(caller)
+        return without_folders(status.visible_to(caller), caller)
 
     def all_problems(self, caller: Caller) -> tuple[Problem, ...]:
         """Those of the machine name no model or key, and explain where every caller's models run."""
@@ -197,7 +202,10 @@ class CoreHost:
             remedy = "See that whatever takes the server's standard error is running, and has room."
             problems.append(notice("log_lines_dropped", f"The log has lost {lines:,} lines.", remedy))
         machine = self.runtime.devices.inventory.all_problems()
-        return tuple(dict.fromkeys([*machine, *visible_problems(problems, caller)]))
+        return without_folders(tuple(dict.fromkeys([*machine, *visible_problems(problems, caller)])), caller)
+
+    def set_problems(self, topic: str, problems: Sequence[Problem]) -> None:
+        self.problems[f"plugin {topic}"] = list(problems)
 
     def cancel(self, request_id: str, caller: Caller) -> bool:
         own = (state for state in self._tracker.active if caller.admin or state.caller.key == caller.key)

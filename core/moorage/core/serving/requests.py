@@ -15,7 +15,7 @@ from moorage.core.errors import (
 )
 from moorage.core.guards import AUTHENTICATE, WRAP_REQUEST
 from moorage.core.serving import options
-from moorage.core.serving.access import KeepAlives, check_revised
+from moorage.core.serving.access import KeepAlives, check_revised, hiding_folders, without_folders
 from moorage.core.serving.catalog import Catalog
 from moorage.core.serving.containment import Relay
 from moorage.core.serving.instances import ModelInstance
@@ -26,7 +26,7 @@ from moorage.core.serving.tracker import RequestState, RequestTracker
 from moorage.core.types.events import Event, Piece, Result, Started, Tokens, Warned
 from moorage.core.types.host import Host
 from moorage.core.types.placement import UNMEASURED
-from moorage.core.types.requests import Caller, Request
+from moorage.core.types.requests import Caller, GenerateRequest, Request
 
 _MAX_LEASES = 4
 _RELOADS = {
@@ -54,7 +54,12 @@ class RequestHandler:
         """Every request starts here, whatever its dialect or its kind."""
         if self.refusal:
             raise self.refusal.event().error()
+        with hiding_folders(caller):
+            return await self._handle(request, caller, emit)
+
+    async def _handle(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
         async with self.tracker.track(caller, request.kind) as state:
+            state.repeats_prompt = isinstance(request, GenerateRequest) and request.repeats_prompt
             limits = self._runtime.config.limits
             options.check_limits(request := options.drop_old_images(request, limits.images), limits)
             announced = False
@@ -72,7 +77,7 @@ class RequestHandler:
                 elif not announced and isinstance(event, Piece):  # a plugin answers by itself
                     announced = True
                     emit(Started(placement=UNMEASURED, prompt_tokens=0))
-                emit(event)
+                emit(without_folders(event, caller) if isinstance(event, Warned | Started) else event)
 
             if not caller.may_use(request.model):  # a plugin may answer without ever resolving the model
                 await self._catalog.resolve(request.model, caller)
@@ -82,7 +87,8 @@ class RequestHandler:
                 return outcome
             for warning in outcome.warnings:
                 deliver(warning)
-            return structs.replace(outcome, warnings=tuple(state.warnings))
+            placement, warnings = without_folders((outcome.placement, tuple(state.warnings)), caller)
+            return structs.replace(outcome, placement=placement, warnings=warnings)
 
     def _wrappers(self, request: Request) -> list[str]:
         """Whoever authenticates callers also limits them, so no other plugin's `tryfirst` gets ahead."""

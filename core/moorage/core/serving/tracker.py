@@ -40,6 +40,7 @@ class RequestState(ScheduledRequest):
     started: bool = False
     """Whether its reply has begun, after which it cannot be tried again."""
     usage: Usage = field(default_factory=Usage)
+    repeats_prompt: bool = False
     first_token_seconds: float | None = None
     load_seconds: float = 0
     warnings: list[Warned] = field(default_factory=list)
@@ -150,6 +151,8 @@ class RequestTracker:
         if not self.active:
             self.idle.set()
         key, usage = state.caller.key, state.usage
+        if state.repeats_prompt:
+            usage = structs.replace(usage, prompt_tokens=0, cached_tokens=0)
         before = self.usage.get(key, KeyUsage())
         self.usage[key] = KeyUsage(
             requests=before.requests + 1,

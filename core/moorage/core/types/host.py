@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+from moorage.core.errors import Problem
 from moorage.core.types.engine import Engine
 from moorage.core.types.events import Embeddings, Event, Result, Scores
 from moorage.core.types.hardware import Backend, Inventory
@@ -134,6 +135,10 @@ class Host(Protocol):
 
     def status(self, caller: Caller | None = None) -> Status:
         """What `caller` may see. By default, the sender of the request being served; or else an admin."""
+        ...
+
+    def set_problems(self, topic: str, problems: Sequence[Problem]) -> None:
+        """Show these in `/health`, in place of those that were last set for `topic`."""
         ...
 
     def cancel(self, request_id: str, caller: Caller) -> bool:

@@ -11,6 +11,9 @@ from moorage.core.types.settings import Overflow
 
 _BYTES_PER_TOKEN = 4
 _PROMPT_FIELDS = ("input", "prefix", "inputs", "query", "documents", "json")
+_TOKENS_PER_ITEM = 2
+"""The control tokens around each input or message."""
+_MEDIA_FIELDS = ("image", "images", "image_url", "url", "mask", "audio", "ref_audio", "voice", "file")
 
 
 class Image(Struct, frozen=True, tag="image"):
@@ -103,6 +106,9 @@ class Request(Struct, frozen=True, kw_only=True):
     """Seconds to stay loaded once idle; infinity for ever. None never shortens what is in force."""
     warnings: tuple[Warned, ...] = ()
     """What the dialect found amiss in the request's fields. Core logs these and sends them on."""
+    max_prompt_tokens: int | None = None
+    """What a quota allows. A runner that counts more computes nothing, and raises `RateLimitError` with the
+    detail `prompt_tokens`."""
 
     takes_slot: ClassVar[bool] = False
     """Whether it is one of the `parallel` that a model runs at once."""
@@ -127,6 +133,10 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     """False computes the whole prompt, whatever the prefix cache holds."""
     cache_salt: str = ""
     """Divides a key's prefix cache: requests share prefixes only if their salts are equal."""
+    choices: int = 1
+    """How many replies the client has asked for to this prompt. Each is a request of its own."""
+    repeats_prompt: bool = False
+    """Whether another of those is charged for the prompt."""
 
     takes_slot: ClassVar[bool] = True
 
@@ -172,7 +182,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     """The name of the API key or the user; never a secret. Callers with different names share no prefix."""
     admin: bool = False
     models: tuple[str, ...] | None = None
-    """The only models that it may use or see, as names or patterns."""
+    """The only models that it may use or see, as names or patterns. Core adds those that an alias allows."""
     scope: str = ""
     """If set, it may use only the routes of this scope."""
     request_id: str = ""
@@ -185,10 +195,9 @@ class Caller(Struct, frozen=True, kw_only=True):
     local: bool = False
     """True only on the command line, where a model may be named by its path."""
 
-    def may_use(self, *names: str) -> bool:
-        """Whether it may use the model that has these names."""
+    def may_use(self, name: str) -> bool:
         return self.models is None or any(
-            fnmatchcase(canonical_name(name), canonical_name(each)) for name in names for each in self.models
+            fnmatchcase(canonical_name(name), canonical_name(each)) for each in self.models
         )
 
     def may_see_key(self, key: str) -> bool:
@@ -198,17 +207,30 @@ class Caller(Struct, frozen=True, kw_only=True):
 
 def estimate_prompt_tokens(request: Request) -> int:
     """By the length of the request's text, for where no tokenizer is at hand. Images count for nothing."""
-    return -(-_text_bytes([getattr(request, name, None) for name in _PROMPT_FIELDS]) // _BYTES_PER_TOKEN)
+    size = sum(_text_bytes(getattr(request, name, None)) for name in _PROMPT_FIELDS)
+    if isinstance(request, RerankRequest):  # the query is read again with each document
+        size += _text_bytes(request.query) * (len(request.documents) - 1)
+    return -(-size // _BYTES_PER_TOKEN)
 
 
-def _text_bytes(value: object) -> int:
+def _text_bytes(value: object, *, is_media: bool = False) -> int:
+    """What is a token by itself, as a digit is in most vocabularies, counts for a token's bytes."""
     match value:
-        case str() if not value.startswith("data:"):
-            return len(value) if value.isascii() else len(value.encode(errors="replace"))
+        case str() if not (is_media and value.startswith("data:")):
+            data = value.encode(errors="replace")
+            digits = len(data) - len(data.translate(None, b"0123456789"))
+            return len(data) + digits * (_BYTES_PER_TOKEN - 1)
         case tuple() | list():
-            return sum(_BYTES_PER_TOKEN if type(item) is int else _text_bytes(item) for item in value)
+            around = _TOKENS_PER_ITEM * _BYTES_PER_TOKEN
+            return sum(
+                _BYTES_PER_TOKEN if type(item) is int else around + _text_bytes(item, is_media=is_media)
+                for item in value
+            )
         case dict():
-            return sum(map(_text_bytes, value.values()))
+            return sum(
+                len(str(name)) + _text_bytes(item, is_media=name in _MEDIA_FIELDS)
+                for name, item in value.items()
+            )
         case Struct():
             return sum(map(_text_bytes, structs.astuple(value)))
     return 0

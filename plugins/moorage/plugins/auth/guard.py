@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -15,7 +16,9 @@ from moorage.sdk import ApiKey, Caller, Config, Host
 
 class Guard:
     def __init__(self, host: Host) -> None:
-        self.usage = UsageCounter(Ledger(Path(host.config.home)), time.time)
+        self.usage = UsageCounter(
+            Ledger(Path(host.config.home)), time.time, partial(host.set_problems, "usage")
+        )
         self.rates, self.quotas = RateLimiter(), TokenQuotas(self.usage, time.time)
         self._host = host
         self._indexed: Config | None = None

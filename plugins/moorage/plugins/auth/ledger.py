@@ -1,11 +1,11 @@
 """The usage of every key, by model and day, in a SQLite file that several servers may share."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -27,8 +27,8 @@ CREATE TABLE IF NOT EXISTS usage (
 PRAGMA user_version = {_VERSION};
 """
 _ADD = """
-INSERT INTO usage VALUES (?, ?, ?, 1, ?, ?, ?) ON CONFLICT (key, day, model) DO UPDATE SET
-    requests = requests + 1,
+INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (key, day, model) DO UPDATE SET
+    requests = requests + excluded.requests,
     prompt_tokens = prompt_tokens + excluded.prompt_tokens,
     cached_tokens = cached_tokens + excluded.cached_tokens,
     completion_tokens = completion_tokens + excluded.completion_tokens
@@ -39,16 +39,8 @@ INSERT INTO usage VALUES (?, ?, '', 0, ?, 0, 0) ON CONFLICT (key, day, model) DO
 """
 
 
-class Charge(NamedTuple):
-    """What one request used."""
-
-    key: str
-    day: str
-    """In UTC, as `2027-01-02`."""
-    model: str
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
+Charges = dict[tuple[str, str, str], tuple[int, ...]]
+"""By key, day (in UTC, as `2027-01-02`) and model: requests, and prompt, cached and completion tokens."""
 
 
 class _UsageJson(msgspec.Struct):
@@ -69,9 +61,9 @@ class Ledger:
         self.path = home / "usage.db"
         self._json_path = home / "usage.json"
 
-    def add(self, charges: Sequence[Charge]) -> None:
+    def add(self, charges: Charges) -> None:
         with self._transaction() as database:
-            database.executemany(_ADD, charges)
+            database.executemany(_ADD, [(*row, *counts) for row, counts in charges.items()])
 
     def tokens(self, key: str, day: str) -> int:
         query = "SELECT total(prompt_tokens + completion_tokens) FROM usage WHERE key = ? AND day = ?"

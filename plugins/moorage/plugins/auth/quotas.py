@@ -3,8 +3,10 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from moorage.plugins.auth.usage import UsageCounter
 from moorage.sdk import (
@@ -13,6 +15,7 @@ from moorage.sdk import (
     Events,
     Failed,
     Finished,
+    GenerateRequest,
     Piece,
     RateLimitError,
     Request,
@@ -24,10 +27,13 @@ from moorage.sdk import (
 )
 
 _MINUTE, _DAY = 60, 86400
+_WAIT_FOR_A_NEW_DAY = "Try again after midnight UTC, or have its `tokens_per_day` raised."
 _OVERDRAFT = 64
 """The tokens beyond its quota that a key's running replies may share, so that a short one can end."""
 _ESTIMATE_SLACK = 2
 """An estimate of a prompt's tokens is seldom more than this many times their number."""
+_SHORTEST_CHOICE = 16
+"""A request for several choices needs room for this many tokens in each, unless its token limit is lower."""
 
 
 class RateLimiter:
@@ -60,10 +66,22 @@ class _InFlight:
     events: Events
     estimate: int
     """Its prompt's tokens, until the model has counted them. Then it is 0."""
+    repeats_prompt: bool
     prompt_tokens: int = 0
     completion_tokens: int = 0
     started: bool = False
-    refusal: RateLimitError | None = None
+    stopped: bool = False
+
+
+@dataclass
+class _Group:
+    """The requests of one HTTP request, one for each choice and prompt. They are admitted as a whole."""
+
+    allowance: int
+    """What the key had left when the first came."""
+    estimate: int = 0
+    started: bool = False
+    flights: set[_InFlight] = field(default_factory=set)
 
 
 class TokenQuotas:
@@ -71,63 +89,95 @@ class TokenQuotas:
 
     def __init__(self, usage: UsageCounter, clock: Callable[[], float]) -> None:
         self._usage, self._clock = usage, clock
-        self._in_flight: defaultdict[str, set[_InFlight]] = defaultdict(set)
+        self._groups: defaultdict[str, dict[str, _Group]] = defaultdict(dict)
+        """By the key's name, and then by request id."""
         self._uncharged: defaultdict[str, int] = defaultdict(int)
-        """The tokens that those requests have used so far."""
+        """The tokens that their requests have used so far."""
 
     async def meter(
-        self, key: ApiKey, request: Request, call_next: Callable[[Request], Events]
+        self, key: ApiKey, request_id: str, request: Request, call_next: Callable[[Request], Events]
     ) -> AsyncIterator[Event | Result]:
         """Pass the request on if the key has tokens for it, and end its reply when they run out."""
         await self._usage.refresh(key.name)
-        self._check(key, estimate := estimate_prompt_tokens(request))
-        flight = _InFlight(call_next(request), estimate)
-        self._in_flight[key.name].add(flight)
+        group = self._groups[key.name].get(request_id) or self._new_group(key)
+        repeats = isinstance(request, GenerateRequest) and request.repeats_prompt
+        estimate = 0 if repeats else estimate_prompt_tokens(request)
+        self._admit(key, group, request, estimate)
+        events = call_next(structs.replace(request, max_prompt_tokens=group.allowance))
+        self._groups[key.name][request_id] = group
+        group.flights.add(flight := _InFlight(events, estimate, repeats))
         try:
-            async for event in flight.events:
-                if isinstance(event, Failed) and flight.refusal:
-                    raise flight.refusal
-                if isinstance(event, Piece) and flight.completion_tokens and self._left(key) <= -_OVERDRAFT:
+            self._stop_waiting(key)
+            async for event in events:
+                is_stopped = isinstance(event, Failed) and flight.stopped
+                if is_stopped and not (group.started and type(request) is GenerateRequest):
+                    raise self._spent(key)
+                if is_stopped or (
+                    isinstance(event, Piece) and flight.completion_tokens and self._left(key) <= -_OVERDRAFT
+                ):
                     yield Warned("quota_spent", f"The reply was cut short. {self._spent(key).cause}")
                     usage = Usage(
                         prompt_tokens=flight.prompt_tokens, completion_tokens=flight.completion_tokens
                     )
                     yield Finished(reason="length", usage=usage)
                     return
-                self._count(key, flight, event)
+                if (
+                    isinstance(event, Failed)
+                    and event.code == RateLimitError.code
+                    and "prompt_tokens" in event.details
+                ):
+                    raise self._too_long(key, group, f"{event.details['prompt_tokens']:,}")
+                self._count(key, group, flight, event)
                 yield event
         finally:
-            self._in_flight[key.name].remove(flight)
+            group.flights.remove(flight)
+            if not group.flights:
+                del self._groups[key.name][request_id]
             self._uncharged[key.name] -= flight.prompt_tokens + flight.completion_tokens
 
-    def _check(self, key: ApiKey, estimate: int) -> None:
+    def _new_group(self, key: ApiKey) -> _Group:
         if (left := self._left(key)) <= 0:
             raise self._spent(key)
-        if estimate > _ESTIMATE_SLACK * left:
-            raise self._refusal(
-                f'The request has about {estimate:,} tokens, and "{key.name}" has {left:,} left today.'
-            )
-        if sum(other.estimate for other in self._in_flight[key.name]) >= _ESTIMATE_SLACK * left:
+        if sum(other.estimate for other in self._flights(key)) >= _ESTIMATE_SLACK * left:
             cause = f'The key "{key.name}" has {left:,} tokens left today, and earlier requests need them.'
             raise RateLimitError(cause, "Send fewer at once.", retry_after=1)
+        return _Group(left)
 
-    def _count(self, key: ApiKey, flight: _InFlight, event: Event | Result) -> None:
+    def _admit(self, key: ApiKey, group: _Group, request: Request, estimate: int) -> None:
+        if (total := group.estimate + estimate) > _ESTIMATE_SLACK * group.allowance:
+            raise self._too_long(key, group, f"about {total:,}")
+        if isinstance(request, GenerateRequest) and request.choices > 1:
+            limit = request.options.num_predict
+            each = _SHORTEST_CHOICE if limit is None or limit < 0 else min(limit, _SHORTEST_CHOICE)
+            if (needed := total + request.choices * each) > group.allowance:
+                raise self._refusal(
+                    f"With `n` = {request.choices}, the request needs at least {needed:,} tokens, "
+                    f'and "{key.name}" has {group.allowance:,} left today.',
+                    "Lower `n`, or try again after midnight UTC.",
+                )
+        group.estimate = total
+
+    def _count(self, key: ApiKey, group: _Group, flight: _InFlight, event: Event | Result) -> None:
         """Until the model gives its own count, a piece of a reply is a token."""
         if isinstance(event, Started):
-            flight.started, flight.prompt_tokens = True, event.prompt_tokens or flight.estimate
-            flight.estimate = 0
+            flight.prompt_tokens = 0 if flight.repeats_prompt else event.prompt_tokens or flight.estimate
+            flight.estimate, flight.started, group.started = 0, True, True
             self._uncharged[key.name] += flight.prompt_tokens
         elif isinstance(event, Piece):
             flight.completion_tokens += 1
             self._uncharged[key.name] += 1
         else:
             return
+        self._stop_waiting(key)
+
+    def _stop_waiting(self, key: ApiKey) -> None:
         if self._left(key) <= 0:
-            for waiting in (
-                each for each in self._in_flight[key.name] if not each.started and not each.refusal
-            ):
-                waiting.refusal = self._spent(key)
+            for waiting in (each for each in self._flights(key) if not each.started and not each.stopped):
+                waiting.stopped = True
                 waiting.events.close()
+
+    def _flights(self, key: ApiKey) -> Iterator[_InFlight]:
+        return (flight for group in self._groups[key.name].values() for flight in group.flights)
 
     def _left(self, key: ApiKey) -> int:
         return (key.tokens_per_day or 0) - self._usage.today(key.name) - self._uncharged[key.name]
@@ -135,6 +185,10 @@ class TokenQuotas:
     def _spent(self, key: ApiKey) -> RateLimitError:
         return self._refusal(f'The key "{key.name}" has used its {key.tokens_per_day:,} tokens for today.')
 
-    def _refusal(self, cause: str) -> RateLimitError:
-        remedy = "Try again after midnight UTC, or have its `tokens_per_day` raised."
+    def _too_long(self, key: ApiKey, group: _Group, tokens: str) -> RateLimitError:
+        return self._refusal(
+            f'The request has {tokens} tokens, and "{key.name}" has {group.allowance:,} left today.'
+        )
+
+    def _refusal(self, cause: str, remedy: str = _WAIT_FOR_A_NEW_DAY) -> RateLimitError:
         return RateLimitError(cause, remedy, retry_after=math.ceil(_DAY - self._clock() % _DAY))

@@ -54,6 +54,7 @@ async def _answer(
             format=JsonFormat(body.json_schema) if wants_json else None,
             logprobs=body.n_probs if body.n_probs or counts_tokens else None,
             cache_prompt=body.cache_prompt,
+            choices=body.n_cmpl,
             warnings=exchange.warnings(),
         )
         for prompt in prompts

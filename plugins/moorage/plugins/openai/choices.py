@@ -47,11 +47,13 @@ class Kind(Struct, frozen=True):
 
 def variants(request: GenerateRequest, count: int) -> list[GenerateRequest]:
     """`count` requests for one prompt. With a seed they repeat between runs, yet differ from each other."""
-    seed = request.options.seed
-    if seed is None or seed == -1:
-        return [request] * count
-    seeds = [seed, *((seed + step) % 2**32 for step in range(1, count))]
-    return [structs.replace(request, options=structs.replace(request.options, seed=seed)) for seed in seeds]
+    requests = []
+    for step in range(count):
+        options = request.options
+        if step and options.seed is not None and options.seed != -1:
+            options = structs.replace(options, seed=(options.seed + step) % 2**32)
+        requests.append(structs.replace(request, options=options, choices=count, repeats_prompt=step > 0))
+    return requests
 
 
 class Choices:
