@@ -96,7 +96,7 @@ def test_choices_are_charged_as_their_reply_says_and_are_answered_once_admitted(
 
     cut = ask(server, "writer", "count 300", n=5)
     assert [choice["finish_reason"] for choice in cut.json()["choices"]] == ["length"] * 5
-    assert cut.json()["usage"]["total_tokens"] == 100 + 64
+    assert cut.json()["usage"]["total_tokens"] == used(server, "writer") == 100 + 64
 
 
 def test_a_locked_ledger_holds_up_no_request_and_loses_no_count(serve, toy, config, tmp_path):

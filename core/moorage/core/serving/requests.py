@@ -59,7 +59,7 @@ class RequestHandler:
 
     async def _handle(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
         async with self.tracker.track(caller, request.kind) as state:
-            state.repeats_prompt = isinstance(request, GenerateRequest) and request.repeats_prompt
+            state.prompt_id = request.prompt_id if isinstance(request, GenerateRequest) else ""
             limits = self._runtime.config.limits
             options.check_limits(request := options.drop_old_images(request, limits.images), limits)
             announced = False
@@ -83,6 +83,9 @@ class RequestHandler:
                 await self._catalog.resolve(request.model, caller)
             outcome = await self._wrap(state, self._wrappers(request), request, deliver)
             if not isinstance(outcome, Result):
+                unseen = state.usage.completion_tokens - outcome.usage.completion_tokens
+                if outcome.reason == "length" and state.passes == 1 and unseen > 0:
+                    self.tracker.count(state, 0, -unseen)  # a plugin cut the reply, and the model was ahead
                 deliver(Started(placement=UNMEASURED, prompt_tokens=outcome.usage.prompt_tokens))
                 return outcome
             for warning in outcome.warnings:
@@ -185,6 +188,7 @@ class RequestHandler:
     ) -> Outcome:
         """Serve the request, and count its tokens as they come: its caller may leave before the end."""
         state.running, earlier = True, state.usage
+        state.passes += 1
 
         def count(event: Event) -> None:
             if isinstance(event, Piece):  # until the model gives its own count, a piece is a token
@@ -192,6 +196,7 @@ class RequestHandler:
                 self.tracker.count(state, 0, 1)
             elif isinstance(event, Started):
                 state.started, event = True, structs.replace(event, placement=instance.placement)
+                self.tracker.claim_prompt(state)
                 self.tracker.count(state, event.prompt_tokens, 0)
             emit(event)
 
@@ -201,6 +206,7 @@ class RequestHandler:
         except (asyncio.CancelledError, MoorageError) as error:
             began = state.started or isinstance(error, asyncio.CancelledError)
             if began and instance.load.external and state.usage.prompt_tokens == earlier.prompt_tokens:
+                self.tracker.claim_prompt(state)
                 self.tracker.count(state, instance.load.external.estimate_prompt(request), 0)
             raise
         usage = structs.replace(outcome.usage, load_seconds=state.load_seconds, total_seconds=state.seconds)

@@ -40,7 +40,11 @@ class RequestState(ScheduledRequest):
     started: bool = False
     """Whether its reply has begun, after which it cannot be tried again."""
     usage: Usage = field(default_factory=Usage)
+    passes: int = 0
+    """How many times it has run on a model."""
+    prompt_id: str = ""
     repeats_prompt: bool = False
+    """Whether another choice with its `prompt_id` is charged for the prompt."""
     first_token_seconds: float | None = None
     load_seconds: float = 0
     warnings: list[Warned] = field(default_factory=list)
@@ -122,6 +126,12 @@ class RequestTracker:
         if not self._tokens or self._tokens[-1][0] != second:
             self._tokens.append([second, 0])
         self._tokens[-1][1] += completion_tokens
+
+    def claim_prompt(self, state: RequestState) -> None:
+        """Have this choice charged for the prompt that it shares, unless another already is."""
+        if state.prompt_id and not state.repeats_prompt:
+            for other in self.active - {state}:
+                other.repeats_prompt |= other.prompt_id == state.prompt_id
 
     def has_scheduled_sibling(self, state: RequestState) -> bool:
         """Whether another request of the same HTTP exchange is at a model."""

@@ -135,8 +135,8 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     """Divides a key's prefix cache: requests share prefixes only if their salts are equal."""
     choices: int = 1
     """How many replies the client has asked for to this prompt. Each is a request of its own."""
-    repeats_prompt: bool = False
-    """Whether another of those is charged for the prompt."""
+    prompt_id: str = ""
+    """Choices that have the same one are charged once for their prompt: the first to start is."""
 
     takes_slot: ClassVar[bool] = True
 

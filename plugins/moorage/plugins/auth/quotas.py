@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -64,9 +64,8 @@ class _InFlight:
     """A request that has yet to be charged."""
 
     events: Events
-    estimate: int
-    """Its prompt's tokens, until the model has counted them. Then it is 0."""
-    repeats_prompt: bool
+    prompt: object
+    """Choices that share a prompt have the same."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     started: bool = False
@@ -79,9 +78,14 @@ class _Group:
 
     allowance: int
     """What the key had left when the first came."""
-    estimate: int = 0
-    started: bool = False
+    estimates: dict[object, int] = field(default_factory=dict)
+    """The tokens of each prompt."""
+    started: set[object] = field(default_factory=set)
+    """The prompts that a model has accepted."""
     flights: set[_InFlight] = field(default_factory=set)
+
+    def waiting_tokens(self) -> int:
+        return sum(self.estimates[prompt] for prompt in {each.prompt for each in self.flights} - self.started)
 
 
 class TokenQuotas:
@@ -100,12 +104,12 @@ class TokenQuotas:
         """Pass the request on if the key has tokens for it, and end its reply when they run out."""
         await self._usage.refresh(key.name)
         group = self._groups[key.name].get(request_id) or self._new_group(key)
-        repeats = isinstance(request, GenerateRequest) and request.repeats_prompt
-        estimate = 0 if repeats else estimate_prompt_tokens(request)
-        self._admit(key, group, request, estimate)
+        prompt = (isinstance(request, GenerateRequest) and request.prompt_id) or object()
+        if prompt not in group.estimates:
+            self._admit(key, group, request, prompt)
         events = call_next(structs.replace(request, max_prompt_tokens=group.allowance))
         self._groups[key.name][request_id] = group
-        group.flights.add(flight := _InFlight(events, estimate, repeats))
+        group.flights.add(flight := _InFlight(events, prompt))
         try:
             self._stop_waiting(key)
             async for event in events:
@@ -138,13 +142,14 @@ class TokenQuotas:
     def _new_group(self, key: ApiKey) -> _Group:
         if (left := self._left(key)) <= 0:
             raise self._spent(key)
-        if sum(other.estimate for other in self._flights(key)) >= _ESTIMATE_SLACK * left:
+        if sum(other.waiting_tokens() for other in self._groups[key.name].values()) >= _ESTIMATE_SLACK * left:
             cause = f'The key "{key.name}" has {left:,} tokens left today, and earlier requests need them.'
             raise RateLimitError(cause, "Send fewer at once.", retry_after=1)
         return _Group(left)
 
-    def _admit(self, key: ApiKey, group: _Group, request: Request, estimate: int) -> None:
-        if (total := group.estimate + estimate) > _ESTIMATE_SLACK * group.allowance:
+    def _admit(self, key: ApiKey, group: _Group, request: Request, prompt: object) -> None:
+        estimate = estimate_prompt_tokens(request)
+        if (total := sum(group.estimates.values()) + estimate) > _ESTIMATE_SLACK * group.allowance:
             raise self._too_long(key, group, f"about {total:,}")
         if isinstance(request, GenerateRequest) and request.choices > 1:
             limit = request.options.num_predict
@@ -155,14 +160,16 @@ class TokenQuotas:
                     f'and "{key.name}" has {group.allowance:,} left today.',
                     "Lower `n`, or try again after midnight UTC.",
                 )
-        group.estimate = total
+        group.estimates[prompt] = estimate
 
     def _count(self, key: ApiKey, group: _Group, flight: _InFlight, event: Event | Result) -> None:
         """Until the model gives its own count, a piece of a reply is a token."""
         if isinstance(event, Started):
-            flight.prompt_tokens = 0 if flight.repeats_prompt else event.prompt_tokens or flight.estimate
-            flight.estimate, flight.started, group.started = 0, True, True
-            self._uncharged[key.name] += flight.prompt_tokens
+            flight.started = True
+            if flight.prompt not in group.started:
+                group.started.add(flight.prompt)
+                flight.prompt_tokens = event.prompt_tokens or group.estimates[flight.prompt]
+                self._uncharged[key.name] += flight.prompt_tokens
         elif isinstance(event, Piece):
             flight.completion_tokens += 1
             self._uncharged[key.name] += 1
@@ -172,12 +179,10 @@ class TokenQuotas:
 
     def _stop_waiting(self, key: ApiKey) -> None:
         if self._left(key) <= 0:
-            for waiting in (each for each in self._flights(key) if not each.started and not each.stopped):
-                waiting.stopped = True
-                waiting.events.close()
-
-    def _flights(self, key: ApiKey) -> Iterator[_InFlight]:
-        return (flight for group in self._groups[key.name].values() for flight in group.flights)
+            for flight in (each for group in self._groups[key.name].values() for each in group.flights):
+                if not flight.started and not flight.stopped:
+                    flight.stopped = True
+                    flight.events.close()
 
     def _left(self, key: ApiKey) -> int:
         return (key.tokens_per_day or 0) - self._usage.today(key.name) - self._uncharged[key.name]

@@ -47,12 +47,12 @@ class Kind(Struct, frozen=True):
 
 def variants(request: GenerateRequest, count: int) -> list[GenerateRequest]:
     """`count` requests for one prompt. With a seed they repeat between runs, yet differ from each other."""
-    requests = []
+    requests, prompt_id = [], new_id("prompt-") if count > 1 else ""
     for step in range(count):
         options = request.options
         if step and options.seed is not None and options.seed != -1:
             options = structs.replace(options, seed=(options.seed + step) % 2**32)
-        requests.append(structs.replace(request, options=options, choices=count, repeats_prompt=step > 0))
+        requests.append(structs.replace(request, options=options, choices=count, prompt_id=prompt_id))
     return requests
 
 
@@ -111,7 +111,11 @@ class Choices:
         return {"timings": timings(self._usage[0])} if len(self._writers) == 1 else {}
 
     def _total(self) -> Json:
-        firsts = [usage for index, usage in self._usage.items() if index % self._count == 0]
+        usages = [self._usage[index] for index in sorted(self._usage)]
+        firsts = [  # of each prompt's choices, the one that computed it
+            max(usages[at : at + self._count], key=lambda usage: (usage.prompt_tokens, -usage.cached_tokens))
+            for at in range(0, len(usages), self._count)
+        ]
         prompt = sum(usage.prompt_tokens for usage in firsts)
         completion = sum(usage.completion_tokens for usage in self._usage.values())
         return {
