@@ -40,6 +40,11 @@ class RequestState(ScheduledRequest):
     started: bool = False
     """Whether its reply has begun, after which it cannot be tried again."""
     usage: Usage = field(default_factory=Usage)
+    passes: int = 0
+    """How many times it has run on a model."""
+    prompt_id: str = ""
+    repeats_prompt: bool = False
+    """Whether another choice with its `prompt_id` is charged for the prompt."""
     first_token_seconds: float | None = None
     load_seconds: float = 0
     warnings: list[Warned] = field(default_factory=list)
@@ -122,6 +127,12 @@ class RequestTracker:
             self._tokens.append([second, 0])
         self._tokens[-1][1] += completion_tokens
 
+    def claim_prompt(self, state: RequestState) -> None:
+        """Have this choice charged for the prompt that it shares, unless another already is."""
+        if state.prompt_id and not state.repeats_prompt:
+            for other in self.active - {state}:
+                other.repeats_prompt |= other.prompt_id == state.prompt_id
+
     def has_scheduled_sibling(self, state: RequestState) -> bool:
         """Whether another request of the same HTTP exchange is at a model."""
         request_id = state.caller.request_id
@@ -150,6 +161,8 @@ class RequestTracker:
         if not self.active:
             self.idle.set()
         key, usage = state.caller.key, state.usage
+        if state.repeats_prompt:
+            usage = structs.replace(usage, prompt_tokens=0, cached_tokens=0)
         before = self.usage.get(key, KeyUsage())
         self.usage[key] = KeyUsage(
             requests=before.requests + 1,

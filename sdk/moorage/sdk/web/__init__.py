@@ -7,7 +7,7 @@ struct, asks the host, and answers with `json_response` or a `Stream`.
 from moorage.sdk.web._body import decode_json, read_json
 from moorage.sdk.web._disconnects import while_connected
 from moorage.sdk.web._exchange import Exchange, caller_of, json_route
-from moorage.sdk.web._fields import FieldReader, Harmless, Wire, ignored, quoted, refused
+from moorage.sdk.web._fields import FieldReader, Harmless, NoLora, NoTemplate, Wire, ignored, quoted, refused
 from moorage.sdk.web._replies import Answer, Part, ReplyReader, json_object
 from moorage.sdk.web._responses import floats, json_response, plain_error, reply_headers
 from moorage.sdk.web._streams import NDJSON, SSE, Stream, json_line, sse_comment, sse_data, sse_event
@@ -19,6 +19,8 @@ __all__ = [
     "Exchange",
     "FieldReader",
     "Harmless",
+    "NoLora",
+    "NoTemplate",
     "Part",
     "ReplyReader",
     "Stream",
