@@ -327,7 +327,7 @@ async def test_what_is_not_honoured_is_said(machine, registry, small):
     )
     model = await machine.find(reference)
     assert (model.template, model.options.top_k) == (None, 5)
-    assert [problem.code for problem in model.problems] == ["parameter_unused", "template_missing"]
+    assert [problem.code for problem in model.problems] == ["template_missing", "parameter_unused"]
     assert sum(step.status.startswith("warning: ") for step in steps) == 2
 
 

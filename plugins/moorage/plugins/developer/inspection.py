@@ -31,8 +31,7 @@ async def _check(invocation: Invocation) -> int:
     _require_loaded(invocation, args.name)
     async with invocation.host() as host:
         model = await host.resolve(args.model, invocation.caller) if args.model else None
-        hooks = [hook for hook, plugins in invocation.hook_order.items() if args.name in plugins]
-        findings = await check_plugin(host, args.name, hooks, model)
+        findings = await check_plugin(host, args.name, model)
     if not findings:
         raise MoorageError(f'Plugin "{args.name}" implements no hook.', "Mark its functions with @hookimpl.")
     if args.json:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from moorage import sdk
 from moorage.plugins.developer.conformance import planner_rules
@@ -40,7 +40,8 @@ def finds_the_same_devices_twice(subject: Subject) -> None:
 
 
 def claims_only_discovered_devices(subject: Subject) -> None:
-    devices = [device for found in subject.answers("moorage_discover_devices") for device in found.devices]
+    found = subject.answers("moorage_discover_devices")
+    devices = [structs.replace(device, provider=name) for name in found for device in found[name].devices]
     for backend in typed(subject.call(devices=devices) or [], list[sdk.Backend]):
         strangers = set(backend.devices) - {sdk.CPU, *(device.id for device in devices)}
         require(not strangers, f'backend "{backend.name}" claims {sorted(strangers)}')

@@ -49,11 +49,11 @@ class Subject:
     def call(self, **arguments: object) -> Any:
         return self.plugins.call(self.plugin, self.hook, config=self.config, **arguments)
 
-    def answers(self, hook: str, **arguments: object) -> list[Any]:
+    def answers(self, hook: str, **arguments: object) -> dict[str, Any]:
         """What every plugin answers to another hook, but for those that pass."""
         names = self.plugins.implementers(hook)
-        answers = (self.plugins.call(name, hook, config=self.config, **arguments) for name in names)
-        return [answer for answer in answers if answer is not None]
+        answers = {name: self.plugins.call(name, hook, config=self.config, **arguments) for name in names}
+        return {name: answer for name, answer in answers.items() if answer is not None}
 
 
 def require(condition: object, failure: str) -> None:

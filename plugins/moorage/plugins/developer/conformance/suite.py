@@ -1,16 +1,16 @@
 """Runs the rules, each where its hook really runs."""
 
-from collections.abc import Iterable
-
 from moorage.plugins.developer.conformance import child_rules, server_rules
 from moorage.plugins.developer.conformance.rules import Finding, Subject, finding
 from moorage.sdk import Host, Model, MoorageError
 
 
-async def check_plugin(host: Host, plugin: str, hooks: Iterable[str], model: Model | None) -> list[Finding]:
+async def check_plugin(host: Host, plugin: str, model: Model | None = None) -> list[Finding]:
     """`host` is a command's own. A `model` that the plugin serves lets more rules apply."""
     findings: list[Finding] = []
-    for hook in hooks:
+    for hook in {**child_rules.RULES, **server_rules.RULES}:
+        if plugin not in host.plugins.implementers(hook):
+            continue
         if hook in child_rules.RULES:
             findings += await _judge_in_child(host, child_rules.Trial(plugin, hook, model))
         subject = Subject(plugin, hook, host.plugins, host.config, model)
