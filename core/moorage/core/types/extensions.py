@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """A plugin may have one, as its attribute `manifest`."""
+    """What a plugin declares about itself, as its module's attribute `manifest`."""
 
     requires: str = ""
     """The SDK versions that it works with, as in `>=0.1`."""
@@ -57,6 +57,8 @@ class Route(Struct, frozen=True, kw_only=True):
 
 
 class PluginInfo(Struct, frozen=True, kw_only=True):
+    """An installed plugin, and whether it runs."""
+
     name: str
     distribution: str
     version: str
@@ -110,6 +112,8 @@ class Command(Struct, frozen=True, kw_only=True):
     """Adds `--json`."""
     shows_problems: bool = False
     """Whether it tells of broken plugins itself. Otherwise core warns of them first."""
+    uses_whole_config: bool = False
+    """Whether every variable in the config must be set, those that only the server reads included."""
 
 
 class DefaultSettings(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
+from moorage.core.errors import Problem
 from moorage.core.types.engine import Engine
 from moorage.core.types.events import Embeddings, Event, Result, Scores
 from moorage.core.types.hardware import Backend, Inventory
@@ -36,7 +37,7 @@ class Reply(Protocol):
 
 
 class Events(Protocol):
-    """The same for a request of any kind. One that has no stream gives any warnings, and then a `Result`."""
+    """The events of a request of any kind. One that has no stream gives any warnings, then a `Result`."""
 
     def __aiter__(self) -> AsyncIterator[Event | Result]: ...
 
@@ -79,7 +80,10 @@ class Probe(Protocol):
 
 
 class Host(Protocol):
-    """Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work."""
+    """What core offers to a plugin's routes, commands and model sources.
+
+    Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work.
+    """
 
     @property
     def config(self) -> Config:
@@ -163,6 +167,10 @@ class Host(Protocol):
 
     def status(self, caller: Caller | None = None) -> Status:
         """What `caller` may see. By default, the sender of the request being served; or else an admin."""
+        ...
+
+    def set_problems(self, topic: str, problems: Sequence[Problem]) -> None:
+        """Show these in `/health`, in place of those that were last set for `topic`."""
         ...
 
     def cancel(self, request_id: str, caller: Caller) -> bool:
