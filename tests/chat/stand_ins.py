@@ -1,5 +1,7 @@
 """Templates that write calls as families do whose own templates are not in the engine's source."""
 
+from moorage.sdk import BracketedArguments, CallSyntax, JsonEnvelope, TaggedArguments
+
 
 def _template(calls):
     return (
@@ -40,3 +42,38 @@ TEMPLATES = {
         _each("<start_function_call>call:{{ f.name }}{{ '{' }}" + _ESCAPED + "}<end_function_call>")
     ),
 }
+
+INVENTED = {
+    CallSyntax(
+        family="Other keys",
+        before="@@call ",
+        arguments=JsonEnvelope(name_key="tool", arguments_key="input"),
+        after=" @@end",
+    ): _template(_each("@@call {{ {'tool': f.name, 'input': f.arguments}|tojson }} @@end")),
+    CallSyntax(
+        family="Words", before="CALLING ", after_name=" WITH ", arguments=BracketedArguments(), separator="\n"
+    ): _template(_each("CALLING {{ f.name }} WITH {{ f.arguments|tojson }}", "\\n")),
+    CallSyntax(
+        family="Python",
+        opening="\n⟦run⟧",
+        arguments=BracketedArguments(notation="python"),
+        separator="; ",
+        closing="⟦/run⟧",
+    ): _template("⟦run⟧" + _each("{{ f.name }}(" + _PYTHON + ")", "; ") + "⟦/run⟧"),
+    CallSyntax(
+        family="Bare keys", before="[[use:", arguments=BracketedArguments(notation="bare_keys"), after="]]"
+    ): _template(_each("[[use:{{ f.name }}{{ '{' }}" + _PYTHON.replace("}}={{", "}}:{{") + "}]]")),
+    CallSyntax(
+        family="Lines",
+        before="@@tool ",
+        after_name="\n",
+        arguments=TaggedArguments(before_key="@@arg ", before_value=": ", after_value=" ;;\n"),
+        after="@@done",
+    ): _template(
+        _each(
+            "@@tool {{ f.name }}\n{% for k, v in f.arguments|items %}"
+            "@@arg {{ k }}: {{ v if v is string else v|tojson }} ;;\n{% endfor %}@@done"
+        )
+    ),
+}
+"""Syntaxes that a plugin might describe, with tags unlike any built-in family's, and a template for each."""

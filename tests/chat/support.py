@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from moorage.plugins.chat import moorage_load_chat_format
+from moorage.plugins.chat import moorage_load_chat_format, moorage_register_syntaxes
 from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.sdk import (
@@ -93,7 +93,15 @@ class Subject:
     """The chat format of a model that has this template, and whose control tokens are the tags in it."""
 
     def __init__(
-        self, template=CHATML, *, stored=None, configured=None, controls=(), metadata=None, **vocabulary
+        self,
+        template=CHATML,
+        *,
+        stored=None,
+        configured=None,
+        controls=(),
+        metadata=None,
+        syntaxes=(),
+        **vocabulary,
     ):
         self.tokenizer = ByteTokenizer({*_CONTROL.findall(f"{template} {stored}"), *controls}, **vocabulary)
         model = Model(
@@ -107,7 +115,8 @@ class Subject:
             settings=ModelSettings(template=configured),
         )
         metadata = ({"tokenizer.chat_template": template} if template else {}) | (metadata or {})
-        self.format = moorage_load_chat_format(model, metadata, self.tokenizer)
+        registered = {"other": syntaxes, "chat": moorage_register_syntaxes()}
+        self.format = moorage_load_chat_format(model, metadata, self.tokenizer, registered)
 
     def render(self, *messages, reply_format=None, **settings):
         return self.format.render(Chat(messages=messages or (user("Hello"),), **settings), reply_format)

@@ -10,21 +10,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.plugins.chat.controls import Controls
+from moorage.plugins.chat.families import CALL_SYNTAXES, HARMONY, THINKING_SYNTAXES
 from moorage.plugins.chat.grammars.enforcing import enforceable
 from moorage.plugins.chat.grammars.lark import Lark
 from moorage.plugins.chat.grammars.schemas import arguments_schema
+from moorage.plugins.chat.replies.calls import CallCodec
+from moorage.plugins.chat.replies.channels import ChannelConvention
 from moorage.plugins.chat.replies.convention import Expectation, TagConvention
-from moorage.plugins.chat.replies.families import CALL_SYNTAXES, THINKING_TAGS
-from moorage.plugins.chat.replies.harmony import Harmony
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.templates.base import Call, Conversation, TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
 from moorage.plugins.chat.templates.jinja import JinjaTemplate
 from moorage.sdk import JsonFormat, Rendered, Tool
+from tests.chat.stand_ins import INVENTED
 from tests.chat.support import END, Reply, Subject, controls_of, flat, parse, system, user
 
-CONVENTIONS = {syntax.family: TagConvention(THINKING_TAGS[-1], syntax) for syntax in CALL_SYNTAXES}
-CONVENTIONS["gpt-oss"] = Harmony()
+EVERY_SYNTAX = (*CALL_SYNTAXES, *INVENTED)
+CONVENTIONS = {
+    syntax.family: TagConvention(THINKING_SYNTAXES[-1], CallCodec(syntax)) for syntax in EVERY_SYNTAX
+}
+CONVENTIONS["gpt-oss"] = ChannelConvention(HARMONY)
 SUBJECT = Subject(" ".join(text for convention in CONVENTIONS.values() for text in convention.literals))
 CHATML = Subject()
 SCHEMA = {
@@ -80,13 +85,14 @@ def test_a_reply_with_no_tags_comes_through_unchanged(name, reply):
     assert parse(Parser(read), *reply).text == reply
 
 
-@given(st.sampled_from(CALL_SYNTAXES), st.dictionaries(st.text("abc_", min_size=1), json_values, max_size=3))
+@given(st.sampled_from(EVERY_SYNTAX), st.dictionaries(st.text("abc_", min_size=1), json_values, max_size=3))
 def test_any_arguments_are_read_back_as_written(syntax, arguments):
     schema = {
         "properties": {key: {"type": "string"} for key, value in arguments.items() if isinstance(value, str)}
     }
-    read = partial(TagConvention(None, syntax).read, Expectation(tools={"f": schema}))
-    assert parse(Parser(read), syntax.write([Call("f", arguments, "1")] * 2)) == Reply(
+    codec = CallCodec(syntax)
+    read = partial(TagConvention(None, codec).read, Expectation(tools={"f": schema}))
+    assert parse(Parser(read), codec.write([Call("f", arguments, "1")] * 2)) == Reply(
         calls=[("f", arguments)] * 2
     )
 
@@ -120,7 +126,7 @@ def test_whatever_the_grammar_allows_parses_as_valid_calls(name):
         "}",
         "<|end|>",
         "<escape>",
-        *(text.strip() for text in convention.literals if text.startswith("</")),
+        *(text.strip() for text in convention.literals if text.strip().startswith(("</", ";;", "@@"))),
     ]
     for seed in range(12):
         written = wander(

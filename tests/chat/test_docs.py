@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from moorage.plugins import chat
-from moorage.plugins.chat.replies.families import CALL_SYNTAXES
+from moorage.plugins.chat.families import CALL_SYNTAXES
 from tests.chat.test_real_templates import NOT_FOR_CHAT
 
 PAGE = (Path(__file__).parents[2] / "docs/chat.md").read_text("utf-8")

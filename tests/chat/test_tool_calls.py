@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from moorage.plugins.chat.replies.families import CALL_SYNTAXES
+from moorage.plugins.chat.families import CALL_SYNTAXES
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.sdk import BadRequestError, JsonFormat, Tool
 from tests.chat.support import TIME, WEATHER, Reply, Subject, calling, every_split, flat, parse, result, user

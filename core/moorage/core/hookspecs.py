@@ -7,7 +7,7 @@ import pluggy
 
 from moorage.core.types.engine import Engine
 from moorage.core.types.events import Event, Result
-from moorage.core.types.extensions import Command, DefaultSettings, Route
+from moorage.core.types.extensions import Command, DefaultSettings, Page, Route
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import Backend, Device, Discovery
 from moorage.core.types.host import Events, Host
@@ -17,6 +17,7 @@ from moorage.core.types.prompts import ChatFormat, Tokenizer
 from moorage.core.types.requests import Caller, Request
 from moorage.core.types.settings import Config
 from moorage.core.types.status import Observation
+from moorage.core.types.syntaxes import Syntax
 
 hookspec = pluggy.HookspecMarker("moorage")
 hookimpl = pluggy.HookimplMarker("moorage")
@@ -121,12 +122,27 @@ def moorage_load_tokenizer(config: Config, model: Model) -> Tokenizer | None:
 
 @hookspec(firstresult=True)
 def moorage_load_chat_format(
-    config: Config, model: Model, metadata: Mapping[str, str], tokenizer: Tokenizer
+    config: Config,
+    model: Model,
+    metadata: Mapping[str, str],
+    tokenizer: Tokenizer,
+    syntaxes: Mapping[str, Sequence[Syntax]],
 ) -> ChatFormat | None:
     """Give the way to render prompts and parse replies for `model`, or return None to pass.
 
     Runs in the runner, once after a model that can generate is loaded. `metadata` is the model's own.
-    The first answer wins. An exception fails this load only. Added in 0.1.
+    `syntaxes` has what each plugin gave to `moorage_register_syntaxes`, in calling order.
+    The first answer wins. An exception fails this load only. Added in 0.1; `syntaxes` in 0.3.
+    """
+
+
+@hookspec
+def moorage_register_syntaxes() -> Sequence[Syntax] | None:
+    """Describe ways in which models write tool calls or thinking.
+
+    Runs in the server at the start, and in each runner after its load: give the same answer each time. All
+    results count, and where two fit a model, another plugin's wins over a built-in one. An exception or an
+    answer of the wrong type is reported as `plugin_failed`, and that answer is left out. Added in 0.3.
     """
 
 
@@ -210,6 +226,15 @@ def moorage_register_routes(host: Host, state: Any) -> Sequence[Route] | None:
 
     Runs in the server, once at the start. All results count; a route that is already claimed is reported
     and left out. An exception is reported as `plugin_failed`. Added in 0.1.
+    """
+
+
+@hookspec
+def moorage_register_pages(host: Host, state: Any) -> Sequence[Page] | None:
+    """Add pages to the dashboard.
+
+    Runs in the server, once at the start. All results count. An exception or an answer of the wrong type
+    is reported as `plugin_failed`, and that answer is left out. Added in 0.3.
     """
 
 

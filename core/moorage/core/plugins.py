@@ -8,6 +8,7 @@ from functools import cache, partial
 from importlib.metadata import Distribution, EntryPoint, entry_points
 from typing import Any
 
+import msgspec
 import pluggy
 
 from moorage.core import SDK_VERSION, SDK_VERSIONS, hookspecs
@@ -97,6 +98,16 @@ class PluginManager:
                 raise
             except PLUGIN_FAULTS as error:
                 self.report_exception(plugin, hook, error)
+
+    def collect(self, hook: str, kind: Any, **arguments: object) -> dict[str, list[Any]]:
+        """Each plugin's list of `kind`, with the types checked, since a struct's constructor checks none."""
+        collected = {}
+        for plugin, answer in self.call_each(hook, (), **arguments):
+            try:
+                collected[plugin] = msgspec.convert(msgspec.to_builtins(answer), list[kind])
+            except PLUGIN_FAULTS as error:
+                self.report_exception(plugin, hook, error)
+        return collected
 
     @contextmanager
     def blaming(self, plugin: str, hook: str) -> Iterator[None]:

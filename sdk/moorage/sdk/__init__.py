@@ -59,7 +59,15 @@ from moorage.core.types.events import (
     Usage,
     Warned,
 )
-from moorage.core.types.extensions import Command, DefaultSettings, Invocation, Manifest, PluginInfo, Route
+from moorage.core.types.extensions import (
+    Command,
+    DefaultSettings,
+    Invocation,
+    Manifest,
+    Page,
+    PluginInfo,
+    Route,
+)
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import (
     CPU,
@@ -145,6 +153,15 @@ from moorage.core.types.status import (
     RequestStatus,
     Status,
 )
+from moorage.core.types.syntaxes import (
+    BracketedArguments,
+    CallSyntax,
+    ChannelSyntax,
+    JsonEnvelope,
+    Syntax,
+    TaggedArguments,
+    ThinkingSyntax,
+)
 from moorage.core.types.units import GIB, KIB, MIB, Bytes, Count, FilePath, Seconds, format_bytes
 
 __all__ = [
@@ -163,11 +180,14 @@ __all__ = [
     "BackendSettings",
     "BadRequestError",
     "Binding",
+    "BracketedArguments",
     "Bytes",
     "CacheType",
+    "CallSyntax",
     "Caller",
     "CancelledRequestError",
     "Capability",
+    "ChannelSyntax",
     "Chat",
     "ChatFormat",
     "ChildCrashedError",
@@ -210,6 +230,7 @@ __all__ = [
     "Inventory",
     "Invocation",
     "Job",
+    "JsonEnvelope",
     "JsonFormat",
     "Kernel",
     "KeyUsage",
@@ -236,6 +257,7 @@ __all__ = [
     "OutOfMemoryError",
     "Overflow",
     "OverloadedError",
+    "Page",
     "Piece",
     "Placement",
     "Plain",
@@ -271,9 +293,12 @@ __all__ = [
     "Started",
     "Status",
     "Symptom",
+    "Syntax",
+    "TaggedArguments",
     "Text",
     "Thinking",
     "ThinkingBudget",
+    "ThinkingSyntax",
     "TokenizeRequest",
     "Tokenizer",
     "Tokens",

@@ -27,6 +27,7 @@ from moorage.core.types.requests import (
     RerankRequest,
     TokenizeRequest,
 )
+from moorage.core.types.syntaxes import Syntax
 
 _T = TypeVar("_T")
 
@@ -54,7 +55,11 @@ class Preparer:
             child.plugins.call_first("moorage_load_tokenizer", **given) or loaded.tokenizer
         )
         chat = loaded.generator and child.plugins.call_first(
-            "moorage_load_chat_format", **given, metadata=loaded.metadata, tokenizer=self._tokenizer
+            "moorage_load_chat_format",
+            **given,
+            metadata=loaded.metadata,
+            tokenizer=self._tokenizer,
+            syntaxes=child.plugins.collect("moorage_register_syntaxes", Syntax),
         )
         self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
 

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from moorage.core.errors import MoorageError, Problem
 from moorage.core.types.host import Host
@@ -50,6 +50,15 @@ class Route(Struct, frozen=True, kw_only=True):
     """Also admits the callers that are kept to this scope."""
     body: type | None = None
     """The struct that its JSON body is read as, for `/openapi.json`."""
+
+
+class Page(Struct, frozen=True, kw_only=True):
+    """A page of the dashboard."""
+
+    title: Annotated[str, Meta(min_length=1)]
+    """The text of its link."""
+    script: str
+    """A JavaScript module, which anyone may read. Its default export draws the page when it is opened."""
 
 
 class PluginInfo(Struct, frozen=True, kw_only=True):

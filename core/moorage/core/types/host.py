@@ -54,6 +54,13 @@ class Hooks(Protocol):
         """What one plugin answers, or None. An exception reaches the caller."""
         ...
 
+    def collect(self, hook: str, kind: Any, **arguments: object) -> Mapping[str, Sequence[Any]]:
+        """Each plugin's list of structs of the type `kind`, in calling order.
+
+        A plugin that raises, or gives anything else, is reported as `plugin_failed` and left out.
+        """
+        ...
+
 
 class Probe(Protocol):
     """What a function has at hand when it runs in a child process."""

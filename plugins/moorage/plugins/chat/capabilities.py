@@ -1,7 +1,6 @@
 """What a template can do, found by giving it small conversations and looking at what it writes."""
 
 import re
-from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -9,20 +8,10 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.plugins.chat.replies import harmony
-from moorage.plugins.chat.replies.calls import CallSyntax
-from moorage.plugins.chat.replies.convention import Expectation, TagConvention
-from moorage.plugins.chat.replies.families import (
-    CALL_SYNTAXES,
-    HERMES,
-    THINKING_TAGS,
-    UNWRITTEN_SYNTAXES,
-    ThinkingTags,
-)
-from moorage.plugins.chat.replies.notations import dump
-from moorage.plugins.chat.replies.parser import Parser
+from moorage.plugins.chat.recognition import GENERIC, Syntaxes
+from moorage.plugins.chat.replies.calls import CallCodec
 from moorage.plugins.chat.templates.base import Call, Conversation, Json, Template, TemplateError, Turn
-from moorage.sdk import ToolArguments, ToolCallStarted, Vocabulary
+from moorage.sdk import ChannelSyntax, ThinkingSyntax, Vocabulary
 
 SYSTEM = Turn("system", "Probe-system")
 QUESTION = Turn("user", "Probe-question")
@@ -45,32 +34,31 @@ _CALL = Call("probe_tool", {"place": "Probe-first", "span": 7}, "call00000")
 _OTHER_CALL = Call("probe_tool", {"place": "Probe-second"}, "call00001")
 _CALLING = Turn("assistant", calls=(_CALL,))
 _RESULT = Turn("tool", "Probe-result", answers=_CALL)
-_ID_FORMATS = tuple(dict.fromkeys(syntax.id_format for syntax in CALL_SYNTAXES))
-"""Some templates write a call's id in place of its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCapabilities:
     """The defaults are those of a template that knows nothing of tools."""
 
-    syntax: CallSyntax = HERMES
+    codec: CallCodec = GENERIC
     lists_tools: bool = False
     writes_calls: bool = False
     writes_results: bool = False
     parallel: bool = True
     arguments_as_text: bool = False
     user_may_follow_result: bool = True
-    thinks_and_speaks: bool = True
+    thinking_with_content: bool = True
     """Whether a turn with calls may have both thinking and content."""
-    foreign: bool = False
+    unknown_syntax: bool = False
     """The template has a syntax of its own for calls, which is not among the known ones."""
 
 
 class Capabilities:
-    """Each is found when it is first needed, so a plain chat pays for few."""
+    """Each capability is probed when it is first needed, so a plain chat runs few probes."""
 
-    def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
+    def __init__(self, template: Template, vocabulary: Vocabulary, syntaxes: Syntaxes) -> None:
         self.template = template
+        self.syntaxes = syntaxes
         self._vocabulary = vocabulary
         self.blank = Conversation(variables={"bos_token": vocabulary.bos, "eos_token": vocabulary.eos})
         """A conversation of no turns, in the form that this template takes."""
@@ -108,19 +96,21 @@ class Capabilities:
         return not (self._shows(QUESTION, FOLLOW_UP) and self._shows(ANSWER, FOLLOW_UP))
 
     @cached_property
-    def uses_channels(self) -> bool:
-        return harmony.CHANNEL in self.template.source and self.attempt(QUESTION).endswith(harmony.TURN)
+    def channels(self) -> ChannelSyntax | None:
+        found = (syntax for syntax in self.syntaxes.channels if syntax.channel in self.template.source)
+        return next((syntax for syntax in found if self.attempt(QUESTION).endswith(syntax.turn)), None)
 
     @cached_property
     def thinks(self) -> bool:
         """Whether the template itself knows of thinking."""
-        return self.uses_channels or _tags_in(self.template.source) is not None
+        return bool(self.channels or self.syntaxes.thinking_in(self.template.source))
 
     @cached_property
-    def tags(self) -> ThinkingTags | None:
+    def tags(self) -> ThinkingSyntax | None:
         """A model may think although its template says nothing of it; then its vocabulary shows the tags."""
         tokens = self._vocabulary.controls.keys() | self._vocabulary.added.keys()
-        return _tags_in(self.template.source) or _tags_in(self.attempt(QUESTION)) or _tags_in(tokens)
+        find = self.syntaxes.thinking_in
+        return find(self.template.source) or find(self.attempt(QUESTION)) or find(tokens)
 
     @cached_property
     def has_thinking_switch(self) -> bool:
@@ -128,7 +118,11 @@ class Capabilities:
 
     @property
     def may_think(self) -> bool:
-        return self.thinks or self.has_thinking_switch or _tags_in(self.attempt(QUESTION)) is not None
+        return (
+            self.thinks
+            or self.has_thinking_switch
+            or self.syntaxes.thinking_in(self.attempt(QUESTION)) is not None
+        )
 
     def thinks_when(self, think: bool | None) -> bool:
         """Whether the prompt invites thinking. Tags that are only in the vocabulary do not."""
@@ -157,77 +151,41 @@ class Capabilities:
 
     @cached_property
     def tools(self) -> ToolCapabilities:
-        listing, foreign = self.attempt(QUESTION, tools=(_TOOL,)), False
-        for as_text, id_format in product((False, True), _ID_FORMATS):
+        listing, unknown_syntax = self.attempt(QUESTION, tools=(_TOOL,)), False
+        for as_text, id_format in product((False, True), self.syntaxes.id_formats):
             call = structs.replace(_CALL, id=id_format.format(name=_CALL.name, number=0))
             turns = QUESTION, Turn("assistant", calls=(call,)), structs.replace(_RESULT, answers=call)
             prompt = self.attempt(*turns, tools=(_TOOL,), arguments_as_text=as_text)
             if _CALL.arguments["place"] in prompt:
-                if syntax := HERMES if self.uses_channels else _syntax_in(prompt, listing):
-                    return self._written(syntax, listing, as_text)
-                foreign = True
-        if foreign:
-            return ToolCapabilities(foreign=True)
+                codec = (
+                    GENERIC if self.channels else self.syntaxes.calls_in(prompt, listing, _CALL, _PARAMETERS)
+                )
+                if codec:
+                    return self._written(codec, listing, as_text)
+                unknown_syntax = True
+        if unknown_syntax:
+            return ToolCapabilities(unknown_syntax=True)
         return self._unwritten(listing) if _CALL.name in listing else ToolCapabilities()
 
-    def _written(self, syntax: CallSyntax, listing: str, as_text: bool) -> ToolCapabilities:
+    def _written(self, codec: CallCodec, listing: str, as_text: bool) -> ToolCapabilities:
         write = partial(self.attempt, QUESTION, tools=(_TOOL,), arguments_as_text=as_text)
         two_calls = structs.replace(_CALLING, calls=(_CALL, _OTHER_CALL))
         two_results = (_RESULT, structs.replace(_RESULT, answers=_OTHER_CALL))
-        wordy = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
+        with_both = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
         return ToolCapabilities(
-            syntax=syntax,
+            codec=codec,
             lists_tools=_CALL.name in listing,
             writes_calls=True,
             writes_results=_RESULT.content in write(_CALLING, _RESULT),
             parallel=_OTHER_CALL.arguments["place"] in write(two_calls, *two_results),
             arguments_as_text=as_text,
             user_may_follow_result=bool(write(_CALLING, _RESULT, FOLLOW_UP)),
-            thinks_and_speaks=bool(write(wordy, _RESULT)),
+            thinking_with_content=bool(write(with_both, _RESULT)),
         )
 
     def _unwritten(self, listing: str) -> ToolCapabilities:
         """The template lists tools and writes no calls: look for the family's tag elsewhere."""
-        for place in (listing, self._vocabulary.controls, self._vocabulary.added):
-            for syntax in UNWRITTEN_SYNTAXES:
-                if syntax.trigger in place:
-                    results = self._shows(QUESTION, ANSWER, _RESULT, tools=(_TOOL,))
-                    return ToolCapabilities(syntax=syntax, lists_tools=True, writes_results=results)
+        if codec := self.syntaxes.calls_by_tag(listing, self._vocabulary.controls, self._vocabulary.added):
+            results = self._shows(QUESTION, ANSWER, _RESULT, tools=(_TOOL,))
+            return ToolCapabilities(codec=codec, lists_tools=True, writes_results=results)
         return ToolCapabilities()
-
-
-def _tags_in(place: Container[str]) -> ThinkingTags | None:
-    return next((tags for tags in THINKING_TAGS if tags.opening in place or tags.closing in place), None)
-
-
-def _syntax_in(prompt: str, listing: str) -> CallSyntax | None:
-    """Of the syntaxes that read the probe's call back, the one that would also have written it so."""
-    readers = [
-        syntax
-        for syntax in CALL_SYNTAXES
-        if any(_reads_back(syntax, prompt[start:]) for start in _starts(syntax, prompt, listing))
-    ]
-    return max(readers, key=lambda syntax: _likeness(syntax, prompt), default=None)
-
-
-def _likeness(syntax: CallSyntax, prompt: str) -> tuple[bool, bool, int]:
-    written = syntax.write([_CALL])
-    closing = len(syntax.closing) if syntax.closing in prompt else 0
-    return written in prompt, "".join(written.split()) in "".join(prompt.split()), closing
-
-
-def _starts(syntax: CallSyntax, prompt: str, listing: str) -> Iterator[int]:
-    """Where the call may begin. With no trigger, that is where the assistant's turn does, after any tags."""
-    if syntax.trigger:
-        return (found.start() for found in re.finditer(re.escape(syntax.trigger), prompt))
-    cue = listing.rstrip()[-24:]
-    return (found.end() for found in re.finditer(rf"{re.escape(cue)}(\s*<\|\w+\|>)*", prompt))
-
-
-def _reads_back(syntax: CallSyntax, reply: str) -> bool:
-    expected = Expectation(tools={_CALL.name: _PARAMETERS})
-    parser = Parser(partial(TagConvention(None, syntax).read, expected))
-    match [*parser.feed(reply), *parser.finish()]:
-        case [ToolCallStarted(), ToolArguments(text=arguments), *_]:
-            return arguments == dump(_CALL.arguments)
-    return False

@@ -15,26 +15,23 @@ from moorage.plugins.chat.escaping import Escaper, Reserved
 from moorage.plugins.chat.expectations import depends_on_grammar, expect
 from moorage.plugins.chat.grammars.lark import Lark
 from moorage.plugins.chat.grammars.normalizing import without_blanks
+from moorage.plugins.chat.recognition import Syntaxes
+from moorage.plugins.chat.replies.channels import ChannelConvention
 from moorage.plugins.chat.replies.convention import Convention, Expectation, TagConvention
-from moorage.plugins.chat.replies.families import THINKING_TAGS
-from moorage.plugins.chat.replies.harmony import Harmony
 from moorage.plugins.chat.replies.parser import Parser
+from moorage.plugins.chat.replies.stream import atoms
 from moorage.plugins.chat.templates.base import Json, Template, TemplateError, Turn
 from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, ThinkingBudget, Tool, Vocabulary, Warned
 
-_LEGIBLE_TAGS = (
-    "<tool_response>",
-    "</tool_response>",
-    *(tag for tags in THINKING_TAGS for tag in (tags.opening, tags.closing)),
-)
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _TAG = re.compile(r"[^\w\s].*\w.*", re.DOTALL)
-"""Other added tokens are runs of white space, or words."""
+"""Matches the added tokens that look like tags. The others are runs of white space, or words."""
 _FIXED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _TOOLS_NOT_LISTED = Warned(
     "tools_in_system_prompt",
     "The chat template failed on the tools' schemas, so the tools are listed in the system prompt instead.",
 )
-_UNGUIDED = Warned(
+_NO_GRAMMAR = Warned(
     "tool_schema_not_enforced",
     "The engine could not take a grammar for these tools, so calls are not held to their schemas.",
 )
@@ -42,9 +39,11 @@ _BUDGET = "thinking_budget"
 
 
 class Renderer:
-    def __init__(self, template: Template, vocabulary: Vocabulary, controls: Controls) -> None:
+    def __init__(
+        self, template: Template, vocabulary: Vocabulary, controls: Controls, syntaxes: Syntaxes
+    ) -> None:
         self.template = template
-        self.capabilities = Capabilities(template, vocabulary)
+        self.capabilities = Capabilities(template, vocabulary, syntaxes)
         self._controls = controls
         self._ends = vocabulary.ends
         self._added = vocabulary.added
@@ -56,25 +55,30 @@ class Renderer:
     @cached_property
     def _reserved(self) -> Reserved:
         """A tag means something if the template writes it or looks for it, or if replies are parsed by it."""
-        source, added = self.template.source, self._added
-        tags = Controls({spelling: token for spelling, token in added.items() if _TAG.fullmatch(spelling)})
+        source, added, capabilities = self.template.source, self._added, self.capabilities
+        thinking = (tag for one in capabilities.syntaxes.thinking for tag in (one.opening, one.closing))
+        searched = [*_RESULT_TAGS, *thinking]  # templates look for these in messages
+        literals = self._convention(uses_tools=True).literals if added else ()
+        markers = {part for text in literals for part in (text.strip(), *atoms(text)) if len(part) > 1}
+        tags = Controls({one: token for one, token in added.items() if one in markers or _TAG.fullmatch(one)})
         if tags.tokens:
-            written = self.capabilities.attempt(SYSTEM, QUESTION, ANSWER, FOLLOW_UP)
-            found = tags.within(source, written, *_LEGIBLE_TAGS, *self._convention(uses_tools=True).literals)
+            found = tags.within(
+                source, capabilities.attempt(SYSTEM, QUESTION, ANSWER, FOLLOW_UP), *searched, *literals
+            )
             tags = Controls({spelling: added[spelling] for spelling in found})
-        return Reserved.of(self._controls, tags, [tag for tag in _LEGIBLE_TAGS if tag in source])
+        return Reserved.of(self._controls, tags, [tag for tag in searched if tag in source])
 
     def render(self, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
         tools = (structs.replace(tool, parameters=without_blanks(tool.parameters)) for tool in chat.tools)
         chat, capabilities = structs.replace(chat, tools=tuple(tools)), self.capabilities
-        escaper, warnings = self.escaper(), self._unheeded(chat)
+        escaper, warnings = self.escaper(), self._unsupported(chat)
         uses_tools = bool(chat.tools) or any(message.tool_calls for message in chat.messages)
         convention = self._convention(uses_tools)
         expected = expect(chat, reply_format, warnings, parallel=uses_tools and capabilities.tools.parallel)
-        turns, begun = self._turns(chat, expected, escaper)
+        turns, prefill = self._turns(chat, expected, escaper)
         prompt = self._prompt(chat, turns, escaper, warnings, uses_tools=uses_tools)
         skip_thinking = chat.think is False and capabilities.thinks and self._still_thinks(prompt)
-        lead_in, phase = convention.lead_in(prompt, begun, skip_thinking=skip_thinking)
+        lead_in, phase = convention.lead_in(prompt, prefill, skip_thinking=skip_thinking)
         prompt += lead_in
         if escaper.lost_images(prompt):
             warnings.append(
@@ -93,40 +97,42 @@ class Renderer:
         )
         needed = depends_on_grammar(chat, expected)
         # With channels, only a grammar keeps the model from opening its thinking again.
-        if not (needed or expected.tools or (free.thinking_budget and capabilities.uses_channels)):
+        if not (needed or expected.tools or (free.thinking_budget and capabilities.channels)):
             return free
         return structs.replace(
             free,
             grammar=self._grammar(msgspec.json.encode(expected), uses_tools),
             parser=free.parser and Parser(read, streams_calls=True),
-            fallback=None if needed else structs.replace(free, warnings=(*warnings, _UNGUIDED)),
+            fallback=None if needed else structs.replace(free, warnings=(*warnings, _NO_GRAMMAR)),
         )
 
     def _write_grammar(self, expectation: bytes, uses_tools: bool) -> str:
         convention, controls = self._convention(uses_tools), self._controls
         wrappers = convention.tags.wrappers if convention.tags else ()
         meaningful = controls.within(*convention.literals) - {*wrappers}
-        incidental = {token for name, token in controls.tokens.items() if name not in meaningful} - self._ends
-        lark = Lark(controls, incidental)
+        ignored_controls = {
+            token for name, token in controls.tokens.items() if name not in meaningful
+        } - self._ends
+        lark = Lark(controls, ignored_controls)
         return lark.finish(convention.grammar(msgspec.json.decode(expectation, type=Expectation), lark))
 
     def _convention(self, uses_tools: bool) -> Convention:
-        if self.capabilities.uses_channels:
-            return Harmony()
-        return TagConvention(self.capabilities.tags, self.capabilities.tools.syntax if uses_tools else None)
+        if self.capabilities.channels:
+            return ChannelConvention(self.capabilities.channels)
+        return TagConvention(self.capabilities.tags, self.capabilities.tools.codec if uses_tools else None)
 
     def _turns(self, chat: Chat, expected: Expectation, escaper: Escaper) -> tuple[list[Turn], Turn]:
-        """The turns that are over, and as much of the reply as the client has written itself."""
+        """The finished turns, and the start of the reply if the client has prefilled one."""
         turns = history.to_turns(chat.messages, escaper, self.capabilities)
-        begun = Turn("assistant")
+        prefill = Turn("assistant")
         if turns and turns[-1].role == "assistant" and not turns[-1].calls:
-            begun = turns.pop()
-        if begun.content and not expected.is_free:
+            prefill = turns.pop()
+        if prefill.content and not expected.is_free:
             raise BadRequestError(
                 "A format or a required tool call cannot be enforced on a reply that is already begun.",
                 "Remove the last message, the assistant's.",
             )
-        return turns, begun
+        return turns, prefill
 
     def _prompt(
         self, chat: Chat, turns: list[Turn], escaper: Escaper, warnings: list[Warned], *, uses_tools: bool
@@ -158,9 +164,9 @@ class Renderer:
         """Whether thinking must be closed for the model, because the template did not turn it off."""
         tags = self.capabilities.tags
         opened = tags is not None and prompt.rstrip().endswith(tags.opening)
-        return opened or self.capabilities.uses_channels or not self.capabilities.has_thinking_switch
+        return opened or bool(self.capabilities.channels) or not self.capabilities.has_thinking_switch
 
-    def _unheeded(self, chat: Chat) -> list[Warned]:
+    def _unsupported(self, chat: Chat) -> list[Warned]:
         """Warn of what the request asks for and the template will not do."""
         warnings = []
         if self.capabilities.ignores_messages:
@@ -178,7 +184,7 @@ class Renderer:
                 f'The chat template has no role "{unread:.40}", so such messages are shown as the user\'s.'
             )
             warnings.append(Warned("role_not_supported", message))
-        if chat.tools and chat.tool_choice != "none" and self.capabilities.tools.foreign:
+        if chat.tools and chat.tool_choice != "none" and self.capabilities.tools.unknown_syntax:
             message = (
                 "This model's own syntax for tool calls is not known, so it is asked to use a generic one."
             )

@@ -1,9 +1,9 @@
 """Keeps a client's text from becoming control tokens, whatever a template does with it.
 
 Looking for whole spellings would not do: a template joins strings and cuts words out of them, and could
-assemble a spelling from innocent halves. So one character of every spelling, nearly always `<` or `[`,
-is swapped for a stand-in throughout the client's text. Whatever control tokens the rendered prompt then
-spells are the template's own. Images pass through the template as stand-ins too.
+assemble a spelling from two harmless halves. So one character of every spelling, nearly always `<` or `[`,
+is swapped for a placeholder throughout the client's text. Whatever control tokens the rendered prompt then
+spells are the template's own. Images pass through the template as placeholders too.
 
 Added tokens that the chat format gives a meaning, such as `<tool_call>`, are treated alike in a user's or a
 tool's text. They stay tokens in the system prompt and in the assistant's turns, which the model wrote so.
@@ -18,8 +18,8 @@ from moorage.sdk import BadRequestError, Control, Image, Plain, Segment
 
 # Rare ideographs: printable, caseless and no kind of space, so no template filter alters them.
 # Where a client does use one, it is swapped as well, and so comes back as itself.
-STAND_INS = range(0x20000, 0x2A6D7)
-_STAND_IN = f"[{chr(STAND_INS[0])}-{chr(STAND_INS[-1])}]"
+PLACEHOLDERS = range(0x20000, 0x2A6D7)
+_PLACEHOLDER = f"[{chr(PLACEHOLDERS[0])}-{chr(PLACEHOLDERS[-1])}]"
 
 
 class Reserved(NamedTuple):
@@ -27,22 +27,25 @@ class Reserved(NamedTuple):
 
     controls: Controls
     tags: Controls
-    """Added tokens that mean something."""
-    risky: re.Pattern[str]
-    risky_in_own_text: re.Pattern[str]
+    """The added tokens to which the chat format gives a meaning."""
+    to_escape: re.Pattern[str]
+    to_escape_in_trusted: re.Pattern[str]
 
     @classmethod
-    def of(cls, controls: Controls, tags: Controls, legible: Collection[str]) -> "Reserved":
+    def of(cls, controls: Controls, tags: Controls, searched: Collection[str]) -> "Reserved":
         both = Controls({**controls.tokens, **tags.tokens})
         return cls(
-            controls, tags, _risky_characters(both, ()), _risky_characters(controls, [*legible, *tags.tokens])
+            controls,
+            tags,
+            _characters_to_escape(both, ()),
+            _characters_to_escape(controls, [*searched, *tags.tokens]),
         )
 
 
-def _risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
+def _characters_to_escape(controls: Controls, tags: Iterable[str]) -> re.Pattern[str]:
     """Match each character that an `Escaper` must swap.
 
-    `tags` are what templates look for in messages, such as `</think>`. They are left legible, unless
+    `tags` are what templates look for in messages, such as `</think>`. They are left unescaped, unless
     they have something in common with a control token.
     """
     marks, words = set(), set()
@@ -51,13 +54,13 @@ def _risky_characters(controls: Controls, tags: Iterable[str]) -> re.Pattern[str
             marks.add(re.escape(mark[0]))
         else:
             words.add(f"(?={re.escape(spelling)})(?s:.)")
-    legible = [
+    kept = [
         re.escape(tag)
         for tag in tags
         if not any(tag in spelling or spelling in tag for spelling in controls.tokens)
     ]
-    unless = f"(?!{'|'.join(legible)})" if legible else ""
-    return re.compile(f"{unless}(?:{'|'.join([*sorted(marks), *sorted(words), _STAND_IN])})")
+    unless = f"(?!{'|'.join(kept)})" if kept else ""
+    return re.compile(f"{unless}(?:{'|'.join([*sorted(marks), *sorted(words), _PLACEHOLDER])})")
 
 
 class Escaper:
@@ -65,15 +68,17 @@ class Escaper:
 
     def __init__(self, reserved: Reserved) -> None:
         self._reserved = reserved
-        self._stand_ins: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
         self._images: dict[str, Image] = {}
 
-    def text(self, text: str, *, own: bool = False) -> str:
-        """`own` text is the system prompt or the assistant's."""
-        return (self._reserved.risky_in_own_text if own else self._reserved.risky).sub(self._swap, text)
+    def text(self, text: str, *, trusted: bool = False) -> str:
+        """`trusted` text is the system prompt or the assistant's."""
+        return (self._reserved.to_escape_in_trusted if trusted else self._reserved.to_escape).sub(
+            self._swap, text
+        )
 
-    def content(self, parts: Iterable[str | Image], *, own: bool = False) -> str:
-        return "".join(self.text(p, own=own) if isinstance(p, str) else self._image(p) for p in parts)
+    def content(self, parts: Iterable[str | Image], *, trusted: bool = False) -> str:
+        return "".join(self.text(p, trusted=trusted) if isinstance(p, str) else self._image(p) for p in parts)
 
     def value(self, value: Any) -> Any:
         """Escape every string in a JSON value, keys included."""
@@ -86,7 +91,7 @@ class Escaper:
         return value
 
     def segments(self, prompt: str) -> tuple[Segment, ...]:
-        originals = {ord(stand_in): original for original, stand_in in self._stand_ins.items()}
+        originals = {ord(placeholder): original for original, placeholder in self._placeholders.items()}
         segments: list[Segment] = []
         for part, token in self._reserved.controls.split(prompt):
             if token is not None:
@@ -112,22 +117,22 @@ class Escaper:
             yield Plain(text[done:])
 
     def lost_images(self, prompt: str) -> int:
-        return sum(stand_in not in prompt for stand_in in self._images)
+        return sum(placeholder not in prompt for placeholder in self._images)
 
     def _swap(self, match: re.Match[str]) -> str:
-        if match[0] not in self._stand_ins:
-            self._stand_ins[match[0]] = self._unused()
-        return self._stand_ins[match[0]]
+        if match[0] not in self._placeholders:
+            self._placeholders[match[0]] = self._unused()
+        return self._placeholders[match[0]]
 
     def _image(self, image: Image) -> str:
-        stand_in = self._unused()
-        self._images[stand_in] = image
-        return stand_in
+        placeholder = self._unused()
+        self._images[placeholder] = image
+        return placeholder
 
     def _unused(self) -> str:
-        used = len(self._stand_ins) + len(self._images)
-        if used == len(STAND_INS):
+        used = len(self._placeholders) + len(self._images)
+        if used == len(PLACEHOLDERS):
             raise BadRequestError(
                 "The prompt uses nearly every character of CJK Extension B.", "Send it in two parts."
             )
-        return chr(STAND_INS[-1 - used])
+        return chr(PLACEHOLDERS[-1 - used])

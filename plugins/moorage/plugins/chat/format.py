@@ -12,6 +12,7 @@ from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.conversations import Renderer
 from moorage.plugins.chat.expectations import expect_format
 from moorage.plugins.chat.grammars.lark import Lark
+from moorage.plugins.chat.recognition import Syntaxes
 from moorage.plugins.chat.templates import compile_template, is_go
 from moorage.plugins.chat.templates.base import TemplateError, Turn
 from moorage.plugins.chat.templates.go import GoTemplate
@@ -42,12 +43,15 @@ _PLACEHOLDER = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
 class ModelFormat:
     """Templates are compiled on first use, so that a broken one still leaves completions working."""
 
-    def __init__(self, model: Model, metadata: Mapping[str, str], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, model: Model, metadata: Mapping[str, str], vocabulary: Vocabulary, syntaxes: Syntaxes
+    ) -> None:
         self._configured = model.settings.template
         self._stored = model.template
         self._own = metadata.get("tokenizer.chat_template")
         self._own_for_tools = metadata.get("tokenizer.chat_template.tool_use")
         self._vocabulary = vocabulary
+        self._syntaxes = syntaxes
         self._controls = Controls(vocabulary.controls)
         self._renderer = lru_cache(maxsize=8)(self._compile)
 
@@ -74,7 +78,7 @@ class ModelFormat:
         )
 
     def _compile(self, source: str) -> Renderer:
-        return Renderer(compile_template(source), self._vocabulary, self._controls)
+        return Renderer(compile_template(source), self._vocabulary, self._controls, self._syntaxes)
 
     def _render_stored_or(self, own: str, chat: Chat, reply_format: JsonFormat | None) -> Rendered:
         warnings = []
@@ -92,7 +96,7 @@ class ModelFormat:
 
     @cached_property
     def _stored_is_translation(self) -> bool:
-        """Ollama's templates mostly are, of the file's own, which is more exact."""
+        """Whether the stored template only restates the GGUF's own in Go, as most of Ollama's do."""
         stored = self._renderer(self._stored or "")
         try:
             own = self._renderer(self._own or "")
@@ -141,7 +145,7 @@ def _amended(rendered: Rendered, amend: Callable[[Rendered], Rendered]) -> Rende
 
 
 def _require_go(template: str) -> None:
-    """Jinja's work limit is looser than a stranger should be given: it can be made to use gigabytes."""
+    """A client may not send Jinja, because even within its work limit a template can use gigabytes."""
     if not is_go(template):
         raise BadRequestError(
             "The template in a request must be a Go template, such as `{{ .Prompt }}`.",

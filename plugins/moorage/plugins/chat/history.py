@@ -24,7 +24,7 @@ _EXAMPLE = Call("tool_name", {"parameter_name": "value"}, "0")
 
 _MAX_NESTING = 64
 
-_BRIDGE = "OK."
+_FILLER_REPLY = "OK."
 """The assistant's turn between a result and the user's next message, for templates that insist on one."""
 
 
@@ -45,18 +45,21 @@ def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabi
             calls = tuple(_call(call, next(numbers), escaper, capabilities) for call in message.tool_calls)
             if message.role == "assistant":
                 waiting = _OpenCalls(list(zip(message.tool_calls, calls, strict=True)))
-            role, content = str(message.role), escaper.content(message.content, own=message.role != "user")
+            role, content = (
+                str(message.role),
+                escaper.content(message.content, trusted=message.role != "user"),
+            )
             if message.custom_role and capabilities.reads_role(message.custom_role):
                 role = escaper.text(message.custom_role)
             elif message.custom_role:
                 content = f"{escaper.text(message.custom_role)}: {content}"
-            turns.append(Turn(role, content, escaper.text(message.thinking, own=True), calls))
+            turns.append(Turn(role, content, escaper.text(message.thinking, trusted=True), calls))
     return turns
 
 
 def _call(call: ToolCall, number: int, escaper: Escaper, capabilities: Capabilities) -> Call:
     name = escaper.text(call.name)
-    call_id = capabilities.tools.syntax.id_format.format(name=name, number=number)
+    call_id = capabilities.tools.codec.syntax.id_format.format(name=name, number=number)
     return Call(name, escaper.value(arguments_of(call) or {}), call_id)
 
 
@@ -102,14 +105,14 @@ class _OpenCalls:
 
 
 def _results(messages: list[Message], waiting: _OpenCalls, escaper: Escaper) -> list[Turn]:
-    results, strays = {}, []
+    results, unmatched = {}, []
     for message in sorted(messages, key=lambda message: not message.tool_call_id):
         content = escaper.content(message.content)
         if found := waiting.take(message):
             results[found[0]] = Turn("tool", content, answers=found[1])
         else:  # its call was dropped with the oldest turns, or never sent
-            strays.append(_as_user(content))
-    return [results[position] for position in sorted(results)] + strays
+            unmatched.append(_as_user(content))
+    return [results[position] for position in sorted(results)] + unmatched
 
 
 def _as_user(result: str) -> Turn:
@@ -122,7 +125,7 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
     `tools` are those that the template will not list, which go in the system prompt instead.
     """
     if tools:
-        example = capabilities.tools.syntax.write([_EXAMPLE])
+        example = capabilities.tools.codec.write([_EXAMPLE])
         listing = Turn("system", _TOOLS_PROMPT.format(tools="\n".join(map(dump, tools)), example=example))
         opening = _count_opening_system(turns)
         turns = [*turns[:opening], listing, *turns[opening:]]
@@ -130,7 +133,7 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
         turns = _adapt_calls(turns, capabilities.tools)
     turns = _adapt_system(turns, capabilities)
     if any(turn.calls for turn in turns) and not capabilities.tools.user_may_follow_result:
-        turns = list(_bridged(turns))
+        turns = list(_with_filler_replies(turns))
     if not _alternates(turns) and capabilities.must_alternate:
         turns = _merged(turns, "user", "assistant")
         opening = _count_opening_system(turns)
@@ -155,8 +158,8 @@ def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn
 
 def _adapt_call(turn: Turn, capabilities: ToolCapabilities) -> Turn:
     if not capabilities.writes_calls:
-        return replace(turn, content=_join(turn.content, capabilities.syntax.write(turn.calls)), calls=())
-    if turn.thinking and not capabilities.thinks_and_speaks:
+        return replace(turn, content=_join(turn.content, capabilities.codec.write(turn.calls)), calls=())
+    if turn.thinking and not capabilities.thinking_with_content:
         return replace(turn, content="", thinking=_join(turn.thinking, turn.content))
     return turn
 
@@ -192,10 +195,10 @@ def _adapt_system(turns: list[Turn], capabilities: Capabilities) -> list[Turn]:
     return adapted
 
 
-def _bridged(turns: list[Turn]) -> Iterator[Turn]:
+def _with_filler_replies(turns: list[Turn]) -> Iterator[Turn]:
     for previous, turn in pairwise([Turn(""), *turns]):
         if previous.role == "tool" and turn.role == "user":
-            yield Turn("assistant", _BRIDGE)
+            yield Turn("assistant", _FILLER_REPLY)
         yield turn
 
 

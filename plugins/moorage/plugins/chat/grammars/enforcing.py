@@ -23,7 +23,7 @@ from moorage.plugins.chat.templates.base import Json
 MAX_DEPTH = 32
 _MAX_CHAIN = 1200
 _IDENTIFIERS = ("$schema", "$id", "id")
-_SUSPECTS = (
+_CONFLICTING_KEYWORDS = (
     ("patternProperties",),
     BOUNDS,
     ("pattern", "format"),
@@ -31,14 +31,14 @@ _SUSPECTS = (
     ("enum", "const"),
     ("allOf", "oneOf", "anyOf"),
 )
-"""Keywords that are sound alone and may yet fail together, from the least missed."""
+"""Keywords that compile alone but may fail together, in the order in which they are dropped."""
 
 
 class Enforced(NamedTuple):
     schema: Json
-    """It allows all that the original does. It is shared: do not change it."""
+    """Allows every value that the original does. It is cached, so do not change it."""
     lost: tuple[str, ...]
-    """What the original says beyond it, in words for a message."""
+    """The constraints that were dropped, in words for a message."""
 
 
 def enforceable(schema: Json) -> Enforced:
@@ -53,9 +53,9 @@ def compiles(schema: Json) -> bool:
 def _relax(text: str) -> Enforced:
     """An agent sends the same dozens of schemas with every request, hence the cache."""
     schema = normalized(json.loads(text))
-    lost = [*_drop_depths(schema)]
+    lost = [*_drop_too_deep(schema)]
     if not compiles(schema):
-        lost += _drop_unsound(schema)
+        lost += _drop_unsupported(schema)
     if not compiles(schema):
         schema, dropped = _drop_conflicts(schema)
         lost += dropped
@@ -91,7 +91,7 @@ def _drop_ignored(schema: Json, message: str) -> list[str]:
     return list(map(json.dumps, keywords)) or [message]
 
 
-def _drop_depths(schema: Json) -> Iterator[str]:
+def _drop_too_deep(schema: Json) -> Iterator[str]:
     """The compiler follows nesting and references by recursion, and enough of either overflows its stack.
 
     It enters each target once, so no chain of references is longer than all of them laid end to end.
@@ -101,7 +101,7 @@ def _drop_depths(schema: Json) -> Iterator[str]:
         if depth > MAX_DEPTH and constraints(node):
             node.clear()
             yield f"what is nested more than {MAX_DEPTH} deep"
-        if "$ref" in node and _leads_nowhere(node, schema):
+        if "$ref" in node and _is_circular(node, schema):
             del node["$ref"]
             yield 'a "$ref" to itself'
         if target := str(node.get("$ref", "")):
@@ -111,7 +111,7 @@ def _drop_depths(schema: Json) -> Iterator[str]:
         yield f'"$ref", which has {len(links)} targets'
 
 
-def _leads_nowhere(node: Any, schema: Json) -> bool:
+def _is_circular(node: Any, schema: Json) -> bool:
     """Whether it is a reference to a reference, and so on for ever."""
     for _ in range(MAX_DEPTH):
         if not isinstance(node, dict) or "$ref" not in node:
@@ -120,19 +120,19 @@ def _leads_nowhere(node: Any, schema: Json) -> bool:
     return True
 
 
-def _drop_unsound(schema: Json) -> Iterator[str]:
+def _drop_unsupported(schema: Json) -> Iterator[str]:
     """Try each keyword alone, such as a pattern with look-around, or a reference to another document."""
     _drop(schema, _IDENTIFIERS)
     for node, _ in walk(schema):
         for keyword, value in constraints(node).items():
             if keyword == "$ref":
-                sound = isinstance(follow(str(value), schema), dict | bool)
+                supported = isinstance(follow(str(value), schema), dict | bool)
             else:
                 kind = {"type": "integer"} if keyword in BOUNDS and node.get("type") == "integer" else {}
-                sound = keyword.startswith("exclusive") or compiles(
+                supported = keyword.startswith("exclusive") or compiles(
                     {**kind, keyword: _outline(keyword, value)}
                 )
-            if not sound:
+            if not supported:
                 _remove(node, keyword)
                 yield json.dumps(keyword)
 
@@ -140,18 +140,18 @@ def _drop_unsound(schema: Json) -> Iterator[str]:
 def _outline(keyword: str, value: Any) -> Any:
     """A keyword's value, less the subschemas that will be tried for themselves."""
 
-    def hollow(schema: Any) -> Any:
+    def blank(schema: Any) -> Any:
         return True if isinstance(schema, dict | bool) else schema
 
     if keyword in HOLDS_NAMED and isinstance(value, dict):
-        return {key: hollow(schema) for key, schema in value.items()}
+        return {key: blank(schema) for key, schema in value.items()}
     if keyword in HOLDS_MANY and isinstance(value, list):
-        return list(map(hollow, value))
-    return hollow(value) if keyword in HOLDS_ONE else value
+        return list(map(blank, value))
+    return blank(value) if keyword in HOLDS_ONE else value
 
 
 def _drop_conflicts(schema: Json) -> tuple[Json, list[str]]:
-    for keywords in _SUSPECTS:
+    for keywords in _CONFLICTING_KEYWORDS:
         looser = deepcopy(schema)
         if (dropped := _drop(looser, keywords)) and compiles(looser):
             return looser, list(map(json.dumps, dropped))

@@ -11,16 +11,16 @@ from moorage.plugins.chat.templates.base import Json
 
 ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"[ \t]{1,8}|[ \t]?(\r?\n){1,2}( {0,64}|\t{0,16})"
-"""Room for any layout that a model writes by itself, and too little for it to stall in."""
+"""Allows any usual indentation, but is bounded so that a model cannot write white space for ever."""
 _PHRASE = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|<?[^<\s]+(?: \w[^<\s]*)*|<")
 
 
 class Lark:
-    """`incidental` are the control tokens that free text may hold, as they mean nothing to the parser."""
+    """`ignored_controls` are control tokens that mean nothing to the parser, so free text may hold them."""
 
-    def __init__(self, controls: Controls, incidental: Collection[int] = ()) -> None:
+    def __init__(self, controls: Controls, ignored_controls: Collection[int] = ()) -> None:
         self._controls = controls
-        self._incidental = incidental
+        self._ignored_controls = ignored_controls
         self._options = ""
         self._names: dict[tuple[str, str], str] = {}
 
@@ -63,7 +63,11 @@ class Lark:
 
     def passages(self, without: str = "") -> str:
         """Free text, as far as its last control token."""
-        return f"({self._characters(without)} {_ranges(self._incidental)})*" if self._incidental else ""
+        return (
+            f"({self._characters(without)} {_ranges(self._ignored_controls)})*"
+            if self._ignored_controls
+            else ""
+        )
 
     def text_through(self, marker: str, body: str = ANY_TEXT) -> str:
         """Characters that match the terminal `body`, and then `marker`, which they do not hold."""
@@ -99,16 +103,16 @@ class Lark:
         return self.rule("%json " + json.dumps(with_options(schema)))
 
     def nested(self, grammar: str) -> str:
-        """A client's own. It can force megabytes with a few characters, so nothing is forced at all."""
+        """Embed a client's grammar. Token forcing is turned off, as a short grammar can force megabytes."""
         self._options = '%llguidance {"no_forcing": true}\n'
         return self.rule(f"%lark {{\n{grammar}\n}}")
 
     def any_order(
-        self, required: Sequence[str], optional: Sequence[str], extra: str, separator: str, *, in_turn: bool
+        self, required: Sequence[str], optional: Sequence[str], extra: str, separator: str, *, in_order: bool
     ) -> str:
         """Each of `required` once, each of `optional` once at most, and `extra` as often as the model likes.
 
-        With `in_turn`, the required ones keep their order among themselves.
+        With `in_order`, the required ones keep their order among themselves.
 
         The rules' parameter has a bit for each of them that has been written, so they may be 64 at most.
         """
@@ -118,7 +122,7 @@ class Lark:
         member, more = f"member_{number}", f"more_{number}"
         choices = []
         for bit, one in enumerate(members):
-            waits = in_turn and 0 < bit < len(required)
+            waits = in_order and 0 < bit < len(required)
             free = f"and(bit_clear({bit}), bit_set({bit - 1}))" if waits else f"bit_clear({bit})"
             choices.append(f"{one} {more}::set_bit({bit}) %if {free}")
         choices += [f"{extra} {more}::_"] if extra else []

@@ -38,7 +38,7 @@ _BARE_NAME = re.compile(r"[\w.$+-]+")
 class JsonValues:
     """For one tool's arguments, whose whole schema is `root`."""
 
-    _required_in_turn = False
+    _required_in_order = False
 
     def __init__(self, lark: Lark, root: Json) -> None:
         self.lark = lark
@@ -50,12 +50,12 @@ class JsonValues:
     def value(self, schema: Any) -> str:
         options = self.options(schema)
         if len([option for option in options if not is_scalar(option)]) > 1:  # they may begin alike
-            return self.lark.json(self._standing_alone({"anyOf": options}))
+            return self.lark.json(self._with_definitions({"anyOf": options}))
         return self.lark.rule(" | ".join(one for option in options for one in self._spellings(option)))
 
     def options(self, schema: Any) -> list[Json]:
         """The branches of `schema` that some value satisfies."""
-        return [option for option in branches(schema, self.root) if compiles(self._standing_alone(option))]
+        return [option for option in branches(schema, self.root) if compiles(self._with_definitions(option))]
 
     def plain(self, schema: Json) -> Members | None:
         """The members of an object that can be laid out here, less those that no value satisfies."""
@@ -73,17 +73,17 @@ class JsonValues:
             [self.lark.rule(member(*one)) for one in group.items()] for group in members[:2]
         )
         extra = "" if members.others is False else self.lark.rule(member(None, members.others))
-        return self.lark.any_order(required, optional, extra, separator, in_turn=self._required_in_turn)
+        return self.lark.any_order(required, optional, extra, separator, in_order=self._required_in_order)
 
     def arguments(self) -> str:
         return self._object(self.root) or self.lark.json(self.root)
 
     def _spellings(self, schema: Json) -> list[str]:
         if is_scalar(schema) or not (container := self._array(schema) or self._object(schema)):
-            return [self.lark.json(self._standing_alone(schema)), *self._own_scalars(schema)]
+            return [self.lark.json(self._with_definitions(schema)), *self._extra_scalars(schema)]
         return [container]
 
-    def _own_scalars(self, schema: Json) -> list[str]:
+    def _extra_scalars(self, schema: Json) -> list[str]:
         """The notation's ways to write a scalar, beside JSON's."""
         return [_LOOSE_STRING] if schema == {"type": "string"} else []
 
@@ -130,7 +130,7 @@ class JsonValues:
         more = f'("," {space} {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
         return f'"[" {space} ({item} {more}){"" if least else "?"} "]"'
 
-    def _standing_alone(self, schema: Json) -> Json:
+    def _with_definitions(self, schema: Json) -> Json:
         if not any("$ref" in node for node, _ in walk(schema)):
             return schema
         return {**schema, **{key: self.root[key] for key in DEFINITIONS if key in self.root}}
@@ -143,13 +143,13 @@ class AnswerValues(JsonValues):
     others may come anywhere: in that order too, one that the model had passed could never be written.
     """
 
-    _required_in_turn = True
+    _required_in_order = True
 
     def answer(self) -> str:
         options = self.options(self.root) if self._divisible else []
         return self.value(self.root) if options else self.lark.json(self.root)
 
-    def _own_scalars(self, schema: Json) -> list[str]:
+    def _extra_scalars(self, schema: Json) -> list[str]:
         return []
 
 
@@ -167,7 +167,7 @@ class PythonValues(JsonValues):
             "()", members, "=", lambda name: quote(name) if name else self.lark.name(names)
         )
 
-    def _own_scalars(self, schema: Json) -> list[str]:
+    def _extra_scalars(self, schema: Json) -> list[str]:
         if not schema or is_bare_string(schema):
             words = [] if schema else ['"True" | "False" | "None"']
             character = (
@@ -175,7 +175,7 @@ class PythonValues(JsonValues):
                 if schema.keys() - {"type"}
                 else r"([^'\\]|\\[^u])"
             )
-            return [f"/'{character}{lengths(schema)}'/", *words, *super()._own_scalars(schema)]
+            return [f"/'{character}{lengths(schema)}'/", *words, *super()._extra_scalars(schema)]
         spellings = (repr(choice) for choice in choices_of(schema) if not isinstance(choice, dict | list))
         return [quote(spelling) for spelling in spellings if "\\" not in spelling]
 
@@ -183,15 +183,17 @@ class PythonValues(JsonValues):
         return super()._key(name) if "\\" in repr(name) else f"({super()._key(name)} | {quote(repr(name))})"
 
 
-class GemmaValues(JsonValues):
+class BareKeysValues(JsonValues):
     """`{city:<|"|>Oslo<|"|>}`, where `mark` is the quote, and a string has no escapes."""
 
     def __init__(self, lark: Lark, root: Json, mark: str) -> None:
         super().__init__(lark, root)
         self._mark = mark
 
-    def _own_scalars(self, schema: Json) -> list[str]:
+    def _extra_scalars(self, schema: Json) -> list[str]:
         lark, mark = self.lark, self._mark
+        if mark == '"':
+            return super()._extra_scalars(schema)
         if not schema or is_bare_string(schema):
             return [f"{lark.literal(mark)} {lark.text_through(mark, lark.string(schema, mark))}"]
         return [

@@ -1,15 +1,16 @@
-"""The shape of a family's tool calls. One description is read, written and made into a grammar."""
+"""Parses and writes tool calls, and builds their grammar, from a `CallSyntax`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from moorage.plugins.chat.grammars.lark import Lark, quote
 from moorage.plugins.chat.grammars.schemas import DEFINITIONS
 from moorage.plugins.chat.grammars.values import JsonValues
 from moorage.plugins.chat.replies.notations import (
+    BareKeysNotation,
     JsonNotation,
     Notation,
+    PythonNotation,
     copy_bracketed,
     copy_string,
     dump,
@@ -17,23 +18,26 @@ from moorage.plugins.chat.replies.notations import (
 )
 from moorage.plugins.chat.replies.parser import Output
 from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, atoms
+from moorage.plugins.chat.replies.tagged import TaggedNotation
 from moorage.plugins.chat.templates.base import Call, Json
+from moorage.sdk import BracketedArguments, CallSyntax, JsonEnvelope, TaggedArguments
 
 Schemas = Mapping[str, Json]
 """The tools' parameters, by the tools' names."""
 
 UNKNOWN_TOOL = "names no tool of this request"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_LABEL_KEYS = ("type", "id", "tool_call_id")
+_METADATA_KEYS = ("type", "id", "tool_call_id")
 
 
-@dataclass(frozen=True)
 class Envelope:
     """The name and the arguments in one object: `{"name": "weather", "arguments": {...}}`."""
 
-    name_key: str = "name"
-    arguments_key: str = "arguments"
     literals: tuple[str, ...] = ()
+
+    def __init__(self, envelope: JsonEnvelope) -> None:
+        self.name_key, self.arguments_key = envelope.name_key, envelope.arguments_key
+        self._argument_keys = tuple(dict.fromkeys((self.arguments_key, *_ARGUMENT_KEYS)))
 
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return ("{",)
@@ -49,7 +53,7 @@ class Envelope:
             yield from stream.skip(":")
             name = fields.get(self.name_key)
             if (
-                key in _ARGUMENT_KEYS
+                key in self._argument_keys
                 and not called
                 and name in tuple(tools)
                 and (yield from stream.peek("{"))
@@ -70,8 +74,8 @@ class Envelope:
     def _call(self, fields: Json, output: Output, tools: Schemas) -> None:
         if (name := fields.get(self.name_key)) not in tuple(tools):
             raise MalformedError(UNKNOWN_TOOL)
-        key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
-        if key is None and fields.keys() - {self.name_key, *_LABEL_KEYS}:
+        key = next((key for key in self._argument_keys if key in fields), None)
+        if key is None and fields.keys() - {self.name_key, *_METADATA_KEYS}:
             raise MalformedError(f'has no "{self.arguments_key}"')
         arguments = fields.get(key or "") or {}
         text = dump(load_object(arguments if isinstance(arguments, str) else dump(arguments)))
@@ -83,7 +87,7 @@ class Envelope:
         return dump({self.name_key: call.name, self.arguments_key: call.arguments})
 
     def schema(self, name: str, arguments: Json) -> Json:
-        """For a whole call."""
+        """The JSON Schema of a whole call."""
         properties = {self.name_key: {"const": name}, self.arguments_key: arguments}
         plain = {"type": "object", "properties": properties, "required": [*properties]}
         return (
@@ -92,22 +96,22 @@ class Envelope:
 
     def head(self, lark: Lark, name: str) -> str:
         """A terminal for all that comes before the arguments."""
-        space, keys = lark.space, " | ".join(quote(dump(key)) for key in _ARGUMENT_KEYS)
+        space, keys = lark.space, " | ".join(quote(dump(key)) for key in self._argument_keys)
         named = f'{quote(dump(self.name_key))} {space} ":" {space} {quote(dump(name))}'
-        label = f'({_label(lark)} "," {space})?'
-        return f'{space} "{{" {space} {label} {named} {space} "," {space} ({keys}) {space} ":"'
+        metadata = f'({_metadata(lark)} "," {space})?'
+        return f'{space} "{{" {space} {metadata} {named} {space} "," {space} ({keys}) {space} ":"'
 
     def rest(self, lark: Lark, schema: Json) -> str:
         space, arguments = lark.space, JsonValues(lark, schema).arguments()
-        return f'{space} {arguments} {space} ("," {space} {_label(lark)})? "}}" {space}'
+        return f'{space} {arguments} {space} ("," {space} {_metadata(lark)})? "}}" {space}'
 
     def grammar(self, lark: Lark, name: str, schema: Json) -> str:
         return f"{lark.terminal(self.head(lark, name))} {self.rest(lark, schema)}"
 
 
-def _label(lark: Lark) -> str:
-    """A member that some families add to a call, and that says nothing of it."""
-    keys = " | ".join(quote(dump(key)) for key in _LABEL_KEYS)
+def _metadata(lark: Lark) -> str:
+    """An extra member that some families add to a call, such as its id. The parser ignores it."""
+    keys = " | ".join(quote(dump(key)) for key in _METADATA_KEYS)
     return lark.terminal(f'({keys}) {lark.space} ":" {lark.space} /"[A-Za-z0-9_-]{{1,40}}"/ {lark.space}')
 
 
@@ -123,106 +127,105 @@ def _read_value(stream: Stream) -> Step[Any]:
     return load_object(f'{{"value": {"".join(pieces)}}}')["value"]
 
 
-@dataclass(frozen=True)
 class Named:
     """The name, some fixed text, then the arguments."""
 
-    middle: str = ""
-    notation: Notation = JsonNotation()  # noqa: RUF009 (it has no state)
-    before_id: str = ""
-    """Comes after the name, in a family whose models number their own calls."""
-    id_pattern: str = "[0-9]{1,4}"
-
-    @property
-    def literals(self) -> tuple[str, ...]:
-        return self.middle, self.before_id, *self.notation.literals
+    def __init__(self, syntax: CallSyntax, notation: Notation) -> None:
+        self.after_name, self.before_id, self.id_pattern = (
+            syntax.after_name,
+            syntax.before_id,
+            syntax.id_pattern,
+        )
+        self.notation = notation
+        self.literals = self.after_name, self.before_id, *notation.literals
 
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return tuple(tools)
 
     def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
         name = yield from stream.accept(*tools)
-        follows = [*atoms(self.middle)[:1], *atoms(self.before_id), "{", "(", "<"]
+        follows = [*(tag for text in (*self.literals, end) for tag in atoms(text)[:1]), "{", "(", "<"]
         if name is None or not (yield from stream.peek(*follows)):
             raise stream.fault(
                 UNKNOWN_TOOL, *(follows if name else tools), *(one.removeprefix(name or "") for one in tools)
             )
         if self.before_id and (yield from stream.accept(self.before_id)):
-            yield from stream.until(self.middle)
+            yield from stream.until(self.after_name)
         else:
-            yield from stream.skip(self.middle)
+            yield from stream.skip(self.after_name)
         output.begin_call(name)
         yield from self.notation.read(stream, tools[name], end, output.arguments)
         output.end_call()
 
     def write(self, call: Call) -> str:
-        label = self.before_id and self.before_id + call.id.rpartition(":")[2]
-        return call.name + label + self.middle + self.notation.write(call.arguments)
+        call_id = self.before_id and self.before_id + call.id.rpartition(":")[2]
+        return call.name + call_id + self.after_name + self.notation.write(call.arguments)
 
     def grammar(self, lark: Lark, name: str, schema: Json) -> str:
-        label = self.before_id and f"{lark.literal(self.before_id)} /{self.id_pattern}/"
-        return (
-            f"{lark.literal(name)} {label} {lark.spaced(self.middle)} {self.notation.grammar(lark, schema)}"
-        )
+        call_id = self.before_id and f"{lark.literal(self.before_id)} /{self.id_pattern}/"
+        arguments = self.notation.grammar(lark, schema)
+        return f"{lark.literal(name)} {call_id} {lark.spaced(self.after_name)} {arguments}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class CallSyntax:
-    """Calls are written `opening before BODY after (separator before BODY after)... closing`.
+def _body(syntax: CallSyntax) -> Envelope | Named:
+    match arguments := syntax.arguments:
+        case JsonEnvelope():
+            return Envelope(arguments)
+        case TaggedArguments():
+            return Named(syntax, TaggedNotation(arguments))
+        case BracketedArguments(notation="bare_keys"):
+            return Named(syntax, BareKeysNotation(arguments.quote))
+        case BracketedArguments(notation="python"):
+            return Named(syntax, PythonNotation())
+    return Named(syntax, JsonNotation())
 
-    A grammar enforces that text, in any spacing. Reading also forgives a missing tag.
-    """
 
-    family: str
-    body: Envelope | Named = Envelope()
-    opening: str = ""
-    before: str = ""
-    after: str = ""
-    separator: str = ""
-    closing: str = ""
-    shortcut: str = ""
-    """A later tag, with which the family's models are known to begin a call at times."""
-    id_format: str = "call{number:05}"
-    """For the calls in a conversation's history. Mistral's templates insist on nine letters or digits."""
+class CallCodec:
+    """The grammar enforces the syntax's text, in any spacing. The parser also tolerates a missing tag."""
 
-    @property
-    def trigger(self) -> str:
-        """The tag that announces calls. With none, a reply is calls if it begins like one."""
-        return next(iter(atoms(self.opening + self.before)), "")
-
-    @property
-    def literals(self) -> tuple[str, ...]:
-        return self.opening, self.before, self.after, self.separator, self.closing, *self.body.literals
+    def __init__(self, syntax: CallSyntax) -> None:
+        self.syntax = syntax
+        self.body = _body(syntax)
+        self.trigger = next(iter(atoms(syntax.opening + syntax.before)), "")
+        """The tag that announces calls. Without one, calls are recognised only at the start of a reply."""
+        framing = syntax.opening, syntax.before, syntax.after, syntax.separator, syntax.closing
+        self.literals = *framing, syntax.shortcut, *self.body.literals
 
     def read(self, stream: Stream, output: Output, tools: Schemas) -> Step[None]:
         """Read a run of calls. After a `MalformedError`, the stream still holds the call at fault."""
-        starts = atoms(self.before)[:1] or self.body.starts(tools)
-        yield from stream.skip(self.opening)
+        syntax = self.syntax
+        starts = atoms(syntax.before)[:1] or self.body.starts(tools)
+        yield from stream.skip(syntax.opening)
         while True:
-            yield from stream.skip(self.before)
-            yield from self.body.read(stream, output, tools, next(iter(atoms(self.after)), ""))
-            yield from stream.skip(self.after + self.separator)
+            if not (syntax.shortcut and (yield from stream.accept(syntax.shortcut))):
+                yield from stream.skip(syntax.before)
+            yield from self.body.read(stream, output, tools, next(iter(atoms(syntax.after)), ""))
+            yield from stream.skip(syntax.after + syntax.separator)
             more = yield from stream.peek(*starts)
             if not more:
-                yield from stream.skip(self.closing)
-                if stream.ends_within(*starts):  # the next call, cut before it said anything
+                yield from stream.skip(syntax.closing)
+                if stream.ends_within(*starts):  # the reply ended within the first tag of the next call
                     stream.at = len(stream.text)
             stream.take()
             if not more:
                 return
 
     def write(self, calls: Sequence[Call]) -> str:
-        written = (self.before + self.body.write(call) + self.after for call in calls)
-        return self.opening + self.separator.join(written) + self.closing
+        syntax = self.syntax
+        written = (syntax.before + self.body.write(call) + syntax.after for call in calls)
+        return syntax.opening + syntax.separator.join(written) + syntax.closing
 
     def grammar(self, lark: Lark, tools: Schemas, most: int | None, *, amid_text: bool) -> str:
         """An expression for one call up to `most`. With `amid_text`, free text may come before them."""
+        syntax = self.syntax
         body = lark.rule(" | ".join(self.body.grammar(lark, name, schema) for name, schema in tools.items()))
-        after = lark.spaced(self.after)
+        after = lark.spaced(syntax.after)
         repeat = "*" if most is None else f"{{0,{most - 1}}}"
-        more = "" if most == 1 else f"({lark.spaced(self.separator + self.before)} {body} {after}){repeat}"
-        rest = f"{after} {more} {lark.spaced(self.closing)}"
-        start = self.opening + self.before
+        more = (
+            "" if most == 1 else f"({lark.spaced(syntax.separator + syntax.before)} {body} {after}){repeat}"
+        )
+        rest = f"{after} {more} {lark.spaced(syntax.closing)}"
+        start = (syntax.opening + syntax.before).lstrip()
         if not amid_text:
             return f"{lark.spaced(start)} {body} {rest}"
         if not self.trigger and isinstance(self.body, Envelope):  # any other JSON is an answer
@@ -232,9 +235,9 @@ class CallSyntax:
             )
             return f"({' | '.join(firsts)}) {rest}"
         # A trigger that is a word, such as `Action:`, also occurs in prose.
-        marker = self.trigger if self.trigger[0] in "<[" else self.opening
+        marker = self.trigger if self.trigger[0] in "<[" else syntax.opening.strip() or start.strip()
         starts = [
             f"{lark.text_through(marker)} {lark.space} {lark.spaced(start.removeprefix(marker).lstrip())}"
         ]
-        starts += [lark.text_through(self.shortcut)] if self.shortcut else []
+        starts += [lark.text_through(syntax.shortcut)] if syntax.shortcut else []
         return f"({' | '.join(starts)}) {body} {rest}"

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from moorage.plugins.chat.grammars.lark import Lark
-from moorage.plugins.chat.grammars.values import GemmaValues, JsonValues, PythonValues
+from moorage.plugins.chat.grammars.values import BareKeysValues, JsonValues, PythonValues
 from moorage.plugins.chat.replies.stream import MalformedError, Sink, Step, Stream
 from moorage.plugins.chat.templates.base import Json
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_GEMMA_WORD = re.compile(r"(?P<word>[^\s,:]+)(?P<key>\s*:)?")
+_BARE_WORD = re.compile(r"(?P<word>[^\s,:]+)(?P<key>\s*:)?")
 _PYTHON_WORD = re.compile(r"(?P<word>[\w.$+-]+)(?P<key>\s*=)?")
 _CLOSING = {"{": "}", "[": "]"}
 
@@ -57,7 +57,7 @@ def escaping(sink: Sink) -> Sink:
 def copy_bracketed(
     stream: Stream, sink: Sink, quotes: tuple[str, ...] = ('"',), convert: Callable[[str], str] = str
 ) -> Step[None]:
-    """Read from the bracket that comes next through its partner, and pass it on as JSON.
+    """Read from the bracket that comes next through its matching bracket, and pass it on as JSON.
 
     `convert` is given what lies between brackets and strings. The outermost round brackets are an object's.
     """
@@ -79,7 +79,7 @@ def copy_bracketed(
 
 
 def copy_string(stream: Stream, sink: Sink, quote: str) -> Step[None]:
-    """Read on from an opening quote. One that is a whole tag needs no escapes, and has none."""
+    """Read the rest of a string, after its opening quote. Where the quote is a tag, there are no escapes."""
     sink('"')
     ends = (quote, "\\") if len(quote) == 1 else (quote,)
     while (yield from stream.copy_until(escaping(sink), *ends)) != quote:
@@ -124,27 +124,28 @@ class JsonNotation:
 
 
 @dataclass(frozen=True)
-class GemmaNotation:
+class BareKeysNotation:
     """`{city:<|"|>Oslo<|"|>}`"""
 
-    quote: str = '<|"|>'
+    quote: str
 
     @property
     def literals(self) -> tuple[str, ...]:
         return (self.quote,)
 
     def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
-        return copy_bracketed(stream, sink, (self.quote, '"'), lambda text: _GEMMA_WORD.sub(_json_word, text))
+        return copy_bracketed(stream, sink, (self.quote, '"'), lambda text: _BARE_WORD.sub(_json_word, text))
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
             return "{" + ",".join(f"{key}:{self.write(item)}" for key, item in arguments.items()) + "}"
         if isinstance(arguments, list):
             return "[" + ",".join(map(self.write, arguments)) + "]"
-        return self.quote + arguments + self.quote if isinstance(arguments, str) else dump(arguments)
+        is_tagged = isinstance(arguments, str) and len(self.quote) > 1
+        return self.quote + arguments + self.quote if is_tagged else dump(arguments)
 
     def grammar(self, lark: Lark, schema: Json) -> str:
-        return GemmaValues(lark, schema, self.quote).arguments()
+        return BareKeysValues(lark, schema, self.quote).arguments()
 
 
 class PythonNotation:

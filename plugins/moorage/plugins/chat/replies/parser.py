@@ -42,14 +42,14 @@ class Output:
         self._thinking = _Trimmer(started=False)
         self._text = _Trimmer(started=True)
         self._calls = 0
-        self._spoke = False
+        self._has_text = False
         self._streams_calls = streams_calls
         self._name = ""
         self._arguments: list[str] = []
 
     def text(self, text: str) -> None:
         if ready := self._text.feed(text):
-            self._spoke = True
+            self._has_text = True
             self.events.append(Text(ready))
 
     def thinking(self, text: str) -> None:
@@ -102,7 +102,7 @@ class Output:
         self.events.append(ToolArguments(index=self._calls - 1, text=arguments))
 
     def _trim_start(self) -> None:
-        if not self._spoke:
+        if not self._has_text:
             self._text.started, self._text.held = False, ""
 
 

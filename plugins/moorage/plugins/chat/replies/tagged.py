@@ -1,7 +1,6 @@
 """Arguments written one tag at a time, with strings bare: `<parameter=city>Oslo</parameter>`."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from moorage.plugins.chat.grammars.lark import ANY_TEXT, Lark
@@ -10,6 +9,7 @@ from moorage.plugins.chat.grammars.values import JsonValues, PythonValues
 from moorage.plugins.chat.replies.notations import copy_bracketed, dump, escaping, python_to_json
 from moorage.plugins.chat.replies.stream import MalformedError, Sink, Step, Stream, atoms
 from moorage.plugins.chat.templates.base import Json
+from moorage.sdk import TaggedArguments
 
 _JSON_TYPES = {
     dict: {"object"},
@@ -21,21 +21,21 @@ _JSON_TYPES = {
 }
 
 
-@dataclass(frozen=True)
 class TaggedNotation:
     """Only the tool's schema can tell the string `7` from the number."""
 
-    before_key: str
-    before_value: str
-    after_value: str
-    padding: str = ""
-    """On each side of a value, and no part of it."""
-    before_json: str = ""
-    """Replaces `before_value` for what is not a string, in a notation that tells the two apart."""
-
-    @property
-    def literals(self) -> tuple[str, ...]:
-        return self.before_key, self.before_value, self.after_value, self.before_json
+    def __init__(self, tags: TaggedArguments) -> None:
+        self.before_key, self.before_json = tags.before_key, tags.before_json.rstrip()
+        self.before_value, self.after_value = tags.before_value.rstrip(), tags.after_value.lstrip()
+        self.leading = tags.before_value.removeprefix(self.before_value) + tags.padding
+        self.trailing = tags.padding + tags.after_value.removesuffix(self.after_value)
+        """This and `leading` are the white space around a value that is no part of it."""
+        self.literals: tuple[str, ...] = (
+            self.before_key,
+            self.before_value,
+            self.after_value,
+            self.before_json,
+        )
 
     def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
         if (yield from stream.peek("{")):
@@ -71,11 +71,12 @@ class TaggedNotation:
 
     def _value(self, stream: Stream, follows: tuple[str, str], sink: Sink) -> Step[None]:
         """A closing tag that no other tag follows is part of the value, which may be a file about XML."""
-        if (yield from stream.character()) == self.padding:
-            stream.at += 1
+        for space in self.leading:
+            if (yield from stream.character()) == space:
+                stream.at += 1
         closing = self.after_value.strip()
         while True:
-            found = yield from stream.copy_until(sink, self.padding + closing, closing)
+            found = yield from stream.copy_until(sink, self.trailing + closing, closing)
             start = stream.at - len(found)
             if (yield from stream.peek(*follows)) or stream.ends_within(*follows):
                 return
@@ -85,14 +86,14 @@ class TaggedNotation:
         return "".join(
             self._opening(key, isinstance(value, str))
             + (value if isinstance(value, str) else dump(value))
-            + self.padding
+            + self.trailing
             + self.after_value
             for key, value in arguments.items()
         )
 
     def _opening(self, key: str, is_string: bool) -> str:
         after_key = self.before_value if is_string else self.before_json or self.before_value
-        return self.before_key + key + after_key + self.padding
+        return self.before_key + key + after_key + self.leading
 
     def grammar(self, lark: Lark, schema: Json) -> str:
         """A schema that is more than a list of properties is enforced on a JSON object instead."""
@@ -109,10 +110,10 @@ class TaggedNotation:
     def _argument(self, values: JsonValues, schema: Any) -> str:
         """What follows its name. A string with a pattern or a format is held to it inside JSON's quotes."""
         lark, options, tag = values.lark, values.options(schema), self.after_value.strip()
-        padding = lark.literal(self.padding)
-        as_string = f"{lark.spaced(self.before_value)} {padding}"
+        leading, trailing = lark.literal(self.leading), lark.literal(self.trailing)
+        as_string = f"{lark.spaced(self.before_value)} {leading}"
         closing = f"{lark.space} {lark.literal(tag)}"
-        as_json = f"{lark.spaced(self.before_json or self.before_value)} {padding}"
+        as_json = f"{lark.spaced(self.before_json or self.before_value)} {leading}"
         bare = next((option for option in options if not option or is_bare_string(option)), None)
         if bare is not None:
             body = lark.string(bare, tag)
@@ -120,13 +121,13 @@ class TaggedNotation:
                 if [option for option in options if option is not bare] != [{"type": "null"}]:
                     return f"{as_json} {values.value(schema)} {closing}"
                 body = f'({body} | "null" | "None")'
-            text = lark.text_through(tag, body if body == ANY_TEXT else f"{body} {padding}")
+            text = lark.text_through(tag, body if body == ANY_TEXT else f"{body} {trailing}")
             choices = [f"{as_string} {text}"]
             if not self.before_json or (bare and len(options) == 1):
                 return choices[0]
         else:
             words = [choice for option in options for choice in choices_of(option) if isinstance(choice, str)]
-            choices = [f"{as_string} {lark.literal(word + self.padding + tag)}" for word in words]
+            choices = [f"{as_string} {lark.literal(word + self.trailing + tag)}" for word in words]
         return " | ".join([*choices, f"{as_json} {values.value(schema)} {closing}"])
 
 

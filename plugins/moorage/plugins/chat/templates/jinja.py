@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import minijinja
 
-from moorage.plugins.chat.escaping import STAND_INS
+from moorage.plugins.chat.escaping import PLACEHOLDERS
 from moorage.plugins.chat.templates.base import Call, Conversation, Json, TemplateError, Turn
 
 # Fuel is spent on each instruction and on the bytes that it allocates. This much is about a second's work.
@@ -147,7 +147,7 @@ def _to_json(
 
 
 def _escape(match: re.Match[str]) -> str:
-    return match[0] if ord(match[0]) in STAND_INS else json.dumps(match[0])[1:-1]
+    return match[0] if ord(match[0]) in PLACEHOLDERS else json.dumps(match[0])[1:-1]
 
 
 def _from_json(text: str) -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from moorage import sdk
-from moorage.plugins.developer.conformance import planner_rules
+from moorage.plugins.developer.conformance import planner_rules, syntax_rules
 from moorage.plugins.developer.conformance.rules import (
     STRANGER,
+    ByteTokenizer,
     Finding,
     NotApplicableError,
     Subject,
@@ -18,7 +19,7 @@ from moorage.plugins.developer.conformance.rules import (
 )
 
 _SAMPLE = "Hello, wörld!\n\n  12345 東京 🙂"
-_CONTROL = "<|im_end|>"
+_CONTROL = ByteTokenizer.vocabulary.eos
 _TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 
@@ -74,7 +75,9 @@ def keeps_text_whole_and_out_of_control_tokens(subject: Subject) -> None:
 
 def keeps_a_users_text_out_of_control_segments(subject: Subject) -> None:
     metadata = {"tokenizer.chat_template": _TEMPLATE}
-    chat = subject.call(model=subject.model or STRANGER, metadata=metadata, tokenizer=_Bytes())
+    chat = subject.call(
+        model=subject.model or STRANGER, metadata=metadata, tokenizer=ByteTokenizer(), syntaxes={}
+    )
     if chat is None:
         raise NotApplicableError("name a model that it serves, with --model")
 
@@ -101,6 +104,7 @@ RULES: dict[str, Sequence[Callable[[Subject], None]]] = {
         keeps_text_whole_and_out_of_control_tokens,
     ],
     "moorage_load_chat_format": [keeps_a_users_text_out_of_control_segments],
+    "moorage_register_syntaxes": syntax_rules.RULES,
     "moorage_prepare_child": [runs_before_any_device_is_known],
 }
 
@@ -130,20 +134,3 @@ def _discover(subject: Subject) -> sdk.Discovery:
 def _check_problems(problems: Sequence[sdk.Problem]) -> None:
     for problem in problems:
         require(problem.message and problem.remedy, f"problem {problem.code} lacks a cause or a remedy")
-
-
-class _Bytes:
-    """The least tokenizer that a chat format can be given."""
-
-    vocabulary = sdk.Vocabulary(
-        size=258, controls={"<|im_start|>": 256, _CONTROL: 257}, ends=frozenset({257}), eos=_CONTROL
-    )
-
-    def encode(self, segments: Sequence[sdk.Plain | sdk.Control], *, add_special: bool) -> list[int]:
-        return list("".join(segment.text for segment in segments).encode())
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(map(self.piece, tokens)).decode(errors="replace")
-
-    def piece(self, token: int) -> bytes:
-        return bytes([token]) if token < 256 else [*self.vocabulary.controls][token - 256].encode()

@@ -1,7 +1,7 @@
 """What the rules share: the plugin under test, and the way to fail."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from moorage.sdk import Config, Hooks, Model, ModelDetails, MoorageError
+from moorage.sdk import Config, Control, Hooks, Model, ModelDetails, MoorageError, Plain, Vocabulary
 
 _T = TypeVar("_T")
 
@@ -54,6 +54,23 @@ class Subject:
         names = self.plugins.implementers(hook)
         answers = (self.plugins.call(name, hook, config=self.config, **arguments) for name in names)
         return [answer for answer in answers if answer is not None]
+
+
+class ByteTokenizer:
+    """The least tokenizer that a chat format can be given."""
+
+    vocabulary = Vocabulary(
+        size=258, controls={"<|im_start|>": 256, "<|im_end|>": 257}, ends=frozenset({257}), eos="<|im_end|>"
+    )
+
+    def encode(self, segments: Sequence[Plain | Control], *, add_special: bool) -> list[int]:
+        return list("".join(segment.text for segment in segments).encode())
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        return bytes([token]) if token < 256 else [*self.vocabulary.controls][token - 256].encode()
 
 
 def require(condition: object, failure: str) -> None:

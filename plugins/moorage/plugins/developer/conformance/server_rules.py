@@ -76,6 +76,13 @@ async def gives_sound_routes(subject: Subject, host: sdk.Host) -> None:
             )
 
 
+async def gives_only_pages(subject: Subject, host: sdk.Host) -> None:
+    for page in typed(subject.call(host=host) or [], list[sdk.Page]):
+        require(
+            re.search(r"\bexport\b.*\bdefault\b", page.script, re.S), f'"{page.title}" has no default export'
+        )
+
+
 async def gives_sound_commands(subject: Subject, _: sdk.Host) -> None:
     for command in subject.call() or ():
         require(isinstance(command, sdk.Command), f"{command!r} is not a Command")
@@ -178,6 +185,7 @@ RULES: dict[str, Sequence[Callable[[Subject, sdk.Host], Awaitable[None]]]] = {
     "moorage_prepare_model": [leaves_the_model_who_it_is],
     "moorage_default_settings": [sets_nothing_from_an_empty_environment],
     "moorage_register_routes": [gives_sound_routes],
+    "moorage_register_pages": [gives_only_pages],
     "moorage_register_commands": [gives_sound_commands],
     "moorage_observe": [hears_every_event_and_ignores_new_kinds],
 }
