@@ -53,7 +53,60 @@ A **bowline** is *sound*, but snake_case_name and 2 * 3 * 4 stay as they are. <s
 | Cleat | [dock](https://knots.example/a) |
 
 > ![seen](https://knots.example/beacon.png) [run](javascript:alert(3))
+
+See main.py, https://knots.example/Knot_(rope) and [the __list__][1].
+
+    indented
+
+[1]: https://knots.example/all
 """
+PAGES = '''
+from starlette.responses import JSONResponse
+from moorage import sdk
+
+SCRIPT = """
+export default async function (page, { ask, element, table }) {
+  const rows = await ask("/berths");
+  page.append(element("div.card", table({ Berth: (row) => row.berth, Key: (row) => row.key }, rows)));
+}
+"""
+
+async def berths(request):
+    return JSONResponse([{"berth": "<b>North</b>", "key": request.state.caller.key}])
+
+@sdk.hookimpl
+def moorage_register_routes():
+    return [sdk.Route(path="/berths", handler=berths)]
+
+@sdk.hookimpl
+def moorage_register_pages():
+    return [sdk.Page(title="Berths", script=SCRIPT), sdk.Page(title="Torn", script="export default (")]
+'''
+STREAM = """async ([piece, count]) => {
+  const { Markdown } = await import("./moorage/dashboard/markdown.js");
+  const [realFetch, realTimeout] = [fetch, setTimeout];
+  let [sent, parsed, lagged] = [0, null, false];
+  window.setTimeout = (resume, delay) => (delay === 100 ? resume() : realTimeout(resume, delay));
+  window.fetch = (url, options) => {
+    if (url.endsWith("markdown")) {
+      sent += JSON.parse(options.body).text.length;
+      parsed = Promise.withResolvers();
+    }
+    return realFetch(url, options);
+  };
+  const view = new Markdown((change) => (change(), parsed.resolve()));
+  for (let number = 0; number < count; number++) {
+    view.append(piece.replace("N", `n${number}`));
+    view.showUnparsed();
+    lagged ||= !view.node.textContent.includes(`n${number}`);
+    await parsed.promise;
+    await new Promise((resolve) => realTimeout(resolve));
+  }
+  const [first, blocks] = [view.node.firstChild, view.node.querySelectorAll(":scope > :not(span)").length];
+  await view.end();
+  const cost = sent / view.text.length;
+  return { cost, lagged, blocks: [blocks, view.node.children.length], kept: first.isConnected };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +126,9 @@ def registry():
 @pytest.fixture(scope="module")
 def witness(tmp_path_factory):
     source = Path(__file__).parents[1].joinpath("witness.py").read_text()
-    return install_plugin(tmp_path_factory.mktemp("witness"), "witness", source)
+    folder = tmp_path_factory.mktemp("witness")
+    install_plugin(folder, "berths", PAGES)
+    return install_plugin(folder, "witness", source)
 
 
 @pytest.fixture(scope="module")
@@ -184,19 +239,54 @@ def test_a_reply_is_markdown_whose_html_stays_text(page):
     expect(reply.locator(".facts")).to_contain_text(
         "5 tokens at 20.0 tokens/s · 30 of 40 prompt tokens cached"
     )
+    expect(reply).not_to_have_attribute("aria-busy", "true")
     for selector, texts in {
         "h3": ["Knots"],
-        "strong": ["bowline"],
+        "strong": ["bowline", "list"],
         "em": ["sound"],
         "ol > li > ul code": ["<b>rope</b>"],
-        "pre": [HOSTILE],
+        "pre": [HOSTILE, "indented"],
         "td": ["Cleat", "dock"],
-        "a": ["dock", "seen"],
+        "a": ["dock", "seen", "https://knots.example/Knot_(rope)", "the list"],
         "img, script, b": [],
     }.items():
         assert reply.locator(selector).all_text_contents() == texts
     expect(reply).to_contain_text("snake_case_name and 2 * 3 * 4 stay as they are. <script>alert(2)</script>")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize(
+    ("piece", "blocks", "cost"), [("**N** is a knot.\n\n", 150, 6), ("    N = 1\n", 1, 35)]
+)
+def test_a_long_reply_shows_each_piece_at_once_and_is_parsed_at_linear_cost(page, piece, blocks, cost):
+    """Parsing the whole text after each piece would cost 75 times its length."""
+    streamed = page.evaluate(STREAM, [piece, 150])
+    assert streamed["cost"] < cost and not streamed["lagged"]
+    assert streamed["blocks"] == [blocks, blocks]
+    assert streamed["kept"] or blocks == 1
+
+
+def test_a_reply_stays_readable_when_it_cannot_be_parsed(page):
+    page.route("**/markdown", lambda route: route.abort())
+    turn_to(page, "Chat")
+    page.get_by_label("Chat with").select_option("witness")
+    reply = say(page, f"say **Knots** {HOSTILE}")
+    expect(reply).not_to_have_attribute("aria-busy", "true")
+    expect(reply.locator(".markdown").last).to_have_text(f"**Knots** {HOSTILE}")
+
+
+def test_a_plugins_page_shares_the_key_and_the_style_and_a_broken_one_harms_no_other(browser, server):
+    assert server.http.get("/berths", headers={"x-api-key": "guess"}).status_code == 401
+    with opened(browser, server.url) as page:
+        unlock(page, GUEST_KEY)
+        turn_to(page, "Torn")
+        expect(page.get_by_role("alert")).to_contain_text("This page failed: ")
+        turn_to(page, "Berths")
+        page.reload()
+        expect(page.get_by_role("cell")).to_have_text(["<b>North</b>", "guest"])
+        expect(page.locator("[data-page=berths-1] .card")).to_have_css("border-radius", "8px")
+        expect(page.locator("nav [aria-current]")).to_have_text("Berths")
+        expect(page.locator("#health")).to_have_text("healthy")
 
 
 def test_a_chat_thinks_sees_warns_and_stops(page, server, tmp_path):
@@ -276,6 +366,8 @@ def test_behind_a_proxy_it_works_or_says_what_to_set(browser, server):
         with opened(browser, f"http://127.0.0.1:{port}/llm/") as page:
             unlock(page, KEY)
             expect(page.locator("#health")).to_have_text("healthy")
+            turn_to(page, "Berths")
+            expect(page.get_by_role("cell", name="North")).to_be_visible()
 
 
 def test_each_part_shows_when_it_can(browser, serve, witness):

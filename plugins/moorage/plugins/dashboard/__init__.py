@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from moorage.sdk import Route, hookimpl
+from moorage.sdk import Host, Route, hookimpl
 
 
 @hookimpl
-def moorage_register_routes() -> Sequence[Route]:
+def moorage_register_routes(host: Host) -> Sequence[Route]:
     from moorage.plugins.dashboard.routes import routes
 
-    return routes()
+    return routes(host)

@@ -1,13 +1,19 @@
-"""Serves the page and its files."""
+"""Serves the dashboard's files, the pages that other plugins add, and the parsing of Markdown."""
 
+import asyncio
+import re
 from collections.abc import Callable, Mapping
 from importlib.resources import files
+from typing import Annotated
 
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moorage.sdk import Route
+from moorage.sdk import Host, Page, Route
+from moorage.sdk.web import Exchange, Wire, json_response, json_route
 
+_BASE = "/moorage/dashboard"
 _STATIC = files("moorage.plugins.dashboard") / "static"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -22,17 +28,49 @@ _HEADERS = {
 }
 
 
-def routes() -> list[Route]:
-    assets = [file.name for file in _STATIC.iterdir() if file.name != "index.html"]
+class MarkdownBody(Wire):
+    text: Annotated[str, Meta(max_length=250_000)]
+
+
+def routes(host: Host) -> list[Route]:
+    assets = {file.name: file.read_bytes() for file in _STATIC.iterdir()}
+    index = assets.pop("index.html")
+    links = []
+    for name, page in _added_pages(host).items():
+        assets[f"pages/{name}.js"] = page.script.encode()
+        links.append({"name": name, "title": page.title})
+
+    async def list_pages(_: Request) -> Response:
+        return json_response(links)
+
     return [
-        _file("/", "index.html", when=lambda headers: "text/html" in headers.get("accept", "")),
-        *(_file(f"/moorage/dashboard/{name}", name) for name in assets),
+        _file("/", index, "html", when=lambda headers: "text/html" in headers.get("accept", "")),
+        *(_file(f"{_BASE}/{name}", content, name.rpartition(".")[2]) for name, content in assets.items()),
+        Route(path=f"{_BASE}/pages", handler=list_pages),
+        json_route(host, f"{_BASE}/markdown", _parse_markdown, body=MarkdownBody),
     ]
 
 
-def _file(path: str, name: str, when: Callable[[Mapping[str, str]], bool] | None = None) -> Route:
+def _added_pages(host: Host) -> dict[str, Page]:
+    """By a name for its address: the plugin's, and the page's number among those of that plugin."""
+    return {
+        re.sub(r"[^\w.-]", "-", f"{plugin}-{number}", flags=re.ASCII): page
+        for plugin, pages in host.plugins.collect("moorage_register_pages", Page, host=host).items()
+        for number, page in enumerate(pages, 1)
+    }
+
+
+async def _parse_markdown(exchange: Exchange) -> Response:
+    from moorage.plugins.dashboard.markdown import parse
+
+    body = exchange.read(MarkdownBody)
+    return json_response(await asyncio.to_thread(parse, body.text))
+
+
+def _file(
+    path: str, content: bytes, suffix: str, when: Callable[[Mapping[str, str]], bool] | None = None
+) -> Route:
     async def send(_: Request) -> Response:
-        media_type = _MEDIA_TYPES[name.rpartition(".")[2]]
-        return Response((_STATIC / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[suffix])
 
     return Route(path=path, handler=send, access="open", when=when)

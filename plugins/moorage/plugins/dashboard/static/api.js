@@ -16,10 +16,11 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 /** What to tell a person of a request that failed. */
 export const explain = (error) => (error instanceof Refusal ? error.message : "The server does not answer.");
 
+/** `route` is under /moorage/, unless it begins with a slash. A proxy may have put a path in front of either. */
 export async function send(route, body, signal) {
   const key = sessionStorage.getItem(KEY);
   if (/[^!-~]/.test(key ?? "")) throw new Refusal("No key has such a character.", 401);
-  const response = await fetch(`moorage/${route}`, {
+  const response = await fetch(route.startsWith("/") ? `.${route}` : `moorage/${route}`, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: key ? { "x-api-key": key } : {},

@@ -16,13 +16,13 @@ export const button = (selector, label, onclick) => Object.assign(element(select
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", part) : part));
 
 /** Replaces only the children that have changed, so that a selection or the focus survives the next poll. */
-export function fill(holder, children) {
+export function fill(holder, children, first = 0) {
   children.forEach((child, index) => {
-    const old = holder.children[index];
+    const old = holder.children[first + index];
     if (!old) holder.append(child);
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
-  while (holder.children.length > children.length) holder.lastChild.remove();
+  while (holder.children.length > first + children.length) holder.lastChild.remove();
 }
 
 export const show = (id, children) => fill(byId(id), children);

@@ -5,6 +5,7 @@ import { showCatalog } from "./catalog.js";
 import { offerForChat } from "./chat.js";
 import { byId, element, prose, show } from "./dom.js";
 import { checkVerdict, offerForPlans } from "./fit.js";
+import { addPages, turnPage } from "./pages.js";
 import { showMachine } from "./views.js";
 
 const POLL_MS = 1000;
@@ -60,6 +61,7 @@ async function update() {
   latest = { status, now: new Date(response.headers.get("date")), measured: survey.isCurrent(memory) };
   survey.refresh(memory);
   catalog.refresh("");
+  addPages();
   draw();
 }
 
@@ -111,15 +113,6 @@ function showTrouble(error) {
   if (locked) {
     forgetKey();
     byId("key").focus();
-  }
-}
-
-function turnPage() {
-  const links = [...document.querySelectorAll("nav a")];
-  const current = links.find(({ hash }) => hash === location.hash) ?? links[0];
-  for (const link of links) {
-    link.ariaCurrent = link === current ? "page" : null;
-    document.querySelector(`[data-page=${link.hash.slice(1)}]`).hidden = link !== current;
   }
 }
 

@@ -1,25 +1,31 @@
 // One reply of the chat: its thinking, its text, and what is known of how it was made.
 
-import { element, fill, number, prose, speed } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { element, number, prose, speed } from "./dom.js";
+import { Markdown } from "./markdown.js";
 import { where } from "./placement.js";
 
 export class Reply {
-  text = "";
-  thinking = "";
   #placement = null;
   #frame = null;
-  #thoughts = element("div.markdown");
-  #thought = Object.assign(element("details.thinking", element("summary", "Thinking"), this.#thoughts), { hidden: true, open: true });
-  #body = element("div.markdown");
+  #thoughts = new Markdown((change) => this.#draw(change));
+  #thought = Object.assign(element("details.thinking", element("summary", "Thinking"), this.#thoughts.node), { hidden: true, open: true });
+  #body = new Markdown((change) => this.#draw(change));
   #notes = element("div");
   #facts = element("p.quiet.facts");
 
   constructor(model) {
     this.model = model;
-    this.node = element("li.reply", this.#thought, this.#body, this.#notes, this.#facts);
+    this.node = element("li.reply", this.#thought, this.#body.node, this.#notes, this.#facts);
     this.node.setAttribute("aria-busy", "true");
     this.#facts.textContent = `${model} · waiting…`;
+  }
+
+  get text() {
+    return this.#body.text;
+  }
+
+  get thinking() {
+    return this.#thoughts.text;
   }
 
   /** Gives true for the event that ends the reply. */
@@ -33,25 +39,29 @@ export class Reply {
         this.#facts.textContent = `${this.model} · running on ${where(event.placement)}…`;
         break;
       case "thinking":
-        this.thinking += event.text;
+        this.#thoughts.append(event.text);
         break;
       case "text":
         if (!this.text) this.#thought.open = false;
-        this.text += event.text;
+        this.#body.append(event.text);
         break;
       case "finished":
         this.end(...measures(event));
         return true;
     }
-    this.#frame ??= requestAnimationFrame(() => this.#draw());
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = null;
+      this.#draw();
+    });
     return false;
   }
 
-  end(...facts) {
+  async end(...facts) {
     const place = this.#placement ? [`ran on ${where(this.#placement)}`] : [];
     this.#facts.textContent = [this.model, ...place, ...facts].join(" · ");
-    this.node.removeAttribute("aria-busy");
     this.#draw();
+    await Promise.all([this.#thoughts.end(), this.#body.end()]);
+    this.node.removeAttribute("aria-busy");
   }
 
   fail(message) {
@@ -59,13 +69,14 @@ export class Reply {
     this.end("failed, and is left out of the conversation");
   }
 
-  #draw() {
+  /** Keeps the end of the reply in view, unless the reader has scrolled away from it. */
+  #draw(change) {
     const page = document.scrollingElement;
     const follows = page.scrollHeight - page.scrollTop - page.clientHeight < 80;
-    this.#frame = null;
+    change?.();
     this.#thought.hidden = !this.thinking;
-    fill(this.#thoughts, markdown(this.thinking));
-    fill(this.#body, markdown(this.text));
+    this.#thoughts.showUnparsed();
+    this.#body.showUnparsed();
     if (follows && this.node.checkVisibility()) page.scrollTop = page.scrollHeight;
   }
 }
