@@ -21,6 +21,7 @@ from moorage.core.types.syntaxes import Syntax
 
 hookspec = pluggy.HookspecMarker("moorage")
 hookimpl = pluggy.HookimplMarker("moorage")
+"""The decorator that marks a function as implementing a hook."""
 
 
 @hookspec

@@ -34,7 +34,7 @@ class Reply(Protocol):
 
 
 class Events(Protocol):
-    """The same for a request of any kind. One that has no stream gives any warnings, and then a `Result`."""
+    """The events of a request of any kind. One that has no stream gives any warnings, then a `Result`."""
 
     def __aiter__(self) -> AsyncIterator[Event | Result]: ...
 
@@ -79,7 +79,10 @@ class Probe(Protocol):
 
 
 class Host(Protocol):
-    """Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work."""
+    """What core offers to a plugin's routes, commands and model sources.
+
+    Use it on the event loop. Failures are raised as `MoorageError`; cancelling a call cancels its work.
+    """
 
     @property
     def config(self) -> Config:
@@ -91,6 +94,10 @@ class Host(Protocol):
 
     def submit(self, request: Request, caller: Caller) -> Events:
         """Send any request, even of a plugin's own kind, which only that plugin's models will take."""
+        ...
+
+    async def ask(self, request: Request, caller: Caller) -> Result:
+        """As `submit`, but wait for the request's `result_type`, which holds any warnings."""
         ...
 
     def generate(self, request: GenerateRequest, caller: Caller) -> Reply: ...

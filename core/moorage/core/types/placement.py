@@ -13,7 +13,8 @@ class Shape(Struct, frozen=True, kw_only=True):
 
     layers: int
     """The parts that can be placed apart, the output layer included. 1 for a model that moves whole."""
-    trained_context: int
+    trained_context: int = 0
+    """0 for a model that reads no tokens, such as one for speech."""
     has_experts: bool = False
     has_projector: bool = False
     has_kv_cache: bool = True
@@ -34,6 +35,8 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 
 class Share(Struct, frozen=True):
+    """How many of a model's layers one GPU holds."""
+
     device: str
     layers: int
 
@@ -63,6 +66,8 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 class DeviceUse(Struct, frozen=True, kw_only=True):
+    """What a model holds on one device."""
+
     id: str
     backend: str = ""
     """Core fills this in."""
@@ -133,6 +138,7 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 UNMEASURED = Placement(layers=0, gpu_layers=0, context=0, devices=(), unmeasured=True)
+"""The placement of a model of which nothing is known."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
