@@ -105,7 +105,7 @@ STREAM = """async ([piece, count]) => {
   const [first, blocks] = [view.node.firstChild, view.node.querySelectorAll(":scope > :not(span)").length];
   await view.end();
   const cost = sent / view.text.length;
-  return { cost, lagged, blocks: [blocks, view.node.children.length], kept: first.isConnected };
+  return { cost, lagged, blocks: [blocks, view.node.children.length], kept: view.node.contains(first) };
 }"""
 
 
@@ -264,6 +264,14 @@ def test_a_long_reply_shows_each_piece_at_once_and_is_parsed_at_linear_cost(page
     assert streamed["cost"] < cost and not streamed["lagged"]
     assert streamed["blocks"] == [blocks, blocks]
     assert streamed["kept"] or blocks == 1
+
+
+@pytest.mark.parametrize("text", ["*" * 3000 + "a" + "*" * 3000, "a" * 250_001], ids=["deep", "long"])
+def test_markdown_that_is_too_deep_or_too_long_is_refused(server, text):
+    response = server.http.post(
+        "/moorage/dashboard/markdown", json={"text": text}, headers={"x-api-key": KEY}
+    )
+    assert response.status_code == 400
 
 
 def test_a_reply_stays_readable_when_it_cannot_be_parsed(page):

@@ -22,11 +22,14 @@ class _Parser(MarkdownIt):
         return url.lower().startswith(("http://", "https://"))
 
 
+_PARSER = _Parser("gfm-like", {"html": False, "maxNesting": 100})
+assert _PARSER.linkify
+_PARSER.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # or `main.py` would be a link
+
+
 def parse(text: str) -> Blocks:
-    parser = _Parser("gfm-like", {"html": False})  # one for each call, as its linkifier keeps state
-    assert parser.linkify
-    parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # or `main.py` would be a link
-    blocks = SyntaxTreeNode(parser.parse(text)).children
+    """Not for two threads at once, because the linkifier keeps state."""
+    blocks = SyntaxTreeNode(_PARSER.parse(text)).children
     lines = re.split(r"\r\n?|\n", text)
     # A block on the unfinished last line may still turn out to continue the one before it.
     starts = [block.map[0] for block in blocks if block.map and block.map[0] < len(lines) - 1]

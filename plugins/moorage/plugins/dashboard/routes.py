@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moorage.sdk import Host, Page, Route
+from moorage.sdk import BadRequestError, Host, Page, Route
 from moorage.sdk.web import Exchange, Wire, json_response, json_route
 
 _BASE = "/moorage/dashboard"
@@ -26,6 +27,8 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "Vary": "Accept",
 }
+_PARSING = ThreadPoolExecutor(1, "markdown")
+"""One thread of its own, so that long texts never hold the threads that other requests need."""
 
 
 class MarkdownBody(Wire):
@@ -64,7 +67,10 @@ async def _parse_markdown(exchange: Exchange) -> Response:
     from moorage.plugins.dashboard.markdown import parse
 
     body = exchange.read(MarkdownBody)
-    return json_response(await asyncio.to_thread(parse, body.text))
+    try:
+        return json_response(await asyncio.wrap_future(_PARSING.submit(parse, body.text)))
+    except RecursionError:
+        raise BadRequestError("The Markdown is nested too deeply.", "Show it as plain text.") from None
 
 
 def _file(

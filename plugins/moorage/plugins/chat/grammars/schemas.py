@@ -1,4 +1,4 @@
-"""What a JSON Schema says. Everything here takes whatever a client sent, sound or not."""
+"""Inspects JSON Schemas. Every function accepts whatever a client sent, even an invalid schema."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
 class Members(NamedTuple):
-    """All that a plain schema for an object says."""
+    """The properties of an object whose schema has no other constraints."""
 
     required: Json
     optional: Json
@@ -70,7 +70,7 @@ def follow(reference: str, root: Json) -> Any:
 
 
 def constraints(schema: Json) -> Json:
-    """Less its annotations, and the keywords that no draft has."""
+    """The schema without its annotations, and without keywords that no draft defines."""
     return {key: value for key, value in schema.items() if key in _CONSTRAINTS}
 
 
@@ -86,7 +86,7 @@ def is_bare_string(schema: Json) -> bool:
 
 
 def choices_of(schema: Json) -> list[Any]:
-    """Every value that `schema` allows, if it says no more than which they are."""
+    """Every value that `schema` allows, if it only lists values, as `enum` does."""
     rules = constraints(schema)
     kind = rules.pop("type", None)
     if not rules:

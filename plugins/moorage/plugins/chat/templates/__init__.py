@@ -8,7 +8,7 @@ _GO_ACTION = re.compile(r"\{\{-?\s*(?:[.$]|/\*|(?:if|range|with|json|print[a-z]*
 
 
 def is_go(source: str) -> bool:
-    """Text with no markup at all counts as Go, where that is a prompt; in Jinja it could show no message."""
+    """Text with no markup counts as Go: Ollama accepts it as a template, and in Jinja it would be useless."""
     if re.search(r"\{%[-+]?\s*(?:for|if|set)\b", source):
         return False
     return _GO_ACTION.search(source) is not None or re.search(r"\{[{%]", source) is None

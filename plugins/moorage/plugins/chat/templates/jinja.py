@@ -16,7 +16,7 @@ from moorage.plugins.chat.templates.base import Call, Conversation, Json, Templa
 # Fuel is spent on each instruction and on the bytes that it allocates. This much is about a second's work.
 _FUEL = 10_000_000
 _MAX_INDENT = 16
-# A function of ours costs one unit of fuel however long it takes, so those are held to a time instead.
+# A function of ours costs one unit of fuel however long it takes, so those have a time limit instead.
 _SECONDS = 5
 _deadline: ContextVar[float] = ContextVar("deadline")
 _NAME = "chat"
@@ -59,7 +59,13 @@ class JinjaTemplate:
             return self._environment.render_str(_preamble(_variables(conversation)))
         except minijinja.TemplateError as error:
             raise TemplateError(f"The chat template failed: {_describe(error)}.", _REMEDY) from None
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:  # from below
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+        ) as error:  # from our filters
             raise TemplateError(f"The chat template failed: {error}.", _REMEDY) from None
 
 
@@ -93,7 +99,7 @@ def _variables(conversation: Conversation) -> Json:
 
 
 def _message(turn: Turn, conversation: Conversation) -> Json:
-    """Templates test for keys, so a key with nothing to say is left out."""
+    """Templates test for keys, so a key with an empty value is left out."""
     content = [{"type": "text", "text": turn.content}] if conversation.content_as_parts else turn.content
     message: Json = {"role": turn.role, "content": content}
     if turn.thinking or conversation.thinking_always:
@@ -156,13 +162,13 @@ def _from_json(text: str) -> Any:
 
 
 def _is_iterable(value: Any) -> bool:
-    """In MiniJinja's own test, `none` is."""
+    """MiniJinja's own test wrongly counts `none` as iterable."""
     _check_time()
     return isinstance(value, Iterable)
 
 
 def _is_sequence(value: Any) -> bool:
-    """In MiniJinja's own test, strings and mappings are not."""
+    """MiniJinja's own test does not count strings and mappings as sequences, as Jinja's does."""
     _check_time()
     return isinstance(value, Sequence | Mapping)
 

@@ -25,7 +25,7 @@ _SIZE_PER_FUEL = 128
 
 
 class _CutError(Exception):
-    """The run has reached the field at which it was to stop."""
+    """Execution has reached the field at which it was asked to stop."""
 
 
 class Machine:
@@ -137,7 +137,7 @@ class Machine:
             return piped[0] if piped else value
         values = [*(self._operand(operand, dot) for operand in operands), *piped]
         prints = name.startswith("print") or name == "json"
-        for value in values:  # paid for first, so that no huge text is ever built
+        for value in values:  # fuel is charged first, so that no huge text is ever built
             self._spend(len(show(value)) if prints else length_hint(value))
         if name == "printf":  # one argument may be printed many times
             self._spend(str(values[0]).count("[") * sum(len(show(value)) for value in values))
