@@ -51,7 +51,7 @@ def calls_written_in_each_syntax_parse_back_and_fit_its_grammar(subject: Subject
 
 def _chat_format(subject: Subject, syntax: sdk.CallSyntax) -> sdk.ChatFormat:
     template = _TEMPLATE.replace("TAGS", json.dumps(syntax.opening + syntax.before, ensure_ascii=False))
-    formats: list[sdk.ChatFormat] = subject.answers(
+    formats: dict[str, sdk.ChatFormat] = subject.answers(
         "moorage_load_chat_format",
         model=STRANGER,
         metadata={"tokenizer.chat_template": template},
@@ -60,7 +60,7 @@ def _chat_format(subject: Subject, syntax: sdk.CallSyntax) -> sdk.ChatFormat:
     )
     if not formats:
         raise NotApplicableError("it needs the chat plugin")
-    return formats[-1]
+    return [*formats.values()][-1]  # the last to be asked serves every model
 
 
 def _calls(rendered: sdk.Rendered, reply: str) -> list[object]:
