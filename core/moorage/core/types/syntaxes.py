@@ -148,3 +148,4 @@ class ChannelSyntax(Struct, frozen=True, kw_only=True, tag=True):
 
 
 Syntax = CallSyntax | ThinkingSyntax | ChannelSyntax
+"""Anything that `moorage_register_syntaxes` may give."""
