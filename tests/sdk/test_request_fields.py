@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.sdk.testing import LiveServer, install_plugin
+from moorage.sdk.testing import LiveServer, install_plugin, run_cli
 from tests.core import talk
 from tests.toy import Toy
 
@@ -39,7 +39,6 @@ import msgspec
 from moorage import sdk
 manifest = sdk.Manifest(request_fields=msgspec.defstruct("Fields", [{}]))
 """
-BROKEN = {"twin": '("volume", int, 0)', "strict": '("needed", int)'}
 
 MESSAGES = {"messages": [{"role": "user", "content": "hi"}]}
 BODIES = {
@@ -64,8 +63,6 @@ BODIES = {
 def server(tmp_path_factory):
     toy = Toy(tmp_path_factory.mktemp("plugins"))
     install_plugin(toy.folder, "a-style", STYLE)
-    for name, field in BROKEN.items():
-        install_plugin(toy.folder, name, OTHER.format(field))
     with LiveServer(talk.LEAN + toy.model("m") + talk.TOY_ONLY, toy.folder / "home", toy.env) as server:
         yield server
 
@@ -121,8 +118,10 @@ def test_a_field_that_the_api_acts_on_stays_its_own_with_a_warning(server):
     assert "echo=True" in said(post(server, "/api/chat", echo=True))
 
 
-def test_a_plugin_is_not_loaded_if_a_field_is_taken_or_has_no_default(server):
-    problems = " ".join(problem["message"] for problem in talk.status(server)["problems"])
+def test_a_plugin_is_not_loaded_if_a_field_is_taken_or_has_no_default(tmp_path):
+    install_plugin(tmp_path, "twin", OTHER.format('("volume", int, 0)'))
+    install_plugin(tmp_path, "strict", OTHER.format('("needed", int)'))
+    problems = run_cli("plugin", "list", home=tmp_path, env=install_plugin(tmp_path, "a-style", STYLE)).stdout
     assert '"twin" was not loaded: it declares the request field "volume", which "a-style"' in problems
     assert '"strict" was not loaded: its request_fields cannot be read' in problems
 

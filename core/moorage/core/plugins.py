@@ -94,6 +94,16 @@ class PluginManager:
             except PLUGIN_FAULTS as error:
                 self.report_exception(plugin, hook, error)
 
+    def collect(self, hook: str, kind: Any, **arguments: object) -> dict[str, list[Any]]:
+        """Each plugin's list of `kind`, with the types checked, since a struct's constructor checks none."""
+        collected = {}
+        for plugin, answer in self.call_each(hook, (), **arguments):
+            try:
+                collected[plugin] = msgspec.convert(msgspec.to_builtins(answer), list[kind])
+            except PLUGIN_FAULTS as error:
+                self.report_exception(plugin, hook, error)
+        return collected
+
     @contextmanager
     def blaming(self, plugin: str, hook: str) -> Iterator[None]:
         """Turn a plugin's bug into a problem, and into an error that a client may be told."""
