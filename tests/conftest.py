@@ -1,5 +1,6 @@
 """Fixtures that every area shares. Whatever is slow to get is cached outside the checkout."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -56,7 +57,7 @@ def rerank_model():
 def engine_source():
     from moorage.sdk.packages import engine_source
 
-    return engine_source()
+    return asyncio.run(engine_source())
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,11 @@ from pathlib import Path
 from packaging import tags
 
 from moorage.plugins.llama.backends.install.display import shown
-from moorage.plugins.llama.backends.install.packages import Link, download, links_in_lock
 from moorage.sdk import MIB, MoorageError
 from moorage.sdk.backends import ENGINE_PACKAGE
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.packages import engine_source
+from moorage.sdk.packages import Link, engine_source
+from moorage.sdk.packages._wheels import links_in_lock
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -85,8 +85,8 @@ async def make(folder: Path, python: str, machine: str) -> None:
     wheels = folder / "wheels"
     _uv("build", "--wheel", "--no-create-gitignore", "--out-dir", str(wheels), str(CHECKOUT))
     for link in find_wheels(python, machine):
-        shutil.copyfile(await shown(partial(download, link, StoreSettings())), wheels / link.name)
-    top = engine_source().parents[1]
+        shutil.copyfile(await shown(partial(link.download, StoreSettings())), wheels / link.name)
+    top = (await engine_source()).parents[1]
     with tarfile.open(folder / "engine.tar.xz", "w:xz") as archive:
         for path in engine_files(top):
             archive.add(path, path.relative_to(top.parent))

@@ -1,5 +1,6 @@
 """Getting the models and the other servers, where they were not given."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -34,7 +35,7 @@ def find_model(reference: str) -> Path:
 
 def build_llama_server() -> Path:
     """From the source of the installed engine. `CMAKE_ARGS` adds a GPU, as it does for the engine itself."""
-    source = engine_source()
+    source = asyncio.run(engine_source())
     folder = CACHE / f"llama-server-{source.parent.parent.name}"
     configure_llama_server(source, folder)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or default_jobs()

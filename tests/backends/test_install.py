@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import uv
 
-from moorage.plugins.llama.backends import wheels
 from moorage.plugins.llama.backends.install.choosing import choose_kinds, choose_wheels
 from moorage.plugins.llama.bindings.linking import needs, rename_need
 from moorage.plugins.llama.bindings.modules import first_missing
 from moorage.sdk import MIB, Device, Inventory, MoorageError
 from moorage.sdk.backends import engine_version
+from moorage.sdk.terminal import shell_command
 from moorage.sdk.testing import run_cli, wait_until
 from moorage.sdk.testing.rig import Card
 from moorage.sdk.testing.rig import _compiling as compiling
@@ -240,5 +240,5 @@ def test_the_dll_that_windows_cannot_find_is_named(tmp_path):
 
 
 def test_a_command_for_windows_has_no_single_quotes(monkeypatch):
-    monkeypatch.setattr(wheels.sys, "platform", "win32")
-    assert wheels.shell_command(r"C:\My Tools\python.exe", ":all:") == r'"C:\My Tools\python.exe" :all:'
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert shell_command(r"C:\My Tools\python.exe", ":all:") == r'"C:\My Tools\python.exe" :all:'

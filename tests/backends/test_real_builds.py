@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 import uv
 
-from moorage.plugins.llama.backends.install.packages import download, resolve
 from moorage.plugins.llama.backends.install.prebuilt import Prebuilt
 from moorage.plugins.llama.backends.wheels import WHEELS
 from moorage.sdk.backends import engine_version, read_record
 from moorage.sdk.config import StoreSettings
+from moorage.sdk.packages._wheels import resolve
 from moorage.sdk.testing import LiveServer, run_cli
 from moorage.sdk.testing.rig import Card
 from tests.backends.index import Index, make_wheel
@@ -154,7 +154,7 @@ async def test_a_real_cuda_module_binds_to_nvidias_wheels_beside_it(cuda_module,
     if origin == "prebuilt":
         (wheel,) = (wheel for wheel in WHEELS if wheel.flavour == "cu130")
         links = await resolve(wheel.runtime)
-        runtime = [await download(link, StoreSettings(), lambda _: None) for link in links]
+        runtime = [await link.download(StoreSettings(), lambda _: None) for link in links]
         archive = tmp_path / "engine.whl"
         archive.write_bytes(make_wheel("engine", "1", {module.name: module.read_bytes()})[1])
         module = tmp_path / "cuda" / module.name

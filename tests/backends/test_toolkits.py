@@ -7,11 +7,11 @@ from importlib import metadata
 import pytest
 import uv
 
-from moorage.plugins.llama.backends.install.packages import resolve
 from moorage.plugins.llama.backends.install.recipes import make_recipe
 from moorage.plugins.llama.backends.install.toolkits import cuda_requirement, find_tools
 from moorage.sdk import MoorageError
 from moorage.sdk.config import StoreSettings
+from moorage.sdk.packages._wheels import resolve
 from tests.backends.index import Index, make_wheel
 from tests.backends.test_recipes import NVCC, toolkit
 

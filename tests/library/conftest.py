@@ -22,7 +22,6 @@ async def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "moorage.plugins.sources.convert.external.packages._install", None
     )  # only a slow test may
-    monkeypatch.setattr("moorage.plugins.sources.convert.external.packages._torch_index", None)
     return Machine(tmp_path / "home")
 
 

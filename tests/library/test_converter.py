@@ -13,6 +13,8 @@ from moorage.plugins.sources.convert import Checkpoint
 from moorage.plugins.sources.convert.external import converter, packages
 from moorage.sdk import MoorageError
 from moorage.sdk.config import StoreSettings
+from moorage.sdk.packages import _installers, engine_cache
+from moorage.sdk.packages._installers import Installer
 from moorage.sdk.testing import LiveServer, run_cli
 from tests.library.samples import files_in, write_checkpoint
 
@@ -54,12 +56,12 @@ def test_a_converter_that_is_off_or_broken_is_explained(tmp_path, setting, compl
 
 async def test_the_packages_are_announced_then_installed_once_and_whole(tmp_path, monkeypatch):
     said = []
-    monkeypatch.setattr(packages, "engine_cache", lambda: tmp_path)
-    monkeypatch.setattr(packages, "_installers", lambda _: [("pip", [sys.executable, "-c", script])])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_installers, "installers", lambda: [Installer("pip", (sys.executable, "-c", script))])
     script, settings = "import sys; sys.exit('no network')", StoreSettings(torch_index="")
     with pytest.raises(MoorageError, match="pip: no network"):
         await packages.python_command(settings, tmp_path, said.append)
-    assert "torch==" in said[0].status and not any(path.is_dir() for path in tmp_path.iterdir())
+    assert "torch==" in said[0].status and not any(path.is_dir() for path in engine_cache().iterdir())
     script = "import os, sys; os.mkdir(sys.argv[sys.argv.index('--target') + 1])"
     for _ in range(2):
         await packages.python_command(settings, tmp_path, said.append)

@@ -9,7 +9,7 @@ from typing import get_origin
 import pytest
 
 from moorage.sdk.backends import read_folder
-from moorage.sdk.download import Partial
+from moorage.sdk.download._partial import Partial
 from moorage.sdk.testing import run_cli
 from moorage.sdk.testing.rig import Card
 from tests.release import surface

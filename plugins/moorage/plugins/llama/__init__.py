@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 
-from moorage.plugins.llama.backends.wheels import compile_command
 from moorage.plugins.llama.settings import EngineSettings, LlamaSettings
 from moorage.sdk import Backend, BackendError, Command, Config, Device, Engine, Manifest, hookimpl
 
@@ -46,10 +45,12 @@ def moorage_register_commands() -> Sequence[Command]:
 
 def _cannot_import(error: Exception) -> BackendError:
     """A build with a GPU backend linked in does not load at all without that GPU's libraries."""
+    from moorage.sdk.packages import reinstall_command
+
     if missing := re.search(r"(\S+): cannot open shared object file", str(error)):
         return BackendError(
             f"The installed llama-cpp-python needs {missing[1]}, which cannot be found.",
-            f"Install it. Or put back an engine for the CPU, with `{compile_command()}`, and then run "
+            f"Install it. Or put back an engine for the CPU, with `{reinstall_command()}`, and then run "
             "`moorage backend install`.",
             problem="dependency_missing",
         )

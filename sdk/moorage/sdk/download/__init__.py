@@ -1,13 +1,11 @@
 """What every model source needs: HTTP that retries, and blobs that resume."""
 
-from moorage.sdk.download._blobs import Remote, fetch_blobs, holding, take_turn
+from moorage.sdk.download._blobs import Remote, fetch_blobs
 from moorage.sdk.download._client import Client, RefusedError, SourceError, TransientError, check_host
-from moorage.sdk.download._partial import Partial
-from moorage.sdk.download._transfer import check_range, transfer
+from moorage.sdk.download._transfer import check_range
 
 __all__ = [
     "Client",
-    "Partial",
     "RefusedError",
     "Remote",
     "SourceError",
@@ -15,7 +13,4 @@ __all__ = [
     "check_host",
     "check_range",
     "fetch_blobs",
-    "holding",
-    "take_turn",
-    "transfer",
 ]

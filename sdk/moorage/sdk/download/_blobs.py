@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import Timeout
 from msgspec import Struct
 
 from moorage.sdk import MIB, Progress, Report
@@ -14,9 +13,6 @@ from moorage.sdk.download._client import Client, SourceError
 from moorage.sdk.download._partial import Partial
 from moorage.sdk.download._transfer import transfer
 from moorage.sdk.store import Workspace, blob_name, hash_file
-from moorage.sdk.store._store import file_lock
-
-_TICK = 0.2
 
 
 class Remote(Struct, frozen=True, kw_only=True):
@@ -48,7 +44,7 @@ async def fetch_blobs(
     needed = await asyncio.to_thread(_reserve, work, remotes)
     work.store.require_room(needed + spare)
     for remote in remotes:
-        async with take_turn(work, remote.digest, functools.partial(_show_wait, work, remote, report)):
+        async with work.making(remote.digest, functools.partial(_show_wait, work, remote, report)):
             is_owned = await asyncio.to_thread(work.owns, remote.digest, remote.size)
             if not is_owned and not await _adopt(work, remote, report):
                 await _download(client, work, remote, report)
@@ -72,31 +68,6 @@ def _show_wait(work: Workspace, remote: Remote, report: Report) -> None:
     report(remote.progress(_partial(work, remote).completed))
 
 
-@contextlib.asynccontextmanager
-async def take_turn(work: Workspace, digest: str, waiting: Callable[[], None]) -> AsyncIterator[None]:
-    """Wait for whoever else is making `digest`, in this process or another, calling `waiting` meanwhile."""
-    await asyncio.to_thread(work.keep, digest)  # a sweep must not take the lock's file
-    async with holding(work.store.partial / f"{blob_name(digest)}.lock", waiting):
-        yield
-
-
-@contextlib.asynccontextmanager
-async def holding(path: Path, waiting: Callable[[], None]) -> AsyncIterator[None]:
-    """A file's lock, waited for without a thread."""
-    lock = file_lock(path)
-    while True:
-        try:
-            lock.acquire(blocking=False)
-            break
-        except Timeout:
-            waiting()
-            await asyncio.sleep(_TICK)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 async def _adopt(work: Workspace, remote: Remote, report: Report) -> bool:
     if (copy := remote.local_copy()) is None:
         return False
@@ -113,18 +84,7 @@ async def _adopt(work: Workspace, remote: Remote, report: Report) -> bool:
 async def _download(client: Client, work: Workspace, remote: Remote, report: Report) -> None:
     partial = _partial(work, remote)
     report(remote.progress(partial.completed))
-    fetching = asyncio.create_task(transfer(client, remote.url, partial))
-    try:
-        while not fetching.done():
-            await asyncio.wait([fetching], timeout=_TICK)
-            partial.remember()
-            report(remote.progress(partial.completed))
-        fetching.result()
-    finally:
-        fetching.cancel()
-        await asyncio.gather(fetching, return_exceptions=True)
-        partial.remember()
-
+    await transfer(client, remote.url, partial, lambda: report(remote.progress(partial.completed)))
     if remote.size > 256 * MIB:
         report(Progress(status=f"verifying {remote.label}"))
     if (found := await hash_file(partial.path)) != remote.digest:

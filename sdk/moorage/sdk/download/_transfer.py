@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import httpx
 
@@ -10,13 +10,30 @@ from moorage.sdk import MIB
 from moorage.sdk.download._client import Client, SourceError, TransientError
 from moorage.sdk.download._partial import Partial, Piece
 
+_TICK = 0.2
+
 
 class _RangeIgnoredError(Exception):
     pass
 
 
-async def transfer(client: Client, url: str, partial: Partial) -> None:
-    """Fetch what `partial` lacks. If the source ignores ranges, start it cleanly again."""
+async def transfer(client: Client, url: str, partial: Partial, show: Callable[[], None]) -> None:
+    """Fetch what `partial` lacks. A few times a second, save its progress and call `show`."""
+    fetching = asyncio.create_task(_fill(client, url, partial))
+    try:
+        while not fetching.done():
+            await asyncio.wait([fetching], timeout=_TICK)
+            partial.remember()
+            show()
+        fetching.result()
+    finally:
+        fetching.cancel()
+        await asyncio.gather(fetching, return_exceptions=True)
+        partial.remember()
+
+
+async def _fill(client: Client, url: str, partial: Partial) -> None:
+    """If the source ignores ranges, start cleanly again."""
     if not partial.pieces:
         partial.begin(client.settings.connections)
     try:

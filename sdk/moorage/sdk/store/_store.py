@@ -10,12 +10,13 @@ import errno
 import secrets
 import shutil
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from moorage.sdk import Config, MoorageError, format_bytes, log
+from moorage.sdk._locks import file_lock, holding
 from moorage.sdk.files import move_durably, write_atomically
 from moorage.sdk.store._manifest import DIGEST, Manifest, blob_name, digest_of
 from moorage.sdk.store._names import Name
@@ -182,6 +183,13 @@ class Workspace:
         with self.store.locked():
             (self.folder / "kept" / blob_name(digest)).touch()
 
+    @contextlib.asynccontextmanager
+    async def making(self, digest: str, waiting: Callable[[], None]) -> AsyncIterator[None]:
+        """Wait for whoever else is making `digest`, in any process, calling `waiting` meanwhile."""
+        await asyncio.to_thread(self.keep, digest)  # a sweep must not take the lock's file
+        async with holding(self.store.partial / f"{blob_name(digest)}.lock", waiting):
+            yield
+
     def owns(self, digest: str, size: int) -> bool:
         """Whether the store has the blob. One that is only a symbolic link is first made the store's own."""
         if (held := self.store.holds(digest, size)) and (blob := self.store.blob(digest)).is_symlink():
@@ -223,11 +231,6 @@ class Workspace:
             move_durably(own, self.store.blob(digest))
         else:
             own.replace(self.store.blob(digest))
-
-
-def file_lock(path: Path) -> BaseFileLock:
-    """A lock that ends with its process, and that any thread may release."""
-    return FileLock(path, thread_local=False)
 
 
 def _files_under(folder: Path) -> Iterator[Path]:

@@ -1,16 +1,10 @@
-"""The engine's prebuilt wheels: what each covers, and the commands that replace the installed engine."""
+"""The engine's prebuilt wheels, and the cards that each covers."""
 
-import shutil
 import sys
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from moorage.sdk.backends import has_machine_code, parse_version
-from moorage.sdk.terminal import shell_command
-
-_ENGINE = "llama-cpp-python"
 
 
 class Wheel(NamedTuple):
@@ -62,23 +56,3 @@ def suitable_wheels(kind: str, architectures: Sequence[str], driver: str = "") -
         and (kind != "cuda" or (parse_version(wheel.toolkit) or newest) <= newest)
         and all(map(wheel.covers, architectures))
     ]
-
-
-def compile_command() -> str:
-    """Compiles the engine for this machine."""
-    return _install("--no-cache-dir", "--no-binary", _ENGINE)
-
-
-def _install(*options: str) -> str:
-    has_only_pip = find_spec("pip") and not shutil.which("uv")
-    pip, uv = (sys.executable, "-m", "pip", "install"), ("uv", "pip", "install", "--python", sys.executable)
-    return shell_command(
-        *(pip if has_only_pip else uv), "--force-reinstall", "--no-deps", *options, _requirement()
-    )
-
-
-def _requirement() -> str:
-    try:
-        return f"{_ENGINE}=={version(_ENGINE)}"
-    except PackageNotFoundError:
-        return _ENGINE

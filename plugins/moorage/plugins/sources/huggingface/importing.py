@@ -11,7 +11,7 @@ from moorage.plugins.sources.convert.external import converter
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.hub import Repository
 from moorage.sdk import Host, MoorageError, NotFoundError, Progress, Report
-from moorage.sdk.download import Remote, fetch_blobs, take_turn
+from moorage.sdk.download import Remote, fetch_blobs
 from moorage.sdk.store import DEFAULT_TAG, Workspace, blob_name, digest_of, made_from, save
 
 _Blobs = tuple[Path, Path | None]
@@ -97,7 +97,7 @@ class _Import:
         origin = digest_of(
             msgspec.json.encode([convert.VERSION, quantization, repository.title.lower(), sources])
         )
-        async with take_turn(work, origin, lambda: report(Progress(status="waiting for another import"))):
+        async with work.making(origin, lambda: report(Progress(status="waiting for another import"))):
             if (model := await asyncio.to_thread(made_from, work, origin)) is None:
                 weights, projector = await make()
                 name, home = str(repository.name), work.store.home

@@ -12,7 +12,6 @@ from moorage.plugins.sources.translation import families, writer
 from moorage.plugins.sources.translation.editor import Editor
 from moorage.plugins.sources.translation.layouts import TRANSLATED, FileLayout, layout_of
 from moorage.sdk import MIB, Host, Model, MoorageError, Probe, Progress, Report
-from moorage.sdk.download import take_turn
 from moorage.sdk.files import write_atomically
 from moorage.sdk.gguf import DamagedError, read_header, summarize
 from moorage.sdk.store import (
@@ -160,7 +159,7 @@ async def _translate(
 ) -> Sequence[Layer]:
     store, stamp = work.store, TranslationRecord.stamp_of(source)
     key = await asyncio.to_thread(_key, store, source)
-    async with take_turn(work, key, lambda: report(Progress(status="waiting for another translation"))):
+    async with work.making(key, lambda: report(Progress(status="waiting for another translation"))):
         if layers := await asyncio.to_thread(_kept, work, source):
             return layers
         copy = (await asyncio.to_thread(layout_of, source, store.home)).copy

@@ -1,5 +1,6 @@
 """Compiles the stand-in libraries, once for each version of their source and of the engine."""
 
+import asyncio
 import functools
 import hashlib
 import os
@@ -7,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
@@ -65,14 +67,14 @@ def _compile_stand_ins(folder: Path) -> None:
 
 
 def _compile_registry(folder: Path) -> None:
-    source = engine_source() / "ggml" / "src"
+    source = _source() / "ggml" / "src"
     options = ["-std=c++17", "-DGGML_USE_CPU", "-DGGML_USE_CUDA", "-Wl,-rpath,$ORIGIN", *_ggml_options()]
     files = [source / "ggml-backend-reg.cpp", source / "ggml-backend-dl.cpp"]
     _compile("CXX", folder / LINKED_REGISTRY, *files, stand_ins() / MODULE, *options)
 
 
 def _ggml_options() -> list[str]:
-    ggml = engine_source() / "ggml"
+    ggml = _source() / "ggml"
     return [f"-I{ggml}/include", f"-I{ggml}/src", f"-L{engine_libraries()}", "-lggml-base", "-lggml-cpu"]
 
 
@@ -87,3 +89,8 @@ def _compile(variable: str, library: Path, *arguments: str | Path) -> None:
         ) from error
     if done.returncode:
         raise MoorageError(f"The stand-in {library.name} did not compile:\n{done.stderr}")
+
+
+def _source() -> Path:
+    with ThreadPoolExecutor(1) as thread:  # the test's own thread may be running an event loop
+        return thread.submit(lambda: asyncio.run(engine_source())).result()

@@ -10,10 +10,10 @@ import msgspec
 from moorage.plugins.llama.backends.install import installing, prebuilt
 from moorage.plugins.llama.backends.install.choosing import choose_kinds, choose_wheels
 from moorage.plugins.llama.backends.install.compiling import Build, default_jobs
-from moorage.plugins.llama.backends.install.display import fetch_source, show_build, shown
+from moorage.plugins.llama.backends.install.display import show_build, shown
 from moorage.plugins.llama.backends.install.recipes import needs_architectures, parse_architectures
 from moorage.plugins.llama.backends.install.toolkits import find_tools
-from moorage.plugins.llama.backends.wheels import WHEELS, compile_command
+from moorage.plugins.llama.backends.wheels import WHEELS
 from moorage.plugins.llama.settings import LlamaSettings
 from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
@@ -28,7 +28,7 @@ from moorage.sdk.backends import (
     read_record,
 )
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.packages import engine_cache, given_source
+from moorage.sdk.packages import engine_cache, engine_source, given_source, reinstall_command
 from moorage.sdk.terminal import print_json, print_table
 
 
@@ -168,10 +168,10 @@ async def _compile(host: Host, args: Namespace, architectures: tuple[str, ...]) 
         for_cuda_here = args.kind == "cuda" and not args.output
         cards = installing.devices_for("cuda", await host.inventory()) if for_cuda_here else []
         driver = cards[0].details["CUDA"] if cards else ""
-        recipe = await find_tools(
-            args.kind, architectures, args.toolkit, driver, StoreSettings.of(host.config)
-        )
-        made = Build(recipe, source or await fetch_source(), engine_cache(), args.toolkit)
+        settings = StoreSettings.of(host.config)
+        recipe = await find_tools(args.kind, architectures, args.toolkit, driver, settings)
+        source = source or await shown(partial(engine_source, settings))
+        made = Build(recipe, source, engine_cache(), args.toolkit)
         await show_build(made.run(args.jobs or default_jobs()))
         if args.output:
             made.export(args.output)
@@ -195,7 +195,7 @@ def _check_not_linked(kind: str) -> None:
     if kind in linked_kinds():
         raise MoorageError(
             f"The installed engine has {kind} built in, and cannot load a second build of it.",
-            f"Use that one, or first install {ENGINE_PACKAGE} without {kind}: `{compile_command()}`.",
+            f"Use that one, or first install {ENGINE_PACKAGE} without {kind}: `{reinstall_command()}`.",
         )
 
 

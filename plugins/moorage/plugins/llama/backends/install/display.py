@@ -1,9 +1,7 @@
 """Shows how a download or a build is going, on standard error."""
 
-import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import TypeVar
 
 from rich import progress
@@ -11,7 +9,6 @@ from rich.console import Console
 
 from moorage.plugins.llama.backends.install.compiling import Step
 from moorage.sdk import Progress, Report, reporting
-from moorage.sdk.packages import engine_source
 from moorage.sdk.terminal import show_progress
 
 _T = TypeVar("_T")
@@ -26,26 +23,6 @@ async def shown(work: Callable[[Report], Awaitable[_T]]) -> _T:
 
     await show_progress(reporting(keep))
     return results[0]
-
-
-async def fetch_source() -> Path:
-    """Fetch the engine's source on a thread, and follow it here."""
-    loop = asyncio.get_running_loop()
-    steps: asyncio.Queue[Progress | None] = asyncio.Queue()
-
-    def report(step: Progress) -> None:
-        if fetching.cancelled():
-            raise asyncio.CancelledError  # or Ctrl-C would wait for the whole download
-        loop.call_soon_threadsafe(steps.put_nowait, step)
-
-    async def watch() -> AsyncIterator[Progress]:
-        while step := await steps.get():
-            yield step
-
-    fetching: asyncio.Task[Path] = asyncio.create_task(asyncio.to_thread(engine_source, report=report))
-    fetching.add_done_callback(lambda _: steps.put_nowait(None))
-    await show_progress(watch())
-    return await fetching
 
 
 async def show_build(steps: AsyncIterator[Step]) -> None:

@@ -11,18 +11,16 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
-from html.parser import HTMLParser
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-from urllib.parse import urldefrag, urljoin
 
-from moorage.plugins.llama.backends.install.packages import Link, best_link, download, download_packages
 from moorage.plugins.llama.backends.wheels import Wheel
 from moorage.plugins.llama.bindings.linking import load_order, needs, rename_need
 from moorage.sdk import MIB, MoorageError, Progress, Report
 from moorage.sdk.backends import ENGINE_PACKAGE, BuildRecord, engine_version, module_name
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.download import Client, RefusedError, SourceError
+from moorage.sdk.download import SourceError
+from moorage.sdk.packages import download_packages, find_wheel
 
 _LIBRARY = re.compile(r"[\w+-][\w.+-]*\.(?:dll|so(?:\.\d+)*)")
 _ENGINES_OWN = re.compile(r"((?:lib)?ggml(?:-base|-cpu)?)(-[0-9a-f]{8})?(\.dll|\.so(?:\.\d+)?)[.\d]*")
@@ -97,9 +95,14 @@ async def fetch(wheels: Sequence[Wheel], index: str, settings: StoreSettings, re
     for wheel in wheels:
         report(Progress(status=f"looking for the {wheel.flavour} wheel at {shown}"))
         page = f"{index.rstrip('/')}/{wheel.flavour}/{ENGINE_PACKAGE}/"
-        if link := best_link(await _read_page(page, settings), engine_version()):
+        try:
+            link = await find_wheel(page, engine_version(), settings)
+        except SourceError as error:
+            remedy = "Check the network and any proxy, or name a mirror with --index. Nothing was changed."
+            raise SourceError(error.cause, remedy) from error
+        if link:
             runtime = await download_packages(wheel.runtime, settings, report) if wheel.runtime else []
-            archive = await download(link, settings, report)
+            archive = await link.download(settings, report)
             report(Progress(status="unpacking and validating"))
             return Prebuilt(wheel, archive, runtime)
     pages = ", ".join(f"{wheel.flavour}/{ENGINE_PACKAGE}/" for wheel in wheels)
@@ -107,31 +110,6 @@ async def fetch(wheels: Sequence[Wheel], index: str, settings: StoreSettings, re
         f"{shown} has no wheel of {ENGINE_PACKAGE} {engine_version()} for this platform, under {pages}.",
         f"Run `moorage backend build {wheels[0].kind}` instead. Nothing was changed.",
     )
-
-
-class _Anchors(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
-
-
-async def _read_page(url: str, settings: StoreSettings) -> list[Link]:
-    """The links of a PEP 503 page; none if there is no such page."""
-    try:
-        async with Client(url, settings) as client:
-            body, response = await client.read(url, 16 * MIB)
-    except SourceError as error:
-        if isinstance(error, RefusedError) and error.details.get("status") == 404:
-            return []
-        remedy = "Check the network and any proxy, or name a mirror with --index. Nothing was changed."
-        raise SourceError(error.cause, remedy) from error
-    anchors = _Anchors()
-    anchors.feed(body.decode(errors="replace"))
-    targets = (urldefrag(urljoin(str(response.url), target)) for target in anchors.targets)
-    return [Link(target, fragment.partition("sha256=")[2]) for target, fragment in targets]
 
 
 def _libraries(archive: zipfile.ZipFile) -> dict[str, str]:

@@ -2,23 +2,18 @@
 
 import asyncio
 import hashlib
-import shutil
 import sys
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from filelock import AsyncFileLock
-
 from moorage.plugins.llama.backends.install.display import shown
-from moorage.plugins.llama.backends.install.packages import download_packages
 from moorage.plugins.llama.backends.install.recipes import CUDA_TOOLS, MissingToolsError, Recipe, make_recipe
 from moorage.sdk import MoorageError, Progress, Report
 from moorage.sdk.backends import parse_version
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.packages import engine_cache
+from moorage.sdk.packages import download_packages, make_once
 
 _FIRST_NVCC_WHEEL = (13, 0)
 _OLDEST_CARD = (7, 5)
@@ -57,26 +52,23 @@ def cuda_requirement(architectures: Sequence[str], driver: str) -> str | None:
 
 async def _unpacked(requirement: str, settings: StoreSettings, report: Report) -> Path:
     """A folder laid out like `site-packages`. Once it is there, it needs no network."""
-    folder = engine_cache() / f"tools-{hashlib.sha256(requirement.encode()).hexdigest()[:12]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    async with AsyncFileLock(f"{folder}.lock"):
-        if not folder.is_dir():
-            report(Progress(status=f"finding {requirement}"))
-            archives = await download_packages(requirement, settings, report)
-            await asyncio.to_thread(_unpack, archives, folder)
-    return folder
+
+    async def fetch(scratch: Path) -> Path:
+        report(Progress(status=f"finding {requirement}"))
+        archives = await download_packages(requirement, settings, report)
+        return await asyncio.to_thread(_unpack, archives, scratch / "unpacked")
+
+    return await make_once(f"tools-{hashlib.sha256(requirement.encode()).hexdigest()[:12]}", fetch, report)
 
 
-def _unpack(archives: Sequence[Path], folder: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix=".tools-", dir=folder.parent) as scratch:
-        made = Path(scratch, "made")
-        for path in archives:
-            with zipfile.ZipFile(path) as archive:
-                for member in archive.infolist():
-                    Path(archive.extract(member, made)).chmod(0o755 if _runs(member) else 0o644)
-        shutil.move(made, folder)
+def _unpack(archives: Sequence[Path], folder: Path) -> Path:
+    for path in archives:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                Path(archive.extract(member, folder)).chmod(0o755 if _runs(member) else 0o644)
     for path in archives:
         path.unlink()
+    return folder
 
 
 def _runs(member: zipfile.ZipInfo) -> bool:

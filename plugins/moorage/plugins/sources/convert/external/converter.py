@@ -43,12 +43,7 @@ async def converter_for(
     """Needs only config.json, and installs nothing. `refusal` is the built-in converter's."""
     if not StoreSettings.of(config).use_converter:
         raise refusal
-    loop = asyncio.get_running_loop()
-
-    def from_thread(step: Progress) -> None:
-        loop.call_soon_threadsafe(report, step)
-
-    source = await asyncio.to_thread(engine_source, None, from_thread)
+    source = await engine_source(StoreSettings.of(config), report)
     index = await asyncio.to_thread((source / "conversion/__init__.py").read_text, "utf-8")
     text, _, vision = index.partition("MMPROJ_MODEL_MAP")
     fields = _json(checkpoint, "config.json")

@@ -6,16 +6,13 @@ import re
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
 
-from moorage.plugins.sources.convert.external.process import run
-from moorage.sdk import GIB, MoorageError, Progress, Report, format_bytes
+from moorage.sdk import GIB, Progress, Report, format_bytes
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.download import holding
-from moorage.sdk.packages import engine_cache, find_uv, pip_command
+from moorage.sdk.packages import engine_cache, install_packages, make_once
 from moorage.sdk.store import DiskError
 
 # The engine's own list pins a `transformers` that cannot read the tokenizers of current models.
@@ -27,11 +24,8 @@ async def python_command(settings: StoreSettings, source: Path, report: Report) 
     if settings.converter_python:
         return [settings.converter_python, "-I"]
     identity = f"{sys.implementation.cache_tag} {sysconfig.get_platform()} {REQUIREMENTS}"
-    folder = engine_cache() / f"converter-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    waiting = Progress(status="waiting for another installation of the converter")
-    async with holding(Path(f"{folder}.lock"), lambda: report(waiting)):
-        if not await asyncio.to_thread(folder.is_dir):
-            await _install(folder, await _torch_index(settings, source), report)
+    name = f"converter-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    folder = await make_once(name, lambda scratch: _install(settings, source, scratch, report), report)
     start = "import runpy, site, sys; site.addsitedir(sys.argv.pop(1)); del sys.argv[0]"
     return [
         sys.executable,
@@ -43,40 +37,18 @@ async def python_command(settings: StoreSettings, source: Path, report: Report) 
     ]
 
 
-async def _install(folder: Path, torch_index: str, report: Report) -> None:
-    if (free := shutil.disk_usage(folder.parent).free) < 2 * GIB:
-        cause = f"The converter needs 2 GiB in {folder.parent}, and only {format_bytes(free)} is free."
+async def _install(settings: StoreSettings, source: Path, scratch: Path, report: Report) -> Path:
+    folder, torch_index = engine_cache(), await _torch_index(settings, source)
+    if (free := shutil.disk_usage(folder).free) < 2 * GIB:
+        cause = f"The converter needs 2 GiB in {folder}, and only {format_bytes(free)} is free."
         raise DiskError(cause, "Free some space, or pull a GGUF repository of the model.")
     may_bring_cuda = sys.platform == "linux" and not torch_index
     size = "about 300 MB" + (", or 3 GB if its torch is built for CUDA" if may_bring_cuda else "")
     origin = "your package index" + (f" and {torch_index}" if torch_index else "")
     what = f"downloading {', '.join(REQUIREMENTS)} from {origin} ({size}) into {folder}"
     report(Progress(status=f"this model needs llama.cpp's converter, which is installed once: {what}"))
-    scratch, failures = Path(f"{folder}.partial"), []
-    for name, command in _installers(torch_index):
-        await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
-        await asyncio.to_thread(scratch.mkdir)
-        try:
-            options = ["--quiet", "--only-binary", ":all:", "--target", str(scratch / "packages")]
-            if not (fault := await run([*command, *options, *REQUIREMENTS], {"TMPDIR": str(scratch)})):
-                await asyncio.to_thread((scratch / "packages").rename, folder)
-                return
-            failures.append(f"{name}: {fault}")
-        finally:
-            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
-    raise MoorageError(
-        f"The converter could not be installed ({'; '.join(failures) or 'there is no pip and no uv'}).",
-        "Check the network, set `converter_python` to a Python that has those packages, or pull a GGUF.",
-    )
-
-
-def _installers(torch_index: str) -> Iterator[tuple[str, list[str]]]:
-    extra = ["--extra-index-url", torch_index] if torch_index else []
-    if pip := pip_command():
-        yield "pip", [*pip, "--python", sys.executable, "install", "--no-input", "--no-compile", *extra]
-    if uv := find_uv():
-        best = ["--index-strategy", "unsafe-best-match"] if extra else []  # as pip does
-        yield "uv", [uv, "pip", "install", "--python", sys.executable, *extra, *best]
+    remedy = "Check the network, set `converter_python` to a Python that has those packages, or pull a GGUF."
+    return await install_packages(REQUIREMENTS, scratch, remedy, torch_index)
 
 
 async def _torch_index(settings: StoreSettings, source: Path) -> str:
