@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,8 @@ from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup
 from moorage.core.errors import ConfigError, MoorageError
 from moorage.core.plugins import HOOKS
+from moorage.core.types.extensions import Route
+from moorage.core.types.host import Host
 from moorage.core.types.requests import Caller
 from moorage.core.types.settings import ApiKey, Config
 
@@ -41,6 +43,9 @@ class CommandLine:
         from moorage.core.serving.host import CoreHost
 
         return CoreHost(self.startup)
+
+    def routes(self, host: Host, plugin: str) -> Sequence[Route]:
+        return self.startup.plugins.call(plugin, "moorage_register_routes", host=host) or ()
 
     @asynccontextmanager
     async def server(self) -> "AsyncIterator[httpx.AsyncClient | None]":

@@ -89,6 +89,10 @@ class Invocation(Protocol):
         """A host of this command's own, which needs no server."""
         ...
 
+    def routes(self, host: Host, plugin: str) -> Sequence[Route]:
+        """The routes that one plugin makes for `host`; none if it is not running."""
+        ...
+
     def server(self) -> "AbstractAsyncContextManager[httpx.AsyncClient | None]":
         """A client for the running server, with its address and key set; None if there is none."""
         ...

@@ -11,7 +11,7 @@ from moorage.plugins.control import wire
 from moorage.plugins.control.attachments import attach_images
 from moorage.plugins.control.interrupts import agrees
 from moorage.plugins.control.printing import Printer, Style, remark
-from moorage.plugins.control.session import Local, Session
+from moorage.plugins.control.session import Session
 from moorage.plugins.control.wording import names_a_host
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, Options
 from moorage.sdk.store import Name
@@ -54,7 +54,7 @@ class Conversation:
             self.style.warn(warning)
 
     async def preload(self) -> None:
-        if isinstance(self.session, Local):
+        if not self.session.has_server:
             raise BadRequestError(
                 "The prompt is empty, and there is no server to keep the model loaded.",
                 "Give a prompt, or start `moorage serve`.",

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from moorage.plugins.control.responses import checked
 from moorage.plugins.control.wording import where
 from moorage.sdk import CPU, Command, Invocation, LoadedStatus, MoorageError, Status, format_bytes, has_fault
 from moorage.sdk.terminal import describe_kernels, print_json, print_table
@@ -66,13 +65,17 @@ async def _stop(invocation: Invocation) -> int:
 
 
 async def _call(invocation: Invocation, method: str, path: str, body: object = None) -> "httpx.Response":
-    async with invocation.server() as client:
-        if client is None:
+    from moorage.sdk.client import ApiClient
+
+    async with invocation.server() as http:
+        if http is None:
             raise MoorageError(
                 f"No Moorage server is running at {invocation.config.server.listen}.",
                 "Start one with `moorage serve`, or set MOORAGE_HOST.",
             )
-        return await checked(await client.request(method, path, json=body))
+        async with ApiClient(http).send(method, path, body) as response:
+            await response.aread()
+    return response
 
 
 def _row(model: LoadedStatus, now: datetime) -> tuple[str, ...]:

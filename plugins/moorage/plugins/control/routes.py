@@ -67,7 +67,9 @@ class ControlApi:
         return json_response({"cancelled": identifier})
 
     async def _catalog(self, request: Request) -> Response:
-        return json_response(await wire.catalog(self._host, caller_of(request)))
+        caller = caller_of(request)
+        models = [wire.Entry.of(model) for model in await self._host.models(caller)]
+        return json_response(wire.Catalog(models=models, admin=caller.admin))
 
     async def _show(self, exchange: Exchange) -> Response:
         reference = exchange.read(wire.Named).model

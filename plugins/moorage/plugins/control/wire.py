@@ -1,4 +1,4 @@
-"""The bodies of the routes under `/moorage/`. `moorage run` makes the same, with a server or without."""
+"""The bodies of the routes under `/moorage/`."""
 
 import asyncio
 from datetime import datetime
@@ -126,10 +126,6 @@ class Description(Entry, frozen=True, kw_only=True):
     messages: tuple[Turn, ...]
     modelfile: str
     """Empty unless the caller is an admin: it names paths on the server."""
-
-
-async def catalog(host: Host, caller: Caller) -> Catalog:
-    return Catalog(models=[Entry.of(model) for model in await host.models(caller)], admin=caller.admin)
 
 
 async def describe(host: Host, reference: str, caller: Caller) -> Description:

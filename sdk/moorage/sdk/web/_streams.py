@@ -54,7 +54,7 @@ class Stream(Response):
         self.init_headers({**_UNBUFFERED, **(headers or {})})
         self.on_close: Callable[[], object] | None = None
         """Called when the response is over, however it ended."""
-        self._chunks = chunks
+        self.chunks = chunks
         self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +68,7 @@ class Stream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         last = b""
         try:
-            async with aclosing(self._chunks) as chunks:
+            async with aclosing(self.chunks) as chunks:
                 async for chunk in chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except MoorageError as error:

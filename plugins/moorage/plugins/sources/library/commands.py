@@ -11,7 +11,7 @@ from moorage.sdk.store import Name
 from moorage.sdk.terminal import print_json, show_progress
 
 if TYPE_CHECKING:
-    from moorage.plugins.sources.library.access import Direct, Served
+    from moorage.plugins.sources.library.access import Library
 
 _PARTS = ("modelfile", "template", "system", "parameters", "license")
 
@@ -110,9 +110,7 @@ async def _remove(invocation: Invocation) -> int:
     return status
 
 
-def _library(
-    invocation: Invocation, *, local: bool = False
-) -> "AbstractAsyncContextManager[Direct | Served]":
+def _library(invocation: Invocation, *, local: bool = False) -> "AbstractAsyncContextManager[Library]":
     from moorage.plugins.sources.library.access import open_library
 
     return open_library(invocation, local=local)
