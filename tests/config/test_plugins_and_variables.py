@@ -1,5 +1,6 @@
 import pytest
 
+from moorage.core.config.tables import File
 from moorage.plugins.diagnostics.schema import config_schema
 
 GADGET = '''
@@ -46,7 +47,7 @@ def test_a_plugins_table_is_checked_by_its_own_type(refusal):
 
 
 def test_a_plugins_table_is_in_the_schema(read):
-    tables = config_schema(read().plugins.manifests)["properties"]["plugins"]["properties"]
+    tables = config_schema(File, read().plugins.manifests)["properties"]["plugins"]["properties"]
     assert tables["gadget"]["properties"]["buffer"]["description"] == "How much to keep."
 
 

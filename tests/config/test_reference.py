@@ -9,6 +9,7 @@ import pytest
 from msgspec import structs
 
 from moorage.core.config.environment import VARIABLES
+from moorage.core.config.tables import File
 from moorage.core.plugins import PluginManager
 from moorage.plugins.diagnostics.schema import config_schema
 from moorage.plugins.upstream.settings import UpstreamSettings
@@ -23,7 +24,7 @@ MANUAL = (ROOT / "docs/config.md").read_text(encoding="utf-8")
 def schema():
     registry = PluginManager()
     built_in = [p.name for p in registry.installed if p.distribution == "moorage"]
-    return config_schema({name: registry.manifests[name] for name in built_in})
+    return config_schema(File, {name: registry.manifests[name] for name in built_in})
 
 
 def keys_in(schema):

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -10,9 +10,11 @@ from moorage.core import VERSION
 from moorage.core.config.address import server_url
 from moorage.core.config.conflicts import is_sendable
 from moorage.core.config.keys import with_key_file
-from moorage.core.config.loading import Startup
-from moorage.core.errors import ConfigError, MoorageError
+from moorage.core.config.loading import Startup, default_path
+from moorage.core.config.tables import File
+from moorage.core.errors import ConfigError, MoorageError, Problem
 from moorage.core.plugins import HOOKS
+from moorage.core.server.preflight import start_problems
 from moorage.core.types.extensions import Route
 from moorage.core.types.host import Host
 from moorage.core.types.requests import Caller
@@ -33,11 +35,19 @@ class CommandLine:
     """Implements `Invocation`."""
 
     caller = Caller(request_id="cli", client=_CLIENT, local=True, admin=True)
+    config_layout = File
 
     def __init__(self, args: Namespace, startup: Startup) -> None:
         self.args, self.startup, self.config = args, startup, startup.config
         self.plugins, self.manifests = startup.plugins.installed, startup.plugins.manifests
         self.hook_order = {hook: startup.plugins.implementers(hook) for hook in HOOKS}
+
+    @property
+    def default_config_path(self) -> str:
+        return str(default_path())
+
+    def start_problems(self, *, running: bool) -> Iterable[Problem]:
+        return start_problems(self.config, running=running)
 
     def host(self) -> "CoreHost":
         from moorage.core.serving.host import CoreHost

@@ -1,7 +1,7 @@
 """How a plugin describes itself, and the routes, commands and settings that it adds."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -83,6 +83,20 @@ class Invocation(Protocol):
     @property
     def hook_order(self) -> Mapping[str, Sequence[str]]:
         """For each hook, the plugins that implement it, in the order in which they are called."""
+        ...
+
+    @property
+    def config_layout(self) -> type[Settings]:
+        """The struct that the top of the config file is read as, before plugins add their keys."""
+        ...
+
+    @property
+    def default_config_path(self) -> str:
+        """The config file that is read when none is named."""
+        ...
+
+    def start_problems(self, *, running: bool) -> Iterable[Problem]:
+        """What would stop a server here, apart from its plugins. If one is `running`, its port is excused."""
         ...
 
     def host(self) -> AbstractAsyncContextManager[Host]:

@@ -1,6 +1,7 @@
 """`moorage config check` and `moorage config schema`."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
@@ -22,7 +23,6 @@ from moorage.sdk import (
     format_bytes,
     has_fault,
 )
-from moorage.sdk.config import default_path, name_key, start_problems
 from moorage.sdk.terminal import print_json
 
 
@@ -44,7 +44,7 @@ async def _check(invocation: Invocation) -> int:
     config, plans = invocation.config, {}
     async with invocation.host() as host:
         missing = [problem for name in config.models for problem in await _look_for(name, host, invocation)]
-        refusals = start_problems(config, running=await _may_be_running(invocation))
+        refusals = invocation.start_problems(running=await _may_be_running(invocation))
         problems = [*host.status().problems, *refusals, *_missing_guards(invocation)]
         if not has_fault(missing) and any(model.preload for model in config.models.values()):
             freed, doubts = await _held_by_server(invocation)
@@ -64,7 +64,7 @@ async def _check(invocation: Invocation) -> int:
     if invocation.args.json:
         print_json(report)
     else:
-        print("\n".join(_render(report)))
+        print("\n".join(_render(report, invocation.default_config_path)))
     return 0 if report.ok else 1
 
 
@@ -96,7 +96,8 @@ def _missing_guards(invocation: Invocation) -> Iterator[Problem]:
 
 
 async def _look_for(name: str, host: Host, invocation: Invocation) -> list[Problem]:
-    settings, table = host.config.models[name], f"[{name_key(('models', name))}]"
+    key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else f'"{name}"'
+    settings, table = host.config.models[name], f"[models.{key}]"
     try:
         model = await host.resolve(name, invocation.caller)
     except MoorageError as error:
@@ -156,11 +157,11 @@ def _misfits(plans: dict[str, Plan]) -> Iterator[Problem]:
         )
 
 
-def _render(report: _Report) -> Iterator[str]:
+def _render(report: _Report, default_path: str) -> Iterator[str]:
     if report.path:
         yield f"{report.path}: {len(report.models)} model{'s' * (len(report.models) != 1)}"
     else:
-        yield f"There is no config file, so the defaults hold. Name one, or write {default_path()}."
+        yield f"There is no config file, so the defaults hold. Name one, or write {default_path}."
     for name, plan in report.preloads.items():
         if plan.unmeasured:
             yield f"  preload {name}: {' '.join(plan.reasons)}"
@@ -178,7 +179,7 @@ def _render(report: _Report) -> Iterator[str]:
 async def _schema(invocation: Invocation) -> int:
     from moorage.plugins.diagnostics.schema import config_schema
 
-    print_json(config_schema(invocation.manifests))
+    print_json(config_schema(invocation.config_layout, invocation.manifests))
     return 0
 
 

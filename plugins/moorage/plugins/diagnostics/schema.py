@@ -13,7 +13,6 @@ from msgspec import NODEFAULT, to_builtins
 from msgspec import inspect as types
 
 from moorage.sdk import Manifest
-from moorage.sdk.config import File
 
 Schema = dict[str, Any]
 
@@ -34,9 +33,9 @@ _SIMPLE = {
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
-def config_schema(manifests: Mapping[str, Manifest]) -> Schema:
+def config_schema(layout: type, manifests: Mapping[str, Manifest]) -> Schema:
     """The whole file, with a table for each of these plugins that has settings."""
-    schema = _describe(types.type_info(File))
+    schema = _describe(types.type_info(layout))
     tables = {name: _describe(types.type_info(m.settings)) for name, m in manifests.items() if m.settings}
     for model in (schema["properties"]["defaults"], schema["properties"]["models"]["additionalProperties"]):
         del model["properties"]["extra"]
