@@ -19,7 +19,7 @@ _SERVICE_STORES = (
 
 
 class StoreSettings(Settings, frozen=True, kw_only=True):
-    """The `[plugins.library]` table."""
+    """Where models are found, and how they are downloaded: the `[plugins.library]` table."""
 
     folders: tuple[FilePath, ...] = ()
     """Folders whose GGUF files are served where they are."""

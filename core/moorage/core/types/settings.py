@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct, convert
 
 from moorage.core.types.options import Options
-from moorage.core.types.units import GIB, MIB, Address, Bytes, Count, Deadline, FilePath, Reference, Seconds
+from moorage.core.types.units import (
+    GIB,
+    MIB,
+    Address,
+    Bytes,
+    Count,
+    Deadline,
+    FilePath,
+    Reference,
+    Seconds,
+    unit,
+)
 
 Policy = Literal["auto", "gpu", "cpu"]
 Overflow = Literal["error", "truncate"]
@@ -27,7 +38,7 @@ class ApiKey(Settings, frozen=True, kw_only=True):
     """Stands for the key in logs, metrics and `moorage ps`."""
     admin: bool = False
     """Whether it may also pull, create, remove and stop models."""
-    tokens_per_day: Annotated[int, Meta(ge=1, extra={"unit": "count"})] | None = None
+    tokens_per_day: Annotated[int, unit("count", ge=1)] | None = None
     """Prompt and reply tokens in a day, from midnight UTC."""
     requests_per_minute: Count | None = None
     """Requests to models in any 60 seconds."""

@@ -4,25 +4,31 @@ from typing import Annotated
 
 from msgspec import Meta
 
-Bytes = Annotated[int, Meta(ge=0, extra={"unit": "bytes"})]
+
+def unit(name: str, ge: float | None = None, le: float | None = None) -> Meta:
+    """Marks a type for the config's reader, and for its JSON Schema."""
+    return Meta(ge=ge, le=le, extra={"unit": name}, extra_json_schema={"x-unit": name})
+
+
+Bytes = Annotated[int, unit("bytes", ge=0)]
 """`"1GiB"`, `"512 MB"`, or a number of bytes."""
 
-Seconds = Annotated[float, Meta(ge=0, extra={"unit": "seconds"})]
+Seconds = Annotated[float, unit("seconds", ge=0)]
 """`"30s"`, `"1h30m"`, `"forever"` (infinity), or a number of seconds."""
 
-Deadline = Annotated[float, Meta(ge=0.1, extra={"unit": "seconds"})]
+Deadline = Annotated[float, unit("seconds", ge=0.1)]
 """`Seconds` within which something must happen, and which nothing could meet if there were none."""
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1, extra={"unit": "count"})]
+Count = Annotated[int, unit("count", ge=1, le=2**31 - 1)]
 """`"32k"` (32,768), or a number."""
 
-FilePath = Annotated[str, Meta(extra={"unit": "path"})]
+FilePath = Annotated[str, unit("path")]
 """`~` is expanded, and a relative path starts at the config file's folder."""
 
-Reference = Annotated[str, Meta(extra={"unit": "reference"})]
+Reference = Annotated[str, unit("reference")]
 """A model's name, or a path, which is read as a `FilePath` is."""
 
-Address = Annotated[str, Meta(extra={"unit": "address"})]
+Address = Annotated[str, unit("address")]
 """`"127.0.0.1:11434"`, `":8080"`, `"[::1]:8080"`, or a port."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30

@@ -1,16 +1,14 @@
 """The config file as a JSON Schema, for editors. Its descriptions are the docstrings of the settings."""
 
 import ast
-import functools
 import inspect
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from msgspec import NODEFAULT, to_builtins
-from msgspec import inspect as types
+import msgspec
 
 from moorage.sdk import Manifest
 
@@ -21,26 +19,19 @@ _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SPELLINGS: dict[str, Schema] = {
     "bytes": {"type": ["integer", "string"], "minimum": 0, "pattern": rf"^\s*{_NUMBER}"},
     "count": {"type": ["integer", "string"], "minimum": 1, "pattern": rf"^\s*{_NUMBER}"},
-    "seconds": {"type": ["number", "string"]},
+    "seconds": {"type": ["number", "string"], "minimum": None},  # a negative one means forever
     "address": {"type": ["string", "integer"]},
 }
-_SIMPLE = {
-    types.StrType: "string",
-    types.BoolType: "boolean",
-    types.IntType: "integer",
-    types.FloatType: "number",
-}
-_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
 def config_schema(layout: type, manifests: Mapping[str, Manifest]) -> Schema:
     """The whole file, with a table for each of these plugins that has settings."""
-    schema = _describe(types.type_info(layout))
-    tables = {name: _describe(types.type_info(m.settings)) for name, m in manifests.items() if m.settings}
+    schema = _describe(layout)
+    tables = {name: _describe(m.settings) for name, m in manifests.items() if m.settings}
     for model in (schema["properties"]["defaults"], schema["properties"]["models"]["additionalProperties"]):
         del model["properties"]["extra"]
         for manifest in manifests.values():
-            model["properties"] |= _describe(types.type_info(manifest.model_settings))["properties"]
+            model["properties"] |= _describe(manifest.model_settings).get("properties", {})
     lists = {
         name: {"type": "array", "items": {"type": "string"}, "description": description}
         for name, description in (
@@ -55,42 +46,45 @@ def config_schema(layout: type, manifests: Mapping[str, Manifest]) -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Moorage config", **schema}
 
 
-def _describe(kind: types.Type) -> Schema:
-    match kind:
-        case types.Metadata():
-            unit = (kind.extra or {}).get("unit", "")
-            return {**(_SPELLINGS.get(unit) or _describe(kind.type)), **(kind.extra_json_schema or {})}
-        case types.UnionType():
-            members = [_describe(member) for member in kind.types if not isinstance(member, types.NoneType)]
-            return members[0] if len(members) == 1 else {"anyOf": members}
-        case types.StructType():
-            return _table(kind)
-        case types.DictType():
-            return {"type": "object", "additionalProperties": _describe(kind.value_type)}
-        case types.CollectionType():
-            return {"type": "array", "items": _describe(kind.item_type)}
-        case types.LiteralType():
-            return {"enum": list(kind.values)}
-    bounds = {name: getattr(kind, short, None) for short, name in _BOUNDS.items()}
-    facts = {"type": _SIMPLE.get(type(kind)), **bounds}
-    return {name: value for name, value in facts.items() if value is not None}
+def _describe(kind: type) -> Schema:
+    """msgspec's schema of a struct, written out in place and adapted to TOML."""
+    classes = list(dict.fromkeys(_structs_in(msgspec.inspect.type_info(kind))))
+    references, tables = msgspec.json.schema_components(
+        classes, schema_hook=lambda _: {"$comment": "Any value."}, ref_template="{name}"
+    )
+    for cls, reference in zip(classes, references, strict=True):
+        properties, texts = tables[reference["$ref"]]["properties"], _docstrings(cls)
+        for field in msgspec.structs.fields(cls):
+            properties[field.encode_name].setdefault("description", texts.get(field.name))
+
+    def adapt(schema: Schema) -> Schema:
+        if "$ref" in schema:  # a table's keys have their own defaults
+            schema = tables[schema["$ref"]] | schema | {"$ref": None, "title": None, "default": None}
+        members = [adapt(member) for member in schema.get("anyOf", ()) if member != {"type": "null"}]
+        inner = {key: adapt(schema[key]) for key in ("items", "additionalProperties") if schema.get(key)}
+        inner |= {"properties": {name: adapt(each) for name, each in schema.get("properties", {}).items()}}
+        schema = schema | inner | _SPELLINGS.get(schema.get("x-unit", ""), {}) | {"x-unit": None}
+        schema = (
+            members[0] | schema | {"anyOf": None}
+            if len(members) == 1
+            else schema | {"anyOf": members or None}
+        )
+        if schema.get("default") == math.inf:
+            schema["default"] = "forever"
+        return {key: value for key, value in schema.items() if value not in (None, {}, [])}
+
+    return adapt(references[0])
 
 
-def _table(kind: types.StructType) -> Schema:
-    descriptions = _docstrings(kind.cls)
-    properties = {}
-    for field in kind.fields:
-        schema = properties[field.encode_name] = _describe(field.type)
-        if field.name in descriptions:
-            schema["description"] = descriptions[field.name]
-        if field.default not in (NODEFAULT, None) and schema.get("type") != "object":
-            schema["default"] = "forever" if field.default == math.inf else to_builtins(field.default)
-    required = [field.encode_name for field in kind.fields if field.required]
-    table = {"type": "object", "properties": properties, "additionalProperties": False}
-    return table | ({"required": required} if required else {})
+def _structs_in(info: object) -> Iterator[type]:
+    """msgspec describes a type by structs and tuples, which hold the descriptions of its parts."""
+    if isinstance(info, msgspec.inspect.StructType):
+        yield info.cls
+    parts = msgspec.structs.astuple(info) if isinstance(info, msgspec.Struct) else info
+    for part in parts if isinstance(parts, tuple) else ():
+        yield from _structs_in(part)
 
 
-@functools.cache
 def _docstrings(cls: type) -> dict[str, str]:
     """The string below each attribute, which Python does not keep."""
     try:
