@@ -1,6 +1,7 @@
-"""Which libraries a shared library needs, read from its file."""
+"""What a shared library's file says of its size, and of the libraries that it needs."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -41,6 +42,22 @@ def rename_need(library: Path, old: str, new: str) -> None:
     with library.open("r+b") as file:
         file.seek(offset)
         file.write(new.encode() + b"\0")
+
+
+def declared_size(library: Path) -> int:
+    """Where an ELF file says that it ends; 0 for any other file, which is left to the loader."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    end = 0
+    with library.open("rb") as file, suppress(ELFError):
+        elf = ELFFile(file)
+        end = max(
+            elf[f"e_{table}off"] + elf[f"e_{table}num"] * elf[f"e_{table}entsize"] for table in ("ph", "sh")
+        )
+        if end <= library.stat().st_size:
+            end = max([end, *(part["p_offset"] + part["p_filesz"] for part in elf.iter_segments())])
+    return end
 
 
 def _elf_needs(library: Path) -> Iterator[tuple[str, int]]:

@@ -3,14 +3,13 @@
 import ctypes
 import os
 import re
-import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from moorage.plugins.llama.bindings import engine_log, ggml
 from moorage.plugins.llama.bindings.failures import first_error
-from moorage.plugins.llama.bindings.linking import needs
+from moorage.plugins.llama.bindings.linking import declared_size, needs
 from moorage.sdk import BackendError
 from moorage.sdk.backends import kind_of_module, read_record
 
@@ -33,9 +32,6 @@ _VERDICTS = (
     (r"ggml_backend_init returned NULL", "driver_unusable", "Check the driver, then run `moorage doctor`."),
     (r"Operation not permitted|failed to map segment", "backend_unreadable", "Move it off the noexec mount."),
 )
-_ELF_64_LITTLE = b"\x7fELF\x02\x01"
-_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
-_ELF_SEGMENT = struct.Struct("<8xQ16xQ")
 
 
 def open_module(path: Path) -> int:
@@ -110,7 +106,7 @@ def _refusal(path: Path, reason: str) -> BackendError:
 def _check_whole(path: Path) -> None:
     """The system's loader maps a file that is cut short without complaint, and then dies reading it."""
     try:
-        size, needed = path.stat().st_size, _size_needed(path)
+        size, needed = path.stat().st_size, declared_size(path)
     except FileNotFoundError as error:
         raise BackendError(f"{path} is gone.", _REBUILD, problem="backend_incomplete") from error
     except OSError as error:
@@ -121,19 +117,3 @@ def _check_whole(path: Path) -> None:
     if size < needed:
         cause = f"{path} is cut short, at {size:,} of {needed:,} bytes."
         raise BackendError(cause, "Copy it again, or rebuild it.", problem="backend_incomplete")
-
-
-def _size_needed(path: Path) -> int:
-    """Where an ELF file says that it ends; 0 for any other file, which is left to the loader."""
-    with path.open("rb") as file:
-        header = file.read(_ELF_TABLES.size)
-        if not header.startswith(_ELF_64_LITTLE) or len(header) < _ELF_TABLES.size:
-            return 0
-        segments_at, sections_at, segment_size, segments, section_size, sections = _ELF_TABLES.unpack(header)
-        ends: list[int] = [segments_at + segments * segment_size, sections_at + sections * section_size]
-        if max(ends) <= os.fstat(file.fileno()).st_size:
-            for index in range(segments):
-                file.seek(segments_at + index * segment_size)
-                with suppress(struct.error):
-                    ends.append(sum(_ELF_SEGMENT.unpack(file.read(_ELF_SEGMENT.size))))
-        return max(ends)
