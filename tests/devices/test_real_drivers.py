@@ -70,12 +70,13 @@ def test_a_resize_opens_no_context_on_another_card_even_without_nvml(rig, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "remedy",
-    [cuda.setup("12.4", ["8.6"]), cuda.setup("12.4", ["5.2"]), *map(rocm.setup, ["gfx1100", "gfx906"])],
+    ("architecture", "kind"), [("8.6", " cuda"), ("5.2", " vulkan"), ("gfx1100", ""), ("gfx906", " vulkan")]
 )
-def test_a_cards_remedy_starts_with_a_download_and_leaves_the_engine_alone(remedy):
-    assert remedy.startswith("Run `moorage backend install")
-    assert "pip" not in remedy
+def test_a_cards_remedy_starts_with_a_download_and_leaves_the_engine_alone(architecture, kind):
+    card = Device(id="a:0", name="A", kind="discrete", total_bytes=1, free_bytes=1, architecture=architecture)
+    card = rocm.advised(card) if "gfx" in architecture else cuda.advised([card], "12.4")[0]
+    assert " ".join(card.setup_command) == f"backend install{kind}"
+    assert card.setup.startswith(f"Run `moorage backend install{kind}`") and "pip" not in card.setup
 
 
 def test_the_remedy_that_replaces_the_engine_puts_its_gpu_backend_back(monkeypatch):

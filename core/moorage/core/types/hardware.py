@@ -47,6 +47,8 @@ class Device(Struct, frozen=True, kw_only=True):
     """Instruction sets that are worth using. Core reports those that a backend's build leaves unused."""
     setup: str = ""
     """The remedy for having no backend that suits it: how to get one."""
+    setup_command: tuple[str, ...] = ()
+    """The arguments of a `moorage` command that downloads such a backend. `moorage run` offers to run it."""
     problems: tuple[Problem, ...] = ()
     """A provider's fault here keeps the device from being tried."""
     wanted: bool = True

@@ -2,28 +2,27 @@
 
 import asyncio
 import os
-import re
 import sys
 
 from moorage.plugins.control.interrupts import agrees
 from moorage.sdk import Host
-
-_INSTALL = re.compile(r"Run `moorage (backend install[ a-z]*)`")
 
 
 async def offer_backend(host: Host) -> None:
     """Whatever the answer, and however the command ends, the model then runs where it can."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()) or host.config.defaults.placement == "cpu":
         return
-    commands: dict[str, list[str]] = {}
+    commands: dict[tuple[str, ...], list[str]] = {}
     for device in (await host.inventory()).devices:
         wants_backend = not device.usable and any(p.code == "backend_missing" for p in device.problems)
-        if wants_backend and (command := _INSTALL.match(device.setup)):
-            commands.setdefault(command[1], []).append(f"{device.id} ({device.name})")
+        if wants_backend and device.setup_command:
+            commands.setdefault(device.setup_command, []).append(f"{device.id} ({device.name})")
     for arguments, cards in commands.items():
-        question = f"No backend drives {', '.join(cards)}. Run `moorage {arguments}` to download one?"
+        question = (
+            f"No backend drives {', '.join(cards)}. Run `moorage {' '.join(arguments)}` to download one?"
+        )
         if agrees(question):
             environment = os.environ | ({"MOORAGE_CONFIG": host.config.path} if host.config.path else {})
-            program = (sys.executable, "-P", "-m", "moorage.core.cli", *arguments.split())
+            program = (sys.executable, "-P", "-m", "moorage.core.cli", *arguments)
             process = await asyncio.create_subprocess_exec(*program, env=environment, stdout=sys.stderr)
             await process.wait()

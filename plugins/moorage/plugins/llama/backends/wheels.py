@@ -4,6 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from moorage.sdk import Device
 from moorage.sdk.backends import has_machine_code, parse_version
 
 
@@ -56,3 +59,9 @@ def suitable_wheels(kind: str, architectures: Sequence[str], driver: str = "") -
         and (kind != "cuda" or (parse_version(wheel.toolkit) or newest) <= newest)
         and all(map(wheel.covers, architectures))
     ]
+
+
+def with_setup(card: Device, kind: str, rest: str) -> Device:
+    """The card, with a remedy that starts by installing a prebuilt backend: of `kind`, or whichever suits."""
+    command = ("backend", "install", *kind.split())
+    return replace(card, setup=f"Run `moorage {' '.join(command)}`{rest}", setup_command=command)

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from moorage.plugins.llama.backends.wheels import suitable_wheels
+from moorage.plugins.llama.backends.wheels import suitable_wheels, with_setup
 from moorage.sdk import Backend, Device, Problem
 from moorage.sdk.backends import cards_to_compile_for, parse_version
 
 
-def setup(driver: str, capabilities: Sequence[str]) -> str:
-    """How to get a backend for all of these cards."""
-    if suitable_wheels("cuda", capabilities, driver):
-        return "Run `moorage backend install cuda`. Or compile for these cards: `moorage backend build cuda`."
-    return (
-        "Run `moorage backend install vulkan`, as no prebuilt CUDA wheel suits these cards and this driver. "
-        "Or compile CUDA for them: `moorage backend build cuda`."
-    )
+def advised(cards: Sequence[Device], driver: str) -> list[Device]:
+    """The cards, each saying how to get a backend for all of them."""
+    kind, rest = "cuda", ". Or compile for these cards"
+    if not suitable_wheels("cuda", [card.architecture for card in cards], driver):
+        kind = "vulkan"
+        rest = ", as no prebuilt CUDA wheel suits these cards and this driver. Or compile CUDA for them"
+    return [with_setup(card, kind, f"{rest}: `moorage backend build cuda`.") for card in cards]
 
 
 def with_refusals(backend: Backend, cards: Sequence[Device]) -> Backend:

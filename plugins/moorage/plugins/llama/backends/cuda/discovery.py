@@ -56,8 +56,7 @@ def _list_cards(facts: dict[str, str], seconds: float) -> tuple[list[Device], li
         else:
             sibling = next((other for other in devices.values() if other.pci == device.pci), None)
             devices[ordinal] = _as_spare_slice(device, sibling) if sibling else device
-    setup = builds.setup(version, [device.architecture for device in devices.values()])
-    return [structs.replace(device, setup=setup) for device in with_free_memory(devices, seconds)], problems
+    return builds.advised(with_free_memory(devices, seconds), version), problems
 
 
 def _describe(ordinal: int, facts: dict[str, str]) -> Device:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from moorage.plugins.llama.backends.rocm.variables import OVERRIDE
-from moorage.plugins.llama.backends.wheels import suitable_wheels
+from moorage.plugins.llama.backends.wheels import suitable_wheels, with_setup
 from moorage.sdk import Backend, Device, Problem, Symptom
 
 _VULKAN = "use Vulkan instead: `moorage backend install vulkan`."
@@ -33,17 +33,14 @@ SYMPTOMS = (
 )
 
 
-def setup(target: str) -> str:
-    """How to get a backend for a card."""
-    if not suitable_wheels("rocm", [target]):
-        return (
-            f"Run `moorage backend install vulkan`, as no prebuilt ROCm wheel covers {target}. "
-            "If your ROCm supports it, `moorage backend build rocm` compiles for it."
-        )
-    return (
-        "Run `moorage backend install`, which takes ROCm where version 7 is installed, and else Vulkan. "
-        "For another ROCm than 7.2, run `moorage backend build rocm`."
-    )
+def advised(card: Device) -> Device:
+    """The card, saying how to get a backend for it."""
+    build = "`moorage backend build rocm`"
+    if suitable_wheels("rocm", [card.architecture]):
+        what = "which takes ROCm where version 7 is installed, and else Vulkan"
+        return with_setup(card, "", f", {what}. For another ROCm than 7.2, run {build}.")
+    why = f"as no prebuilt ROCm wheel covers {card.architecture}"
+    return with_setup(card, "vulkan", f", {why}. If your ROCm supports it, {build} compiles for it.")
 
 
 def with_refusals(backend: Backend, cards: Sequence[Device], environment: Mapping[str, str]) -> Backend:

@@ -52,8 +52,8 @@ def _describe(root: Path, node: Node, number: int, index: int, environment: Mapp
         # HIP's variable is set too, or it would obey the one that hides NVIDIA's cards.
         visibility={variables.ROCR: node.uuid or str(index), variables.HIP: POSITION},
         details=details,
-        setup=builds.setup(architecture),
     )
+    device = builds.advised(device)
     if node.integrated and (node.memory.total <= GIB or node.target in _DISPLAY_ONLY):
         return structs.replace(device, wanted=False, problems=(_too_small(device, node),))
     if closed := _access(device, root / "dev/dri" / node.render, "cannot be used"):
