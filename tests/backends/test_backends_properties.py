@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.plugins.llama.backends.install.recipes import parse_architectures
+from moorage.plugins.llama.backends.install.build_config import parse_architectures
 from moorage.sdk import BadRequestError
 from moorage.sdk.backends import BuildRecord, read_folder
 

@@ -3,8 +3,8 @@
 import pytest
 from filelock import FileLock
 
+from moorage.plugins.llama.backends.install.build_config import make_build_config
 from moorage.plugins.llama.backends.install.compiling import Build
-from moorage.plugins.llama.backends.install.recipes import make_recipe
 from moorage.sdk import MoorageError
 from moorage.sdk.backends import engine_version, read_folder, read_record
 
@@ -18,7 +18,7 @@ set_target_properties(ggml-rpc PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINAR
 @pytest.fixture
 def build(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
-    return Build(make_recipe("rpc", (), None), tmp_path, tmp_path / "cache", tmp_path / "toolkit")
+    return Build(make_build_config("rpc", (), None), tmp_path, tmp_path / "cache", tmp_path / "toolkit")
 
 
 async def run(build):

@@ -7,13 +7,13 @@ from importlib import metadata
 import pytest
 import uv
 
-from moorage.plugins.llama.backends.install.recipes import make_recipe
+from moorage.plugins.llama.backends.install.build_config import make_build_config
 from moorage.plugins.llama.backends.install.toolkits import cuda_requirement, find_tools
 from moorage.sdk import MoorageError
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages._wheels import resolve
 from tests.backends.index import Index, make_wheel
-from tests.backends.test_recipes import NVCC, toolkit
+from tests.backends.test_build_config import NVCC, toolkit
 
 LIBRARIES = ["libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13"]
 
@@ -72,12 +72,12 @@ async def test_missing_tools_are_fetched_once(half_a_toolkit, monkeypatch, insta
         settings |= {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": url}
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
-        recipe = await find_tools("cuda", ["8.6"], None, "13.0", StoreSettings())
+        config = await find_tools("cuda", ["8.6"], None, "13.0", StoreSettings())
         index.shutdown()
-    tools = (recipe.cmake, recipe.ninja, recipe.definitions["CMAKE_CUDA_COMPILER"])
+    tools = (config.cmake, config.ninja, config.definitions["CMAKE_CUDA_COMPILER"])
     assert all("/cache/moorage/engine/tools-" in tool for tool in tools)
-    assert [library.name for library in recipe.bundled] == LIBRARIES
-    assert await find_tools("cuda", ["8.6"], None, "13.0", StoreSettings()) == recipe
+    assert [library.name for library in config.bundled] == LIBRARIES
+    assert await find_tools("cuda", ["8.6"], None, "13.0", StoreSettings()) == config
 
 
 async def test_where_no_compiler_wheel_suits_the_driver_the_prebuilt_backend_is_offered(half_a_toolkit):
@@ -91,10 +91,10 @@ def test_what_a_toolkit_lacks_is_taken_from_wheels_in_the_environment(half_a_too
         (wheels / name).parent.mkdir(parents=True, exist_ok=True)
         (wheels / name).touch()
     monkeypatch.syspath_prepend(tmp_path / "site")
-    recipe = make_recipe("cuda", ["8.6"], None)
-    assert recipe.bundled == (wheels / "lib/libcublas.so.13", wheels / "lib/libcublasLt.so.13")
-    assert f"-isystem {wheels}/include" in recipe.definitions["CMAKE_CUDA_FLAGS"]
-    assert recipe.definitions["CUDA_cuda_driver_LIBRARY"].endswith("stubs/libcuda.so")
+    config = make_build_config("cuda", ["8.6"], None)
+    assert config.bundled == (wheels / "lib/libcublas.so.13", wheels / "lib/libcublasLt.so.13")
+    assert f"-isystem {wheels}/include" in config.definitions["CMAKE_CUDA_FLAGS"]
+    assert config.definitions["CUDA_cuda_driver_LIBRARY"].endswith("stubs/libcuda.so")
 
 
 async def test_when_the_users_index_fails_no_other_is_asked(monkeypatch):

@@ -5,7 +5,7 @@ from functools import partial
 from moorage.core.config import loading
 from moorage.core.serving.host import CoreHost
 from moorage.plugins.sources.library import upkeep
-from moorage.plugins.sources.library.recipes import read_modelfile
+from moorage.plugins.sources.library.model_spec import read_modelfile
 from moorage.sdk import Caller, reporting
 from moorage.sdk.store import Name
 
@@ -30,9 +30,9 @@ class Machine:
     async def create(self, name, modelfile, quantization=None):
         path = self.home.parent / "Modelfile"
         path.write_text(modelfile)
-        recipe = read_modelfile(path)
-        recipe.quantization = quantization
-        work = partial(upkeep.create, self.host, LOCAL, Name.require(name), recipe)
+        spec = read_modelfile(path)
+        spec.quantization = quantization
+        work = partial(upkeep.create, self.host, LOCAL, Name.require(name), spec)
         return [step.status async for step in reporting(work)]
 
     async def copy(self, source, target):

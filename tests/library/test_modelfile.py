@@ -4,8 +4,8 @@ import pytest
 from msgspec import structs
 
 from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.library.model_spec import read_modelfile
 from moorage.plugins.sources.library.modelfile import ModelfileError
-from moorage.plugins.sources.library.recipes import read_modelfile
 from moorage.sdk import MoorageError, Options
 from moorage.sdk.store import StoredMessage, render_modelfile
 from tests.library.samples import write_gguf
@@ -36,11 +36,11 @@ def read(tmp_path):
 
 
 def test_every_instruction_is_read(read):
-    recipe = read(CLEAN)
-    assert (recipe.base, recipe.licenses, recipe.warnings) == ("base:7b", ["MIT"], [])
-    assert recipe.options == Options(temperature=0.7, stop=("<|end|> ", "###"))
-    assert recipe.system == 'Parle « pirate ».\n  Say "arr" # often\n'
-    assert recipe.turns == [
+    spec = read(CLEAN)
+    assert (spec.base, spec.licenses, spec.warnings) == ("base:7b", ["MIT"], [])
+    assert spec.options == Options(temperature=0.7, stop=("<|end|> ", "###"))
+    assert spec.system == 'Parle « pirate ».\n  Say "arr" # often\n'
+    assert spec.messages == [
         StoredMessage("user", "Who's there? #1"),
         StoredMessage("assistant", "Me,\nmatey"),
     ]
@@ -128,12 +128,10 @@ def test_what_is_no_modelfile_is_refused(read, content, complaint):
 
 
 def test_what_has_no_effect_earns_a_warning(read):
-    recipe = read(
-        "FROM m\nRENDERER q\nPARSER q\nREQUIRES 0.14.0\nPARAMETER use_mmap false\nSYSTEM a\nSYSTEM b"
-    )
+    spec = read("FROM m\nRENDERER q\nPARSER q\nREQUIRES 0.14.0\nPARAMETER use_mmap false\nSYSTEM a\nSYSTEM b")
     signs = ["RENDERER, on line 2", "PARSER", "REQUIRES", "use_mmap", "replaces the one on line 6"]
-    assert [sign in warning for sign, warning in zip(signs, recipe.warnings, strict=True)] == [True] * 5
-    assert recipe.system == "b"
+    assert [sign in warning for sign, warning in zip(signs, spec.warnings, strict=True)] == [True] * 5
+    assert spec.system == "b"
 
 
 @pytest.mark.parametrize(
@@ -145,9 +143,9 @@ def test_paths_start_at_the_modelfile(read, tmp_path, spelling):
 
 
 def test_an_escape_in_a_stop_string_earns_one_warning(read):
-    recipe = read('FROM base\nPARAMETER stop "\\n"\nPARAMETER stop "\n"')
-    assert recipe.options.stop == ("\\n", "\n")
-    assert ["backslash" in warning for warning in recipe.warnings] == [True]
+    spec = read('FROM base\nPARAMETER stop "\\n"\nPARAMETER stop "\n"')
+    assert spec.options.stop == ("\\n", "\n")
+    assert ["backslash" in warning for warning in spec.warnings] == [True]
 
 
 @pytest.mark.parametrize(

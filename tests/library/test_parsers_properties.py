@@ -14,7 +14,7 @@ from moorage.plugins.sources.convert import Checkpoint
 from moorage.plugins.sources.convert.writer import write_gguf as convert
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.variants import choose, variants
-from moorage.plugins.sources.library.recipes import read_modelfile
+from moorage.plugins.sources.library.model_spec import read_modelfile
 from moorage.sdk import Message, MoorageError, Options
 from moorage.sdk.gguf import IncompleteError, parse_header
 from moorage.sdk.store import OPTION_NAMES, Manifest, Name, as_part, blob_name, read_options, render_modelfile
@@ -100,8 +100,8 @@ PIECES = [
 def test_any_modelfile_is_read_or_refused(folder, content):
     (folder / "Modelfile").write_bytes(content if isinstance(content, bytes) else content.encode())
     with contextlib.suppress(MoorageError):
-        recipe = read_modelfile(folder / "Modelfile")
-        assert recipe.base is not None or recipe.files
+        spec = read_modelfile(folder / "Modelfile")
+        assert spec.base is not None or spec.files
 
 
 PROSE = st.lists(
@@ -111,11 +111,11 @@ PROSE = st.lists(
 
 @given(PROSE.filter(lambda text: '"""' not in text))
 def test_a_rendered_modelfile_reads_back_the_same(folder, sound, text):
-    turns, options = (Message(role="user", content=(text,)),), Options(stop=(text,))
-    model = structs.replace(describe("m", [sound]), system=text, messages=turns, options=options)
+    messages, options = (Message(role="user", content=(text,)),), Options(stop=(text,))
+    model = structs.replace(describe("m", [sound]), system=text, messages=messages, options=options)
     (folder / "Modelfile").write_text(render_modelfile(model), encoding="utf-8")
-    recipe = read_modelfile(folder / "Modelfile")
-    assert (recipe.system, recipe.turns[0].content, recipe.options) == (text, text, options)
+    spec = read_modelfile(folder / "Modelfile")
+    assert (spec.system, spec.messages[0].content, spec.options) == (text, text, options)
 
 
 @given(st.text("ab./:\\-_ \n\0", max_size=12) | st.text())

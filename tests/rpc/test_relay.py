@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from moorage.plugins.llama.backends.rpc.worker import relay
-from moorage.plugins.llama.backends.rpc.worker.cache import Tray, WeightCache
+from moorage.plugins.llama.backends.rpc.worker.cache import StagingFolder, WeightCache
 from tests.rpc.workers import HELLO
 
 
@@ -29,7 +29,9 @@ async def test_a_client_may_idle_between_requests_but_not_inside_one(pair, tmp_p
     (_, client), from_client = await pair()
     (child, _), to_child = await pair()
     from_client[0].feed_data(HELLO[1:])
-    relaying = asyncio.create_task(relay.relay(from_client, to_child, Tray(WeightCache(tmp_path, 0))))
+    relaying = asyncio.create_task(
+        relay.relay(from_client, to_child, StagingFolder(WeightCache(tmp_path, 0)))
+    )
     assert await child.readexactly(len(HELLO)) == HELLO
 
     client.write(HELLO)

@@ -25,7 +25,7 @@ class Conversation:
         self.model = ""
         self.description: wire.Description | None = None
         """None for a name that only a plugin knows, and reroutes."""
-        self.turns: list[wire.Turn] = []
+        self.turns: list[wire.ChatMessage] = []
         self.system: str | None = args.system
         self.options = Options()
         self.format = args.format
@@ -65,8 +65,10 @@ class Conversation:
         """Print the reply, and remember as much of it as came. Only what was typed can name a file."""
         sees = self.description is None or "vision" in self.description.details.capabilities
         text, images = attach_images(typed, sees=sees)
-        asked = wire.Turn(role="user", content="\n\n".join(filter(None, (document, text))), images=images)
-        opening = [wire.Turn(role="system", content=self.system)] if self.system else []
+        asked = wire.ChatMessage(
+            role="user", content="\n\n".join(filter(None, (document, text))), images=images
+        )
+        opening = [wire.ChatMessage(role="system", content=self.system)] if self.system else []
         body = wire.ChatBody(
             model=self.model,
             messages=(*opening, *self.turns, asked),
@@ -109,8 +111,11 @@ class Conversation:
         opening = self.description.messages if self.description else ()
         await self.session.save(name, self.model, self.system, self.options, (*opening, *self.turns))
 
-    def _remember(self, asked: wire.Turn, printer: Printer) -> None:
-        self.turns += asked, wire.Turn(role="assistant", content=printer.text, thinking=printer.thinking)
+    def _remember(self, asked: wire.ChatMessage, printer: Printer) -> None:
+        self.turns += (
+            asked,
+            wire.ChatMessage(role="assistant", content=printer.text, thinking=printer.thinking),
+        )
 
     async def _find(self, model: str) -> wire.Description | None:
         """Only a model that is named with its host is downloaded unasked: a typo should cost nothing."""

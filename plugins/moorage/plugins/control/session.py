@@ -45,7 +45,7 @@ class Session:
         return self._client.progress("/moorage/prepare", {"model": model})
 
     async def save(
-        self, name: Name, base: str, system: str | None, options: Options, turns: Sequence[wire.Turn]
+        self, name: Name, base: str, system: str | None, options: Options, turns: Sequence[wire.ChatMessage]
     ) -> None:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         spec = {"from": base, "system": system, "parameters": options, "messages": messages}

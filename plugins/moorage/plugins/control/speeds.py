@@ -42,8 +42,8 @@ class Speeds(Struct, frozen=True, kw_only=True):
 async def measure(session: Session, model: str, rounds: int, *, streams: bool) -> Speeds:
     await session.describe(model)  # Planning an unknown name would ask a registry.
     await show_progress(session.prepare(model))
-    plan, trial = await session.plan(model), _Trial(session, model)
-    await trial.ask("Hello.", 1)
+    plan, benchmark = await session.plan(model), _Benchmark(session, model)
+    await benchmark.ask("Hello.", 1)
 
     async def median(once: Callable[[], Awaitable[float | None]]) -> float | None:
         rates = [rate for _ in range(rounds) if (rate := await once())]
@@ -51,16 +51,16 @@ async def measure(session: Session, model: str, rounds: int, *, streams: bool) -
 
     return Speeds(
         model=model,
-        runs_on=where(trial.placement),
-        tokens_per_second=await median(trial.one_reply),
+        runs_on=where(benchmark.placement),
+        tokens_per_second=await median(benchmark.one_reply),
         predicted_tokens_per_second=plan.tokens_per_second,
-        prompt_tokens_per_second=await median(trial.prompt),
+        prompt_tokens_per_second=await median(benchmark.prompt),
         predicted_prompt_tokens_per_second=plan.prompt_tokens_per_second,
-        four_streams_tokens_per_second=await median(trial.replies_at_once) if streams else None,
+        four_streams_tokens_per_second=await median(benchmark.replies_at_once) if streams else None,
     )
 
 
-class _Trial:
+class _Benchmark:
     """Every prompt is new, so that none comes from the prefix cache."""
 
     def __init__(self, session: Session, model: str) -> None:
@@ -83,7 +83,10 @@ class _Trial:
         return _rate(usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
 
     async def ask(self, text: str, tokens: int) -> Usage:
-        turn, options = wire.Turn(role="user", content=text), Options(num_predict=tokens, temperature=1)
+        turn, options = (
+            wire.ChatMessage(role="user", content=text),
+            Options(num_predict=tokens, temperature=1),
+        )
         body, usage = wire.ChatBody(model=self._model, messages=(turn,), options=options), Usage()
         async with aclosing(self._session.chat(body)) as events:
             async for event in events:

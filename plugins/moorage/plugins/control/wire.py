@@ -57,7 +57,7 @@ class LoadBody(Named, kw_only=True):
         return Request(model=self.model, options=self.options, keep_alive=seconds)
 
 
-class Turn(Wire, kw_only=True):
+class ChatMessage(Wire, kw_only=True):
     role: Literal["system", "user", "assistant"]
     content: str = ""
     thinking: str = ""
@@ -69,7 +69,7 @@ class Turn(Wire, kw_only=True):
 
 
 class ChatBody(LoadBody, kw_only=True):
-    messages: tuple[Turn, ...]
+    messages: tuple[ChatMessage, ...]
     format: Literal["json"] | dict[str, Any] | None = None
     think: Think = None
 
@@ -123,7 +123,7 @@ class Description(Entry, frozen=True, kw_only=True):
     system: str
     template: str
     license: str
-    messages: tuple[Turn, ...]
+    messages: tuple[ChatMessage, ...]
     modelfile: str
     """Empty unless the caller is an admin: it names paths on the server."""
 
@@ -139,6 +139,6 @@ async def describe(host: Host, reference: str, caller: Caller) -> Description:
         system=model.system,
         template=template or "",
         license=model.license,
-        messages=tuple(Turn(role=m.role, content=m.text) for m in model.messages if m.role != "tool"),
+        messages=tuple(ChatMessage(role=m.role, content=m.text) for m in model.messages if m.role != "tool"),
         modelfile=render_modelfile(model) if caller.admin else "",
     )

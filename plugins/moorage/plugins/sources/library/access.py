@@ -13,7 +13,7 @@ import msgspec
 from moorage.plugins.sources.library import upkeep
 from moorage.plugins.sources.library.cards import Card, FullCard
 from moorage.plugins.sources.library.finding import unreadable_folders
-from moorage.plugins.sources.library.recipes import Recipe
+from moorage.plugins.sources.library.model_spec import ModelSpec
 from moorage.sdk import MIB, Caller, Invocation, MoorageError, Progress, reporting
 from moorage.sdk.client import ApiClient
 from moorage.sdk.store import Name, StoreReader, hash_file
@@ -60,11 +60,11 @@ class Library:
     def pull(self, reference: str) -> AsyncIterator[Progress]:
         return self._follow("/api/pull", {"model": reference})
 
-    def create(self, name: Name, recipe: Recipe) -> AsyncIterator[Progress]:
+    def create(self, name: Name, spec: ModelSpec) -> AsyncIterator[Progress]:
         """Here, files are used where they are. A server must be sent them."""
         if host := self._client.host:
-            return reporting(partial(upkeep.create, host, self._caller, name, recipe))
-        return self._send(name, recipe)
+            return reporting(partial(upkeep.create, host, self._caller, name, spec))
+        return self._send(name, spec)
 
     async def copy(self, source: str, target: Name) -> None:
         await self._client.call("POST", "/api/copy", {"source": source, "destination": str(target)}, object)
@@ -77,23 +77,23 @@ class Library:
                 await self._sharer.post("/moorage/unload", json={"model": reference}, timeout=10)
         return answer.status
 
-    async def _send(self, name: Name, recipe: Recipe) -> AsyncIterator[Progress]:
-        for warning in recipe.warnings:
+    async def _send(self, name: Name, spec: ModelSpec) -> AsyncIterator[Progress]:
+        for warning in spec.warnings:
             yield Progress(status=f"warning: {warning}")
         yield Progress(status="sending files to the server")
         body = {
             "model": str(name),
-            "from": recipe.base,
-            "files": await self._upload(recipe.files),
-            "adapters": await self._upload(recipe.adapters),
-            "draft_files": await self._upload(recipe.draft),
-            "template": recipe.template,
-            "renderer": recipe.renderer,
-            "system": recipe.system,
-            "license": recipe.licenses,
-            "parameters": recipe.options,
-            "messages": recipe.turns,
-            "quantize": recipe.quantization,
+            "from": spec.base,
+            "files": await self._upload(spec.files),
+            "adapters": await self._upload(spec.adapters),
+            "draft_files": await self._upload(spec.draft),
+            "template": spec.template,
+            "renderer": spec.renderer,
+            "system": spec.system,
+            "license": spec.licenses,
+            "parameters": spec.options,
+            "messages": spec.messages,
+            "quantize": spec.quantization,
         }
         async for step in self._follow("/api/create", body):
             yield step

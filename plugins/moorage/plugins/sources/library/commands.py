@@ -80,12 +80,12 @@ async def _show(invocation: Invocation) -> int:
 
 
 async def _create(invocation: Invocation) -> int:
-    from moorage.plugins.sources.library.recipes import read_modelfile
+    from moorage.plugins.sources.library.model_spec import read_modelfile
 
-    name, recipe = Name.require(invocation.args.name), read_modelfile(Path(invocation.args.file))
-    recipe.quantization = invocation.args.quantize
+    name, spec = Name.require(invocation.args.name), read_modelfile(Path(invocation.args.file))
+    spec.quantization = invocation.args.quantize
     async with _library(invocation) as library:
-        await show_progress(library.create(name, recipe))
+        await show_progress(library.create(name, spec))
     print(f"Created {name}")
     return 0
 

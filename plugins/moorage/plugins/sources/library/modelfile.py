@@ -1,4 +1,4 @@
-"""The syntax of a Modelfile, as people type it. What the instructions mean is in `recipes`."""
+"""The syntax of a Modelfile, as people type it. What the instructions mean is in `model_spec`."""
 
 import difflib
 import re

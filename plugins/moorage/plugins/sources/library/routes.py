@@ -13,8 +13,8 @@ from starlette.responses import Response
 
 from moorage.plugins.sources.library import upkeep
 from moorage.plugins.sources.library.cards import FullCard, cards_of
+from moorage.plugins.sources.library.model_spec import NOT_HONOURED, ModelSpec
 from moorage.plugins.sources.library.progress import progress_response
-from moorage.plugins.sources.library.recipes import NOT_HONOURED, Recipe
 from moorage.plugins.sources.library.uploads import has_blob, upload_blob
 from moorage.plugins.sources.translation.renderers import RENDERERS
 from moorage.sdk import BadRequestError, Host, MoorageError, NotFoundError, Route, reporting
@@ -124,7 +124,7 @@ async def _create(exchange: Exchange) -> Response:
         raise BadRequestError(
             "Exactly one of `from` and `files` is needed.", "Name a model, or uploaded blobs."
         )
-    recipe = Recipe(
+    spec = ModelSpec(
         base=body.base,
         files=_uploaded(store, body.files),
         adapters=_uploaded(store, body.adapters),
@@ -132,18 +132,18 @@ async def _create(exchange: Exchange) -> Response:
         template=body.template,
         system=body.system,
         licenses=[body.license] if isinstance(body.license, str) else body.license,
-        turns=body.messages,
+        messages=body.messages,
         quantization=body.quantize or body.quantization,
     )
     if body.renderer in RENDERERS:
-        recipe.renderer = body.renderer
+        spec.renderer = body.renderer
     elif body.renderer:
-        recipe.warnings.append(f'"renderer" has no effect. {NOT_HONOURED["RENDERER"]}')
-    recipe.set_parameters({key: value for key, value in body.parameters.items() if value is not None})
-    while recipe.warnings:
-        exchange.fields.warn("unsupported_field", recipe.warnings.pop(0))
+        spec.warnings.append(f'"renderer" has no effect. {NOT_HONOURED["RENDERER"]}')
+    spec.set_parameters({key: value for key, value in body.parameters.items() if value is not None})
+    while spec.warnings:
+        exchange.fields.warn("unsupported_field", spec.warnings.pop(0))
     warnings = exchange.warnings()
-    steps = reporting(partial(upkeep.create, exchange.host, exchange.caller, name, recipe))
+    steps = reporting(partial(upkeep.create, exchange.host, exchange.caller, name, spec))
     return await progress_response(steps, warnings, stream=body.stream)
 
 

@@ -10,7 +10,7 @@ from moorage.plugins.sources import convert
 from moorage.plugins.sources.convert.external import converter
 from moorage.plugins.sources.convert.jobs import PRECISIONS
 from moorage.plugins.sources.descriptions import describe
-from moorage.plugins.sources.library.recipes import Recipe
+from moorage.plugins.sources.library.model_spec import ModelSpec
 from moorage.plugins.sources.translation.copies import copy_bytes, free_copies, stored_translated
 from moorage.plugins.sources.translation.renderers import template_for
 from moorage.sdk import (
@@ -29,25 +29,25 @@ from moorage.sdk.gguf import summarize
 from moorage.sdk.store import HUB_HOST, Name, Store, Workspace, read_manifest, save
 
 
-async def create(host: Host, caller: Caller, name: Name, recipe: Recipe, report: Report) -> None:
-    quantization = recipe.quantization and convert.check_quantization(recipe.quantization)
-    if recipe.template:
-        await host.check_template(recipe.template)
-    for warning in (*recipe.warnings, *_shadowed(host, name)):
+async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report: Report) -> None:
+    quantization = spec.quantization and convert.check_quantization(spec.quantization)
+    if spec.template:
+        await host.check_template(spec.template)
+    for warning in (*spec.warnings, *_shadowed(host, name)):
         report(Progress(status=f"warning: {warning}"))
     async with Store(host.config).workspace() as work:
-        uploads = await asyncio.to_thread(_keep_blobs, work, recipe)
-        if recipe.base is not None:
-            model = await _base(host, caller, recipe.base, report)
-        elif any(file.endswith(".safetensors") for file in recipe.files):
-            model = await _imported(host, work, name, recipe.files, quantization, report)
+        uploads = await asyncio.to_thread(_keep_blobs, work, spec)
+        if spec.base is not None:
+            model = await _base(host, caller, spec.base, report)
+        elif any(file.endswith(".safetensors") for file in spec.files):
+            model = await _imported(host, work, name, spec.files, quantization, report)
         else:
-            model = await asyncio.to_thread(_from_files, name, recipe.files, host.config.home)
+            model = await asyncio.to_thread(_from_files, name, spec.files, host.config.home)
         _check_sound(model)
         for problem in model.problems:
             if problem.code == "vision_unavailable":
                 report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
-        model = await asyncio.to_thread(_amended, model, recipe, host.config.home)
+        model = await asyncio.to_thread(_amended, model, spec, host.config.home)
         model = await stored_translated(host, work, model, report)
         if quantization and quantization != model.details.quantization:
             model = await _quantized(host, work, model, quantization, report)
@@ -111,8 +111,8 @@ def _shadowed(host: Host, name: Name) -> list[str]:
     ]
 
 
-def _keep_blobs(work: Workspace, recipe: Recipe) -> list[str]:
-    files = [*recipe.files.values(), *recipe.adapters.values(), *recipe.draft.values()]
+def _keep_blobs(work: Workspace, spec: ModelSpec) -> list[str]:
+    files = [*spec.files.values(), *spec.adapters.values(), *spec.draft.values()]
     digests = [file.name.replace("-", ":") for file in files if file.parent == work.store.blobs]
     for digest in digests:
         work.keep(digest)
@@ -178,25 +178,25 @@ def _from_files(name: Name, files: Mapping[str, Path], home: str) -> Model:
     return describe(str(name), shards, projector=next(iter(projectors), None), home=home)
 
 
-def _amended(model: Model, recipe: Recipe, home: str) -> Model:
-    for file, path in recipe.adapters.items():
+def _amended(model: Model, spec: ModelSpec, home: str) -> Model:
+    for file, path in spec.adapters.items():
         _check_adapter(model, file, path, home)
-    if len(recipe.draft) > 1:
+    if len(spec.draft) > 1:
         raise BadRequestError("A draft model must be one GGUF file.", "Convert it, or merge its shards.")
-    drafts = [describe(file, [path], home=home).files[0] for file, path in recipe.draft.items()]
-    template = model.template if recipe.template is None else recipe.template
-    if recipe.renderer:  # as in Ollama, it wins over TEMPLATE, which is then a placeholder
+    drafts = [describe(file, [path], home=home).files[0] for file, path in spec.draft.items()]
+    template = model.template if spec.template is None else spec.template
+    if spec.renderer:  # as in Ollama, it wins over TEMPLATE, which is then a placeholder
         has_own = summarize(Path(model.files[0]), home).has_template
-        template = None if has_own else template_for(recipe.renderer, model.details)
+        template = None if has_own else template_for(spec.renderer, model.details)
     return structs.replace(
         model,
-        adapters=tuple(map(str, recipe.adapters.values())) or model.adapters,
+        adapters=tuple(map(str, spec.adapters.values())) or model.adapters,
         draft=drafts[0] if drafts else model.draft,
         template=template,
-        system=model.system if recipe.system is None else recipe.system,
-        license="\n".join(filter(None, [model.license, *recipe.licenses])),
-        options=recipe.options.over(model.options),
-        messages=tuple(turn.message() for turn in recipe.turns) or model.messages,
+        system=model.system if spec.system is None else spec.system,
+        license="\n".join(filter(None, [model.license, *spec.licenses])),
+        options=spec.options.over(model.options),
+        messages=tuple(each.message() for each in spec.messages) or model.messages,
     )
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from moorage.plugins.llama.backends.install import installing, prebuilt
+from moorage.plugins.llama.backends.install.build_config import needs_architectures, parse_architectures
 from moorage.plugins.llama.backends.install.choosing import choose_kinds, choose_wheels
 from moorage.plugins.llama.backends.install.compiling import Build, default_jobs
 from moorage.plugins.llama.backends.install.display import show_build, shown
-from moorage.plugins.llama.backends.install.recipes import needs_architectures, parse_architectures
 from moorage.plugins.llama.backends.install.toolkits import find_tools
 from moorage.plugins.llama.backends.wheels import WHEELS
 from moorage.plugins.llama.settings import LlamaSettings
@@ -169,9 +169,9 @@ async def _compile(host: Host, args: Namespace, architectures: tuple[str, ...]) 
         cards = installing.devices_for("cuda", await host.inventory()) if for_cuda_here else []
         driver = cards[0].details["CUDA"] if cards else ""
         settings = StoreSettings.of(host.config)
-        recipe = await find_tools(args.kind, architectures, args.toolkit, driver, settings)
+        config = await find_tools(args.kind, architectures, args.toolkit, driver, settings)
         source = source or await shown(partial(engine_source, settings))
-        made = Build(recipe, source, engine_cache(), args.toolkit)
+        made = Build(config, source, engine_cache(), args.toolkit)
         await show_build(made.run(args.jobs or default_jobs()))
         if args.output:
             made.export(args.output)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from moorage.plugins.llama.backends.install.recipes import Recipe
+from moorage.plugins.llama.backends.install.build_config import BuildConfig
 from moorage.plugins.llama.bindings.linking import load_order
 from moorage.sdk import GIB, MoorageError
 from moorage.sdk.backends import BuildRecord, engine_version, module_name
@@ -41,19 +41,19 @@ class Step(NamedTuple):
 
 
 class Build:
-    """One recipe, applied to one source tree."""
+    """One build configuration, applied to one source tree."""
 
-    def __init__(self, recipe: Recipe, source: Path, cache: Path, toolkit: Path | None = None) -> None:
+    def __init__(self, config: BuildConfig, source: Path, cache: Path, toolkit: Path | None = None) -> None:
         """`toolkit` is the folder that the user named, for the record."""
-        self._recipe, self._toolkit = recipe, toolkit
-        generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={recipe.ninja}"] if recipe.ninja else []
-        search_path = {"CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, recipe.libraries)])}
+        self._config, self._toolkit = config, toolkit
+        generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={config.ninja}"] if config.ninja else []
+        search_path = {"CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, config.libraries)])}
         definitions = [
-            f"-D{key}={value}" for key, value in (_COMMON | search_path | recipe.definitions).items()
+            f"-D{key}={value}" for key, value in (_COMMON | search_path | config.definitions).items()
         ]
         self._arguments = ["-S", str(source), *generator, *definitions]
-        key = hashlib.sha256(repr((self._arguments, recipe.toolkit)).encode()).hexdigest()[:12]
-        self.folder = cache / f"build-{recipe.kind}-{key}"
+        key = hashlib.sha256(repr((self._arguments, config.toolkit)).encode()).hexdigest()[:12]
+        self.folder = cache / f"build-{config.kind}-{key}"
         self.log = self.folder / "build.log"
 
     async def run(self, jobs: int) -> AsyncIterator[Step]:
@@ -65,7 +65,7 @@ class Build:
             raise MoorageError(f"Another build is running in {self.folder}.", "Wait for it.") from error
         with held:
             self.log.write_bytes(b"")
-            target = self._recipe.target
+            target = self._config.target
             stages = {
                 "configuring": [*self._arguments, "-B", str(self.folder)],
                 "compiling": ["--build", str(self.folder), "--config", "Release", "-t", target, f"-j{jobs}"],
@@ -79,21 +79,21 @@ class Build:
 
     def export(self, folder: Path) -> None:
         """Put the module, and the record of how it was built, in `folder`."""
-        name = module_name(self._recipe.kind)
+        name = module_name(self._config.kind)
         module = next((self.folder / "bin").rglob(name), None)
         if module is None:
             raise MoorageError(f"The build made no {name}.", f"See {self.log}.")
         folder.mkdir(parents=True, exist_ok=True)
-        bundled = {library.name: library for library in self._recipe.bundled}
+        bundled = {library.name: library for library in self._config.bundled}
         preload = load_order(module, bundled.get) if bundled else []
         for file in (*preload, module):
             (folder / file.name).unlink(missing_ok=True)  # writing over it would crash whoever has it loaded
             shutil.copyfile(file, folder / file.name)
         record = BuildRecord(
-            kind=self._recipe.kind,
+            kind=self._config.kind,
             engine_version=engine_version(),
-            architectures=self._recipe.architectures,
-            toolkit=self._recipe.toolkit,
+            architectures=self._config.architectures,
+            toolkit=self._config.toolkit,
             toolkit_folder=str(self._toolkit or ""),
             built=datetime.now(UTC).isoformat(timespec="seconds"),
             files={file.name: file.stat().st_size for file in (*preload, module)},
@@ -104,7 +104,7 @@ class Build:
     async def _cmake(self, stage: str, arguments: list[str]) -> AsyncGenerator[str]:
         pipe, merged = asyncio.subprocess.PIPE, asyncio.subprocess.STDOUT
         process = await asyncio.create_subprocess_exec(
-            self._recipe.cmake, *arguments, stdout=pipe, stderr=merged, limit=2**24
+            self._config.cmake, *arguments, stdout=pipe, stderr=merged, limit=2**24
         )
         assert process.stdout is not None
         tail: deque[str] = deque(maxlen=15)
@@ -121,7 +121,7 @@ class Build:
         if process.returncode:
             last_lines = "\n".join(tail)
             raise MoorageError(
-                f"CMake failed while {stage} {self._recipe.target}:\n{last_lines}\n",
+                f"CMake failed while {stage} {self._config.target}:\n{last_lines}\n",
                 f"The whole log is {self.log}. No backend was changed; the same command resumes the build.",
             )
 

@@ -8,8 +8,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from moorage.plugins.llama.backends.install.build_config import (
+    CUDA_TOOLS,
+    BuildConfig,
+    MissingToolsError,
+    make_build_config,
+)
 from moorage.plugins.llama.backends.install.display import shown
-from moorage.plugins.llama.backends.install.recipes import CUDA_TOOLS, MissingToolsError, Recipe, make_recipe
 from moorage.sdk import MoorageError, Progress, Report
 from moorage.sdk.backends import parse_version
 from moorage.sdk.config import StoreSettings
@@ -21,10 +26,10 @@ _OLDEST_CARD = (7, 5)
 
 async def find_tools(
     kind: str, architectures: Sequence[str], toolkit: Path | None, driver: str, settings: StoreSettings
-) -> Recipe:
-    """A recipe from the tools that are here, with wheels in place of those that are not."""
+) -> BuildConfig:
+    """A build configuration from the tools that are here, with wheels in place of those that are not."""
     try:
-        return make_recipe(kind, architectures, toolkit)
+        return make_build_config(kind, architectures, toolkit)
     except MissingToolsError as error:
         lacking = set(str(error.details["names"]).split()) - {"cmake", "make"}
         may_fetch = kind == "cuda" and not toolkit and sys.platform == "linux" and lacking <= CUDA_TOOLS
@@ -38,7 +43,7 @@ async def find_tools(
     for name in ("cmake", "ninja"):  # both, as an older CMake may not know this CUDA
         folder = await shown(partial(_unpacked, name, settings))
         programs += (*folder.glob("*/data/bin"), *folder.glob("*.data/scripts"), folder / "bin")
-    return make_recipe(kind, architectures, toolkit, programs)
+    return make_build_config(kind, architectures, toolkit, programs)
 
 
 def cuda_requirement(architectures: Sequence[str], driver: str) -> str | None:

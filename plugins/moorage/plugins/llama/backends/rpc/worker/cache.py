@@ -1,8 +1,8 @@
 """Keeps weights on the worker, so that a second load need not send them again.
 
 ggml's own cache writes each file in place, trusts whatever it finds and never evicts: a file cut short by
-a crash or a full disk would become wrong weights. So each child has a folder of its own, a `Tray`. A file
-is lent to it when its client asks for one, and taken from it only once it is known to be whole.
+a crash or a full disk would become wrong weights. So each child has a `StagingFolder` of its own. A file
+is linked into it when its client asks for one, and moved out only once it is known to be whole.
 """
 
 import os
@@ -18,7 +18,7 @@ from moorage.sdk import MoorageError, log
 from moorage.sdk.files import move_durably
 
 _FORMAT = "v1"
-_TRAY = ".tray-"
+_STAGING_PREFIX = ".tray-"
 _SCANS_PER_FILL = 16
 
 
@@ -33,13 +33,13 @@ class WeightCache:
         self._counting = threading.Lock()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._remove_abandoned_trays()
+            self._remove_abandoned_folders()
             self._evict()
         except OSError as error:
             cause = f"The worker cannot keep its cache in {root}: {error.strerror}."
             raise MoorageError(cause, "Set MOORAGE_HOME to a folder that this user can write.") from error
 
-    def lend(self, name: str, target: Path) -> bool:
+    def link(self, name: str, target: Path) -> bool:
         try:
             os.utime(self.folder / name)
             target.hardlink_to(self.folder / name)
@@ -71,29 +71,29 @@ class WeightCache:
                     break
         self._allowance = min(room, margin)
 
-    def _remove_abandoned_trays(self) -> None:
-        for folder in self.folder.glob(f"{_TRAY}*/"):
+    def _remove_abandoned_folders(self) -> None:
+        for folder in self.folder.glob(f"{_STAGING_PREFIX}*/"):
             lock = _lock_of(folder)
             with suppress(OSError):  # which includes finding the lock held
                 lock.acquire(blocking=False)
-                _remove_tray(folder, lock)
+                _remove_staging(folder, lock)
 
 
-class Tray:
+class StagingFolder:
     """One child's cache folder, which follows that child's conversation with its client."""
 
     def __init__(self, cache: WeightCache) -> None:
-        self.folder = cache.folder / f"{_TRAY}{secrets.token_hex(8)}"
+        self.folder = cache.folder / f"{_STAGING_PREFIX}{secrets.token_hex(8)}"
         self._lock = _lock_of(self.folder)
         self.enabled = cache.limit > 0 and self._make()
         self._cache = cache
         self._missed: Path | None = None
-        self._lent: list[Path] = []
+        self._linked: list[Path] = []
         self._arriving: dict[Path, int] = {}
 
     @property
     def unsettled(self) -> bool:
-        return bool(self._lent or self._arriving)
+        return bool(self._linked or self._arriving)
 
     def asked_for(self, content_hash: int) -> None:
         """The client is about to ask whether the child has a tensor."""
@@ -102,8 +102,8 @@ class Tray:
         file = self.folder / f"{content_hash:016x}"
         if file in self._arriving:
             return  # it was sent a moment ago, and the child will find it where it wrote it
-        if self._cache.lend(file.name, file):
-            self._lent.append(file)
+        if self._cache.link(file.name, file):
+            self._linked.append(file)
         else:
             file.unlink(missing_ok=True)
             self._missed = file
@@ -116,8 +116,8 @@ class Tray:
 
     def settle(self) -> None:
         """The child has answered, so it has finished with all that came before. Blocks on the disk."""
-        while self._lent:
-            self._lent.pop().unlink(missing_ok=True)
+        while self._linked:
+            self._linked.pop().unlink(missing_ok=True)
         while self._arriving:
             file, size = self._arriving.popitem()
             try:
@@ -129,7 +129,7 @@ class Tray:
                 file.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        _remove_tray(self.folder, self._lock)
+        _remove_staging(self.folder, self._lock)
 
     def _make(self) -> bool:
         try:
@@ -142,12 +142,12 @@ class Tray:
         return True
 
 
-def _lock_of(tray: Path) -> BaseFileLock:
-    """Held while the tray is in use. It ends with its process."""
-    return FileLock(f"{tray}.lock", thread_local=False)
+def _lock_of(staging: Path) -> BaseFileLock:
+    """Held while the staging folder is in use. It ends with its process."""
+    return FileLock(f"{staging}.lock", thread_local=False)
 
 
-def _remove_tray(folder: Path, lock: BaseFileLock) -> None:
+def _remove_staging(folder: Path, lock: BaseFileLock) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     lock.release()
     with suppress(OSError):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from moorage.plugins.llama.backends.rpc.worker.cache import Tray, WeightCache
+from moorage.plugins.llama.backends.rpc.worker.cache import StagingFolder, WeightCache
 from moorage.plugins.llama.backends.rpc.worker.offer import Offer
 from moorage.plugins.llama.backends.rpc.worker.relay import Stream, relay
 from moorage.sdk import MIB, Host, MoorageError, Probe, log
@@ -24,31 +24,31 @@ _IDLE_SECONDS = 30  # an idle child still holds a context on each card
 _PATIENCE_SECONDS = 0.05
 
 
-class Orders(Struct, frozen=True, kw_only=True):
+class ChildSettings(Struct, frozen=True, kw_only=True):
     offer: Offer
     port: int
     cache: str | None
 
 
-def serve_rpc(probe: Probe, orders: Orders) -> None:
+def serve_rpc(probe: Probe, settings: ChildSettings) -> None:
     """Runs in a child, until that is killed."""
-    offer = orders.offer
+    offer = settings.offer
     os.environ.update(offer.environment)
     engine = probe.open_engine(offer.backend)
     shown = bind(engine.devices(), offer.devices)
     if missing := [device.id for device in offer.devices if device.id not in shown]:
         raise MoorageError(f"The engine no longer shows {', '.join(missing)}.", "Run `moorage doctor`.")
-    engine.share(list(shown.values()), f"{_LOOPBACK}:{orders.port}", orders.cache, offer.threads)
+    engine.share(list(shown.values()), f"{_LOOPBACK}:{settings.port}", settings.cache, offer.threads)
 
 
 class Child:
     def __init__(self, host: Host, offer: Offer, cache: WeightCache) -> None:
-        self.tray = Tray(cache)
+        self.staging = StagingFolder(cache)
         self._port = _free_port()
-        orders = Orders(
-            offer=offer, port=self._port, cache=str(self.tray.folder) if self.tray.enabled else None
+        settings = ChildSettings(
+            offer=offer, port=self._port, cache=str(self.staging.folder) if self.staging.enabled else None
         )
-        self.life = asyncio.create_task(self._live(host, orders))
+        self.life = asyncio.create_task(self._live(host, settings))
         """Cancelling it kills the process."""
 
     async def connect(self) -> Stream:
@@ -60,13 +60,13 @@ class Child:
                 await asyncio.wait([self.life], timeout=_POLL_SECONDS)
         raise ConnectionError("The RPC child has ended.")
 
-    async def _live(self, host: Host, orders: Orders) -> None:
+    async def _live(self, host: Host, settings: ChildSettings) -> None:
         try:
-            await host.in_child(serve_rpc, orders)
+            await host.in_child(serve_rpc, settings)
         except MoorageError as error:
             log.error("rpc_child_failed", cause=str(error), log=error.details.get("log", ""))
         finally:
-            self.tray.remove()
+            self.staging.remove()
 
 
 class Pool:
@@ -83,7 +83,7 @@ class Pool:
         try:
             stream = await child.connect()
             try:
-                fit = await relay(client, stream, child.tray)
+                fit = await relay(client, stream, child.staging)
             finally:
                 stream[1].transport.abort()
         finally:

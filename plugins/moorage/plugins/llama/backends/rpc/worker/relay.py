@@ -9,7 +9,7 @@ import struct
 from asyncio import StreamReader, StreamWriter
 from enum import IntEnum
 
-from moorage.plugins.llama.backends.rpc.worker.cache import Tray
+from moorage.plugins.llama.backends.rpc.worker.cache import StagingFolder
 from moorage.sdk import MIB, log
 
 
@@ -33,13 +33,13 @@ _STALL_SECONDS = 600
 _MID_REQUEST_SECONDS = 60
 
 
-async def relay(client: Stream, child: Stream, tray: Tray) -> bool:
+async def relay(client: Stream, child: Stream, staging: StagingFolder) -> bool:
     """Relay until either side leaves. The client's first byte, a hello, has already been read.
 
     Returns whether the child is fit for another client: whether it let this one go when asked to.
     """
-    requests = asyncio.create_task(_pass_requests(client[0], child[1], tray))
-    replies = asyncio.create_task(_pass_replies(child[0], client[1], tray))
+    requests = asyncio.create_task(_pass_requests(client[0], child[1], staging))
+    replies = asyncio.create_task(_pass_replies(child[0], client[1], staging))
     try:
         await asyncio.wait([requests, replies], return_when=asyncio.FIRST_COMPLETED)
         if replies.done():
@@ -56,7 +56,7 @@ async def relay(client: Stream, child: Stream, tray: Tray) -> bool:
         await asyncio.gather(requests, replies, return_exceptions=True)
 
 
-async def _pass_requests(client: StreamReader, child: StreamWriter, tray: Tray) -> bool:
+async def _pass_requests(client: StreamReader, child: StreamWriter, staging: StagingFolder) -> bool:
     """Returns whether the client left between requests."""
     command = bytes([Request.HELLO])
     try:
@@ -65,21 +65,23 @@ async def _pass_requests(client: StreamReader, child: StreamWriter, tray: Tray) 
                 # It would have the child listen on every interface, whatever address the worker was given.
                 log.warning("rpc_request_refused", request="COMM_INIT")
                 return False
-            await _pass_request(command, client, child, tray)
+            await _pass_request(command, client, child, staging)
             command = await client.read(1)
     except asyncio.IncompleteReadError:
         return False
     return True
 
 
-async def _pass_request(command: bytes, client: StreamReader, child: StreamWriter, tray: Tray) -> None:
+async def _pass_request(
+    command: bytes, client: StreamReader, child: StreamWriter, staging: StagingFolder
+) -> None:
     header = await _read(client, _LENGTH.size)
     (length,) = _LENGTH.unpack(header)
     start = await _read(client, min(length, MIB))
     if command[0] == Request.SET_TENSOR_HASH and length == _HASH_REQUEST.size:
-        tray.asked_for(*_HASH_REQUEST.unpack(start))
+        staging.asked_for(*_HASH_REQUEST.unpack(start))
     elif command[0] == Request.SET_TENSOR:
-        tray.sending(length - _SET_TENSOR_PREFIX)
+        staging.sending(length - _SET_TENSOR_PREFIX)
     await _send(child, command + header + start)
     for done in range(len(start), length, MIB):
         await _send(child, await _read(client, min(length - done, MIB)))
@@ -98,11 +100,11 @@ async def _send(child: StreamWriter, data: bytes) -> None:
         await child.drain()
 
 
-async def _pass_replies(child: StreamReader, client: StreamWriter, tray: Tray) -> None:
+async def _pass_replies(child: StreamReader, client: StreamWriter, staging: StagingFolder) -> None:
     while True:
         data = await child.read(MIB)
-        if tray.unsettled:
-            await asyncio.to_thread(tray.settle)
+        if staging.unsettled:
+            await asyncio.to_thread(staging.settle)
         if not data:
             return
         client.write(data)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.plugins.llama.backends.install.recipes import make_recipe
+from moorage.plugins.llama.backends.install.build_config import make_build_config
 from moorage.sdk import MoorageError
 
 NVCC = """case $1 in
@@ -32,38 +32,40 @@ def test_everything_that_is_missing_is_named_at_once(kind, tool, tmp_path, monke
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     with pytest.raises(MoorageError) as caught:
-        make_recipe(kind, (), tmp_path)
+        make_build_config(kind, (), tmp_path)
     assert all(f"{name} (" in caught.value.cause for name in ("cmake", "c++", "make", tool))
 
 
 def test_cuda_is_built_as_machine_code_from_one_toolkit(cuda):
-    recipe = make_recipe("cuda", ("12.0", "8.6"), cuda)
-    assert recipe.toolkit == "CUDA 13.0"
-    assert recipe.definitions["CMAKE_CUDA_ARCHITECTURES"] == "120-real;86-real"
-    assert recipe.definitions["CUDAToolkit_ROOT"] == str(cuda)
+    config = make_build_config("cuda", ("12.0", "8.6"), cuda)
+    assert config.toolkit == "CUDA 13.0"
+    assert config.definitions["CMAKE_CUDA_ARCHITECTURES"] == "120-real;86-real"
+    assert config.definitions["CUDAToolkit_ROOT"] == str(cuda)
 
 
 def test_a_module_looks_for_the_toolkits_libraries_but_not_its_stub_of_the_driver(cuda):
     libraries = cuda / "targets/x86_64-linux/lib"
     (libraries / "stubs").mkdir(parents=True)
     (cuda / "lib64").symlink_to(libraries)
-    assert make_recipe("cuda", ("8.6",), cuda).libraries == (libraries,)
+    assert make_build_config("cuda", ("8.6",), cuda).libraries == (libraries,)
 
 
 def test_a_toolkit_is_found_by_its_customary_variable(cuda, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(cuda))
-    assert make_recipe("cuda", ("8.6",), None).definitions["CMAKE_CUDA_COMPILER"] == str(cuda / "bin/nvcc")
+    assert make_build_config("cuda", ("8.6",), None).definitions["CMAKE_CUDA_COMPILER"] == str(
+        cuda / "bin/nvcc"
+    )
 
 
 def test_a_missing_header_is_named_with_its_package(cuda):
     next(cuda.rglob("nvml.h")).unlink()
     with pytest.raises(MoorageError, match=r"nvml\.h \(conda-forge's cuda-nvml-dev\)"):
-        make_recipe("cuda", ("8.6",), cuda)
+        make_build_config("cuda", ("8.6",), cuda)
 
 
 def test_a_card_that_the_toolkit_has_dropped_is_refused_before_compiling(cuda):
     with pytest.raises(MoorageError, match=r"CUDA 13\.0 .* capability 6\.1; it knows 7\.5, 8\.6, 12\.0"):
-        make_recipe("cuda", ("6.1", "8.6"), cuda)
+        make_build_config("cuda", ("6.1", "8.6"), cuda)
 
 
 def rocm(folder, version):
@@ -72,11 +74,11 @@ def rocm(folder, version):
 
 
 def test_rocm_is_built_with_its_own_clang_for_the_targets_given(tmp_path):
-    recipe = make_recipe("rocm", ("gfx1030", "gfx1100"), rocm(tmp_path, "6.10.4-abc"))
-    assert recipe.definitions["GPU_TARGETS"] == "gfx1030;gfx1100"
-    assert recipe.definitions["CMAKE_HIP_COMPILER"] == str(tmp_path / "llvm/bin/clang")
+    config = make_build_config("rocm", ("gfx1030", "gfx1100"), rocm(tmp_path, "6.10.4-abc"))
+    assert config.definitions["GPU_TARGETS"] == "gfx1030;gfx1100"
+    assert config.definitions["CMAKE_HIP_COMPILER"] == str(tmp_path / "llvm/bin/clang")
 
 
 def test_a_rocm_that_is_too_old_is_refused(tmp_path):
     with pytest.raises(MoorageError, match=r"HIP 6\.3 or later .* is 5\.2"):
-        make_recipe("rocm", ("gfx1030",), rocm(tmp_path, "5.2.21153"))
+        make_build_config("rocm", ("gfx1030",), rocm(tmp_path, "5.2.21153"))

@@ -31,7 +31,7 @@ NOT_HONOURED = {
 }
 
 
-class Recipe(Struct, kw_only=True):
+class ModelSpec(Struct, kw_only=True):
     """What is None or empty is taken from the base."""
 
     base: str | None = None
@@ -44,7 +44,7 @@ class Recipe(Struct, kw_only=True):
     system: str | None = None
     licenses: list[str] = []
     options: Options = Options()
-    turns: list[StoredMessage] = []
+    messages: list[StoredMessage] = []
     quantization: str | None = None
     warnings: list[str] = []
 
@@ -68,7 +68,7 @@ class Recipe(Struct, kw_only=True):
                 self.warnings.append(message)
 
 
-def read_modelfile(path: Path) -> Recipe:
+def read_modelfile(path: Path) -> ModelSpec:
     """Paths in it start at its own folder. Errors name the file and the line."""
     try:
         with path.open("rb") as file:
@@ -85,56 +85,56 @@ def read_modelfile(path: Path) -> Recipe:
 
 class _Reader:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._recipe = folder, Recipe()
+        self._folder, self._spec = folder, ModelSpec()
         self._seen: dict[tuple[str, str], int] = {}
 
-    def read(self, instructions: list[Instruction]) -> Recipe:
+    def read(self, instructions: list[Instruction]) -> ModelSpec:
         for instruction in instructions:
             self._note_repeat(instruction)
             try:
                 self._apply(instruction)
             except MoorageError as error:
                 raise ModelfileError.at(instruction.line, error.cause, error.remedy) from error
-        if self._recipe.base is None and not self._recipe.files:
+        if self._spec.base is None and not self._spec.files:
             raise BadRequestError("it has no FROM line.", "Add one that names a model or a GGUF file.")
-        return self._recipe
+        return self._spec
 
     def _apply(self, instruction: Instruction) -> None:
-        recipe, (line, word, key, value) = self._recipe, instruction
+        spec, (line, word, key, value) = self._spec, instruction
         match word:
             case "FROM":
                 self._from(value)
             case "ADAPTER":
-                recipe.adapters |= self._files(value)
+                spec.adapters |= self._files(value)
             case "DRAFT":
-                recipe.draft = self._files(value)
+                spec.draft = self._files(value)
             case "TEMPLATE":
-                recipe.template = value
+                spec.template = value
             case "RENDERER" if value in RENDERERS:
-                recipe.renderer = value
+                spec.renderer = value
             case "SYSTEM":
-                recipe.system = value
+                spec.system = value
             case "LICENSE":
-                recipe.licenses.append(value)
+                spec.licenses.append(value)
             case "MESSAGE":
-                recipe.turns.append(_turn(key, value))
+                spec.messages.append(_message(key, value))
             case "PARAMETER":
-                stops = [*(recipe.options.stop or ()), value]
-                recipe.set_parameters({key: stops if key == "stop" else _number(value)})
+                stops = [*(spec.options.stop or ()), value]
+                spec.set_parameters({key: stops if key == "stop" else _number(value)})
             case _:
-                recipe.warnings.append(f"{word}, on line {line}, has no effect. {NOT_HONOURED[word]}")
+                spec.warnings.append(f"{word}, on line {line}, has no effect. {NOT_HONOURED[word]}")
 
     def _from(self, value: str) -> None:
-        recipe = self._recipe
+        spec = self._spec
         is_file = looks_like_path(value) or "\\" in value or os.path.exists(self._path(value))  # noqa: PTH110
-        if recipe.base is not None or (recipe.files and not is_file):
+        if spec.base is not None or (spec.files and not is_file):
             raise BadRequestError(
                 "There is a FROM already.", "Only files, such as a projector, can be added."
             )
         if is_file:
-            recipe.files |= self._files(value)
+            spec.files |= self._files(value)
         else:
-            recipe.base = value
+            spec.base = value
 
     def _files(self, value: str) -> dict[str, Path]:
         path = self._path(value)
@@ -164,11 +164,11 @@ class _Reader:
         if word in ("TEMPLATE", "SYSTEM", "DRAFT") or (word == "PARAMETER" and key != "stop"):
             if earlier := self._seen.get((word, key)):
                 what = f"{word} {key}".strip()
-                self._recipe.warnings.append(f"{what}, on line {line}, replaces the one on line {earlier}.")
+                self._spec.warnings.append(f"{what}, on line {line}, replaces the one on line {earlier}.")
             self._seen[word, key] = line
 
 
-def _turn(role: str, content: str) -> StoredMessage:
+def _message(role: str, content: str) -> StoredMessage:
     match role:
         case "system" | "user" | "assistant":
             return StoredMessage(role, content)

@@ -13,7 +13,7 @@ from moorage.plugins.llama.backends.install.cuda_parts import link_definitions, 
 from moorage.sdk import BadRequestError, MoorageError
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class BuildConfig(Struct, frozen=True, kw_only=True):
     """A build that the tools on this machine can carry out."""
 
     kind: str
@@ -63,9 +63,9 @@ class Toolchain:
             self.missing.append(f"{name} ({advice})")
 
 
-def make_recipe(
+def make_build_config(
     kind: str, architectures: Sequence[str], toolkit: Path | None, programs: Sequence[Path] = ()
-) -> Recipe:
+) -> BuildConfig:
     """Check the toolchain for `kind`. The error names everything that is missing, and where to get it.
 
     `programs` are further folders in which to look for CMake and Ninja.
@@ -81,14 +81,14 @@ def make_recipe(
         tools.program(os.environ.get("CXX", "").partition(" ")[0] or "c++", "package g++ or clang")
         if not ninja:
             tools.program("make", "package make, or ninja")
-    recipe = RECIPES[kind](tools, architectures)
+    config = RECIPES[kind](tools, architectures)
     if tools.missing:
         raise MissingToolsError(
             f"The {kind} backend cannot be built without: {'; '.join(tools.missing)}.",
             "Install what is missing, or name the toolkit's folder with --toolkit.",
             names=" ".join(missing.partition(" ")[0] for missing in tools.missing),
         )
-    return structs.replace(recipe, cmake=cmake, ninja=ninja if os.name == "posix" else None)
+    return structs.replace(config, cmake=cmake, ninja=ninja if os.name == "posix" else None)
 
 
 def parse_architectures(kind: str, texts: Sequence[str]) -> tuple[str, ...]:
@@ -110,7 +110,7 @@ def needs_architectures(kind: str) -> bool:
     return kind in _ARCHITECTURES
 
 
-def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
+def _cuda(tools: Toolchain, architectures: Sequence[str]) -> BuildConfig:
     roots = tools.roots("CUDA_HOME", "CUDA_PATH", usual=["/usr/local/cuda", "/opt/cuda"])
     advice = "NVIDIA's CUDA Toolkit, or conda-forge's cuda-nvcc"
     roots += [] if tools.toolkit else wheel_roots()
@@ -136,7 +136,7 @@ def _cuda(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
             definitions |= linking
         # Both, or CMake pairs this compiler with the libraries of whichever toolkit it finds first.
         definitions |= {"CMAKE_CUDA_COMPILER": str(nvcc), "CUDAToolkit_ROOT": str(root)}
-    return Recipe(
+    return BuildConfig(
         kind="cuda",
         target="ggml-cuda",
         definitions=definitions,
@@ -158,7 +158,7 @@ def _check_cuda_architectures(nvcc: Path, version: str, architectures: Sequence[
         )
 
 
-def _rocm(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
+def _rocm(tools: Toolchain, architectures: Sequence[str]) -> BuildConfig:
     roots = tools.roots("ROCM_PATH", "HIP_PATH", usual=["/opt/rocm"])
     hipconfig = tools.program("hipconfig", "AMD's ROCm 6.3 or later", [root / "bin" for root in roots])
     definitions = {"GGML_HIP": "ON", "GPU_TARGETS": ";".join(architectures)}
@@ -172,7 +172,7 @@ def _rocm(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
             tools.missing.append(f"HIP 6.3 or later ({hipconfig} is {version})")
         compiler = Path(_output(hipconfig, "--hipclangpath").strip(), "clang")
         definitions |= {"CMAKE_PREFIX_PATH": str(root), "CMAKE_HIP_COMPILER": str(compiler)}
-    return Recipe(
+    return BuildConfig(
         kind="rocm",
         target="ggml-hip",
         definitions=definitions,
@@ -182,7 +182,7 @@ def _rocm(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     )
 
 
-def _vulkan(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
+def _vulkan(tools: Toolchain, architectures: Sequence[str]) -> BuildConfig:
     roots = tools.roots("VULKAN_SDK", usual=["/usr", "/usr/local", "/opt/homebrew"])
     glslc = tools.program("glslc", "package glslc, or conda-forge's shaderc", [r / "bin" for r in roots])
     tools.file(
@@ -194,7 +194,7 @@ def _vulkan(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     if glslc:
         version = _search(r"(\d+\.\d+)", glslc, "--version")
         definitions |= {"CMAKE_PREFIX_PATH": str(glslc.parent.parent), "Vulkan_GLSLC_EXECUTABLE": str(glslc)}
-    return Recipe(
+    return BuildConfig(
         kind="vulkan",
         target="ggml-vulkan",
         definitions=definitions,
@@ -203,9 +203,9 @@ def _vulkan(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
     )
 
 
-def _rpc(tools: Toolchain, architectures: Sequence[str]) -> Recipe:
+def _rpc(tools: Toolchain, architectures: Sequence[str]) -> BuildConfig:
     # RDMA would carry traffic around the worker's supervisor.
-    return Recipe(kind="rpc", target="ggml-rpc", definitions={"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"})
+    return BuildConfig(kind="rpc", target="ggml-rpc", definitions={"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"})
 
 
 def _libraries_beside(program: Path | None) -> tuple[Path, ...]:
@@ -230,7 +230,7 @@ def _output(program: Path, option: str) -> str:
         raise MoorageError(f"`{program} {option}` failed: {error}", "Install the toolkit again.") from error
 
 
-RECIPES: dict[str, Callable[[Toolchain, Sequence[str]], Recipe]] = {
+RECIPES: dict[str, Callable[[Toolchain, Sequence[str]], BuildConfig]] = {
     "cuda": _cuda,
     "rocm": _rocm,
     "vulkan": _vulkan,
