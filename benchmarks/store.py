@@ -23,7 +23,7 @@ import psutil
 
 from moorage.sdk import MIB, Config
 from moorage.sdk.gguf import describe
-from moorage.sdk.store import Name, Store, save
+from moorage.sdk.store import Name, Store
 from moorage.sdk.terminal import print_table
 from moorage.sdk.testing import LiveServer
 from tests.library.ollama_files import write
@@ -61,7 +61,7 @@ async def fill_store(home: Path) -> None:
         async with store.workspace() as work:
             blob = store.blob(work.add(write_gguf(work.scratch(), seed=number).read_bytes()))
             model = describe("", [blob], template=f"{{{{ .Prompt }}}} {number}")
-            save(work, Name.require(f"model-{number}"), model)
+            work.save(Name.require(f"model-{number}"), model)
 
 
 def listing(server: LiveServer) -> Figure:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from moorage.sdk.backends import engine_version, read_record
+from moorage.sdk.backends import BuildRecord, engine_version
 from moorage.sdk.testing import run_cli, wait_until
 from moorage.sdk.testing.rig import Card
 
@@ -151,7 +151,7 @@ def test_a_renewal_builds_with_the_toolkit_and_for_the_cards_of_the_first_build(
     (tmp_path / "bin/nvcc").chmod(0o755)
     (home / "backends").mkdir(parents=True)
     folder = rig.add_backend("cuda", ["6.1", "8.6"], engine_version="0.3.1").rename(home / "backends/cuda")
-    replace(read_record(folder), built="2026-01-01", toolkit_folder=str(tmp_path)).write(folder)
+    replace(BuildRecord.read(folder), built="2026-01-01", toolkit_folder=str(tmp_path)).write(folder)
     assert f"({tmp_path}/bin/nvcc) cannot build for compute capability 6.1, 8.6;" in backend("renew").stderr
 
 

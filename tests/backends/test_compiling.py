@@ -6,7 +6,7 @@ from filelock import FileLock
 from moorage.plugins.llama.backends.install.build_config import make_build_config
 from moorage.plugins.llama.backends.install.compiling import Build
 from moorage.sdk import MoorageError
-from moorage.sdk.backends import engine_version, read_folder, read_record
+from moorage.sdk.backends import BuildRecord, engine_version, read_folder
 
 PROJECT = """cmake_minimum_required(VERSION 3.14)
 project(small C)
@@ -37,7 +37,7 @@ async def test_a_failed_build_quotes_the_compiler_and_can_be_resumed(build, tmp_
     build.export(tmp_path / "out")
     backend = read_folder(tmp_path / "out", "out")
     assert (backend.kind, backend.problems) == ("rpc", ())
-    record = read_record(tmp_path / "out")
+    record = BuildRecord.read(tmp_path / "out")
     assert (record.engine_version, record.toolkit_folder) == (engine_version(), str(tmp_path / "toolkit"))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from moorage.plugins.llama.backends.combining import combine, kinds_of, modules_of
 from moorage.plugins.llama.backends.install import find_backends as find_unowned
 from moorage.sdk import GIB, BackendSettings, Config, Device, backends
 
@@ -57,7 +58,7 @@ def test_a_provider_finds_its_own_kind_by_the_module_and_not_the_name(root, conf
     [found] = backends.find_backends(config, "cuda", [CARD])
     assert (found.name, found.devices, found.problems) == ("fast", ("cuda:0",), ())
     assert found.details["architectures"] == "8.6 8.9"
-    assert backends.modules_of(found) == [folder / "libggml-cuda.so"]
+    assert modules_of(found) == [folder / "libggml-cuda.so"]
     assert [backend.name for backend in backends.find_backends(config, "rocm", [])] == ["cuda-lookalike"]
 
 
@@ -145,16 +146,16 @@ def test_a_linked_in_build_is_found_and_keeps_out_a_module_of_its_kind(root, con
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
     make(root / "cuda")
     linked, module = backends.all_backends(config)
-    assert (linked.name, linked.path, backends.modules_of(linked)) == ("cuda-builtin", None, [])
+    assert (linked.name, linked.path, modules_of(linked)) == ("cuda-builtin", None, [])
     assert [problem.code for problem in module.problems] == ["backend_conflict"]
 
 
 def test_a_combined_backend_loads_both_modules_and_claims_both_sets_of_devices(root, config):
     folders = make(root / "cuda"), make(root / "rpc", "libggml-rpc.so")
     cuda, rpc = backends.all_backends(config)
-    both = backends.combine(backends.claim(cuda, [CARD]), rpc)
-    assert (both.name, both.devices, backends.kinds_of(both)) == ("cuda+rpc", ("cuda:0",), ["cuda", "rpc"])
-    assert tuple(module.parent for module in backends.modules_of(both)) == folders
+    both = combine(cuda.claiming([CARD]), rpc)
+    assert (both.name, both.devices, kinds_of(both)) == ("cuda+rpc", ("cuda:0",), ["cuda", "rpc"])
+    assert tuple(module.parent for module in modules_of(both)) == folders
 
 
 def test_vulkan_claims_nothing_and_leaves_its_devices_to_the_engine(root, config):

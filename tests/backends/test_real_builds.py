@@ -16,7 +16,7 @@ import uv
 
 from moorage.plugins.llama.backends.install.prebuilt import Prebuilt
 from moorage.plugins.llama.backends.wheels import WHEELS
-from moorage.sdk.backends import engine_version, read_record
+from moorage.sdk.backends import BuildRecord, engine_version
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages._wheels import resolve
 from moorage.sdk.testing import LiveServer, run_cli
@@ -126,7 +126,7 @@ def test_nvidias_real_runtime_wheels_are_installed_beside_a_simulated_module(rig
         done = run_cli(*command, home=tmp_path, config=rig.config, env=rig.environment, seconds=3600)
         index.shutdown()
     assert "right answer on cuda:0" in done.stdout, done.stderr
-    assert read_record(tmp_path / "backends/cuda").preload == ("libcublasLt.so.13", "libcublas.so.13")
+    assert BuildRecord.read(tmp_path / "backends/cuda").preload == ("libcublasLt.so.13", "libcublas.so.13")
     assert (tmp_path / "backends/cuda/libcudart.so.13").stat().st_size > 500_000
 
 

@@ -16,8 +16,8 @@ from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.variants import choose, variants
 from moorage.plugins.sources.library.model_spec import read_modelfile
 from moorage.sdk import Message, MoorageError, Options
-from moorage.sdk.gguf import IncompleteError, parse_header
-from moorage.sdk.store import OPTION_NAMES, Manifest, Name, as_part, blob_name, read_options, render_modelfile
+from moorage.sdk.gguf import Header, IncompleteError
+from moorage.sdk.store import Manifest, Name, blob_name, read_options, render_modelfile
 from tests.library.samples import byte_tokenizer, write_checkpoint, write_gguf
 
 EDITS = st.lists(st.tuples(st.integers(0, 4000), st.binary(min_size=1, max_size=8)), min_size=1, max_size=4)
@@ -71,9 +71,9 @@ def test_a_changed_gguf_is_described_or_refused(sound, edits, at_the_start):
 @given(length=st.integers(0, 3000))
 def test_the_start_of_a_gguf_gives_its_header_or_asks_for_more(sound, length):
     data = sound.read_bytes()
-    whole = parse_header(io.BytesIO(data), len(data), "m")
+    whole = Header.parse(io.BytesIO(data), len(data), "m")
     try:
-        assert parse_header(io.BytesIO(data[:length]), len(data), "m") == whole
+        assert Header.parse(io.BytesIO(data[:length]), len(data), "m") == whole
     except IncompleteError:
         assert length < whole.data_offset
 
@@ -124,7 +124,7 @@ def test_a_name_stays_inside_the_store_and_spells_itself(text):
         assert len(Path(*name).parts) == 4
         assert not any(part.startswith(".") for part in name)
         assert Name.parse(str(name)) == name
-    assert Name.parse(as_part(text))
+    assert Name.parse(Name.as_part(text))
 
 
 @given(st.data())
@@ -138,7 +138,7 @@ def test_a_manifest_that_parses_names_only_blobs(data):
     assert {blob_name(layer.digest) for layer in manifest.everything()} == {f"sha256-{'a' * 64}"}
 
 
-@given(st.dictionaries(st.sampled_from(OPTION_NAMES) | st.text(max_size=3), JSON))
+@given(st.dictionaries(st.sampled_from(Options.__struct_fields__) | st.text(max_size=3), JSON))
 @example({"temperature": "NULL"})
 def test_every_parameter_is_taken_or_explained(parameters):
     options, faults = read_options(parameters)

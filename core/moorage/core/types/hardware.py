@@ -115,6 +115,10 @@ class Backend(Struct, frozen=True, kw_only=True):
     remedies: dict[str, str] = {}
     """By problem code, what to advise when it fails validation, in place of the general advice."""
 
+    def claiming(self, devices: Iterable[Device]) -> "Backend":
+        """This backend, claiming those devices and no others."""
+        return structs.replace(self, devices=tuple(device.id for device in devices))
+
 
 class Kernel(Struct, frozen=True, kw_only=True):
     """Whose code does one kind of work on the CPU."""

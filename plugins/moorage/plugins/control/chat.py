@@ -15,8 +15,8 @@ from moorage.plugins.control.editor import Editor, unquoted
 from moorage.plugins.control.interrupts import on_interrupt
 from moorage.plugins.control.manual import COMMANDS, PAGES, PARTS, SWITCHES
 from moorage.plugins.control.values import THINKING, read_format
-from moorage.sdk import BadRequestError, MoorageError, format_bytes
-from moorage.sdk.store import OPTION_NAMES, Name, read_options, render_parameters
+from moorage.sdk import BadRequestError, MoorageError, Options, format_bytes
+from moorage.sdk.store import Name, read_options, render_parameters
 from moorage.sdk.terminal import format_table, print_table, printable
 
 
@@ -108,7 +108,11 @@ class ChatLoop:
         is_list = name in ("stop", "dry_sequence_breakers")
         options, faults = read_options({name: values if is_list else " ".join(values)})
         if faults:
-            near = [] if name in OPTION_NAMES else get_close_matches(name, OPTION_NAMES, n=1)
+            near = (
+                []
+                if name in Options.__struct_fields__
+                else get_close_matches(name, Options.__struct_fields__, n=1)
+            )
             remedy = f"Did you mean {near[0]}?" if near else "`/set parameter` lists them."
             raise BadRequestError(f"The parameter {name!r} cannot be set: {faults[name]}.", remedy)
         self._conversation.options = options.over(self._conversation.options)

@@ -2,12 +2,12 @@
 
 import textwrap
 
-from moorage.sdk.store import OPTION_NAMES
+from moorage.sdk import Options
 
 PARTS = ("info", "license", "modelfile", "parameters", "system", "template")
 SWITCHES = ("history", "nohistory", "wordwrap", "nowordwrap", "verbose", "quiet", "think", "nothink")
 COMMANDS: dict[str, object] = {
-    "/set": {"parameter": set(OPTION_NAMES), "format": {"json"}}
+    "/set": {"parameter": set(Options.__struct_fields__), "format": {"json"}}
     | dict.fromkeys(("system", "noformat", *SWITCHES)),
     "/show": set(PARTS),
     **dict.fromkeys(("/list", "/load", "/save", "/clear", "/bye", "/exit", "/help", "/?")),
@@ -35,7 +35,9 @@ PAGES = {
   /set wordwrap                 Break lines between words; nowordwrap ends that
   /set history                  Keep what is typed for later chats; nohistory ends that
 """,
-    "parameter": textwrap.fill(f"/set parameter NAME VALUE, where NAME is one of: {', '.join(OPTION_NAMES)}"),
+    "parameter": textwrap.fill(
+        f"/set parameter NAME VALUE, where NAME is one of: {', '.join(Options.__struct_fields__)}"
+    ),
     "show": "".join(f"  /show {part}\n" for part in PARTS),
     "shortcut": """\
   Up, Down, Ctrl-R    Recall or search earlier messages

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from moorage.plugins.llama.backends.combining import kinds_of, modules_of
 from moorage.plugins.llama.bindings import devices, ggml, remote
 from moorage.plugins.llama.bindings.modules import open_module
 from moorage.plugins.llama.bindings.native import llama
@@ -34,7 +35,6 @@ from moorage.sdk import (
     Prediction,
     Shape,
 )
-from moorage.sdk.backends import kinds_of, modules_of
 
 
 class LlamaEngine(Engine):

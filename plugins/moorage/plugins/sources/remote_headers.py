@@ -10,7 +10,7 @@ from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.translation.layouts import is_foreign
 from moorage.sdk import KIB, Model, MoorageError, format_bytes
 from moorage.sdk.download import Client, Remote, TransientError, check_range
-from moorage.sdk.gguf import Header, IncompleteError, parse_header, read_header
+from moorage.sdk.gguf import Header, IncompleteError, read_header
 from moorage.sdk.store import DiskError, StoreReader, blob_name, hash_file
 
 _FIRST_FETCH = 256 * KIB
@@ -43,7 +43,7 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
     while True:
         await fetch_start(client, remote, start, max(2 * len(start), _FIRST_FETCH))
         try:
-            header = await asyncio.to_thread(parse_header, io.BytesIO(start), remote.size, remote.label)
+            header = await asyncio.to_thread(Header.parse, io.BytesIO(start), remote.size, remote.label)
         except IncompleteError:
             continue
         return header, bytes(start[: header.data_offset])

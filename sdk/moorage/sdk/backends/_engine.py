@@ -14,6 +14,7 @@ ENGINE = "llama"
 """The value of `Backend.engine` for every backend found here."""
 
 ENGINE_PACKAGE = "llama-cpp-python"
+"""The distribution that installs the engine."""
 
 _MODULE = re.compile(r"(?:lib)?ggml-([a-z0-9]+)\.(?:so|dylib|dll)")
 _NOT_GPUS = frozenset({"base", "cpu", "blas", "zendnn"})

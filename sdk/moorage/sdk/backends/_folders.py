@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 
@@ -21,7 +22,6 @@ from moorage.sdk.backends._engine import (
 from moorage.sdk.files import decode_text
 from moorage.sdk.terminal import shell_command
 
-RECORD_NAME = "backend.json"
 RECORD_VERSION = 1
 UNKNOWN_KIND = "unknown"
 """The kind of a folder that is too damaged to tell."""
@@ -40,6 +40,8 @@ _BUILDABLE = ("cuda", "rocm", "vulkan", "rpc")
 class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The contents of `backend.json`. A folder made by hand may leave out any part, or the file."""
 
+    FILE_NAME: ClassVar[str] = "backend.json"
+
     version: int = RECORD_VERSION
     kind: str = ""
     engine_version: str = ""
@@ -56,8 +58,16 @@ class BuildRecord(msgspec.Struct, frozen=True, kw_only=True):
     preload: tuple[str, ...] = ()
     """Libraries to open before the module, in order, so that it binds to these whatever the search path."""
 
+    @staticmethod
+    def read(folder: Path) -> "BuildRecord":
+        """An empty one if the folder has none."""
+        file = folder / BuildRecord.FILE_NAME
+        if not file.is_file():
+            return BuildRecord()
+        return msgspec.json.decode(decode_text(file.read_bytes()), type=BuildRecord)
+
     def write(self, folder: Path) -> None:
-        (folder / RECORD_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        (folder / BuildRecord.FILE_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
 def read_folder(folder: Path, name: str) -> Backend:
@@ -73,7 +83,7 @@ def read_folder(folder: Path, name: str) -> Backend:
     except OSError as error:
         fault = unreadable(Path(error.filename or folder), folder, error)
     except (msgspec.DecodeError, BadRequestError, ValueError, RecursionError) as error:
-        fault = _incomplete(backend, f"its {RECORD_NAME} is damaged ({error})")
+        fault = _incomplete(backend, f"its {BuildRecord.FILE_NAME} is damaged ({error})")
     return msgspec.structs.replace(backend, problems=(fault,))
 
 
@@ -103,7 +113,7 @@ def rebuild_remedy(backend: Backend) -> str:
 
 
 def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[Path]) -> Backend:
-    record = read_record(folder)
+    record = BuildRecord.read(folder)
     if not modules and record.kind:
         backend = msgspec.structs.replace(backend, kind=record.kind)
     for module in modules:
@@ -125,17 +135,9 @@ def _describe(backend: Backend, folder: Path, files: list[Path], modules: list[P
     )
 
 
-def read_record(folder: Path) -> BuildRecord:
-    """An empty one if the folder has none."""
-    file = folder / RECORD_NAME
-    if not file.is_file():
-        return BuildRecord()
-    return msgspec.json.decode(decode_text(file.read_bytes()), type=BuildRecord)
-
-
 def _stale(backend: Backend, record: BuildRecord) -> Problem | None:
     if record.version > RECORD_VERSION:
-        origin = f"was made by a newer Moorage (its {RECORD_NAME} has version {record.version})"
+        origin = f"was made by a newer Moorage (its {BuildRecord.FILE_NAME} has version {record.version})"
     elif record.engine_version not in ("", engine_version()):
         origin = f"was built for {ENGINE_PACKAGE} {record.engine_version}, not {engine_version()}"
     else:

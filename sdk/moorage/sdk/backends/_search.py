@@ -7,17 +7,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from moorage.sdk import Backend, Config, Device
-from moorage.sdk.backends._cuda import has_machine_code
 from moorage.sdk.backends._engine import ENGINE, linked_kinds
 from moorage.sdk.backends._folders import REMEDIES, UNKNOWN_KIND, fingerprint, read_folder, unreadable
 
 _RETIRED = ".retired-"
-_JOIN = "+"
 
 
 def find_backends(config: Config, kind: str, devices: Sequence[Device]) -> list[Backend]:
     """The backends of one kind, each claiming all of `devices`. Validation decides which claims hold."""
-    return [claim(backend, devices) for backend in all_backends(config) if backend.kind == kind]
+    return [backend.claiming(devices) for backend in all_backends(config) if backend.kind == kind]
 
 
 def all_backends(config: Config) -> list[Backend]:
@@ -39,42 +37,6 @@ def all_backends(config: Config) -> list[Backend]:
             taken = {"cpu", *(other.name for other in found)}
             found.append(replace(backend, name=_free_name(backend.name, taken)))
     return found
-
-
-def claim(backend: Backend, devices: Sequence[Device]) -> Backend:
-    return replace(backend, devices=tuple(device.id for device in devices))
-
-
-def cards_to_compile_for(backend: Backend, cards: Sequence[Device]) -> tuple[str, ...]:
-    """The NVIDIA cards for which a prebuilt backend has only PTX, which the driver compiles on first use."""
-    if backend.kind != "cuda" or "flavour" not in backend.details:
-        return ()
-    built_for = backend.details.get("architectures", "").split()
-    return tuple(card.id for card in cards if not has_machine_code(built_for, card.architecture))
-
-
-def combine(first: Backend, second: Backend) -> Backend:
-    """A backend that opens both in one process, so that a model can span their devices."""
-    modules = os.pathsep.join(str(module) for part in (first, second) for module in modules_of(part))
-    return replace(
-        second,
-        name=f"{first.name}{_JOIN}{second.name}",
-        devices=first.devices + second.devices,
-        fingerprint=first.fingerprint + second.fingerprint,
-        details={"module": modules, "kinds": f"{first.kind}{_JOIN}{second.kind}"},
-        problems=first.problems + second.problems,
-        compiles_for=first.compiles_for + second.compiles_for,
-    )
-
-
-def modules_of(backend: Backend) -> list[Path]:
-    """The modules that the engine must load. There are none for a backend that is linked into it."""
-    return [Path(path) for path in backend.details.get("module", "").split(os.pathsep) if path]
-
-
-def kinds_of(backend: Backend) -> list[str]:
-    """Its kind; or, for a combined backend, the kind of each part."""
-    return backend.details.get("kinds", backend.kind).split(_JOIN)
 
 
 def install_folder(config: Config) -> Path:

@@ -16,6 +16,8 @@ from moorage.sdk.store import Workspace, blob_name, hash_file
 
 
 class Remote(Struct, frozen=True, kw_only=True):
+    """A blob at its source."""
+
     url: str
     digest: str
     size: int

@@ -19,7 +19,7 @@ from moorage.sdk.config import StoreSettings
 from moorage.sdk.store._names import canonical_host
 
 _T = TypeVar("_T")
-_PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
+_TRANSIENT_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 _MAX_REDIRECTS = 10
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.25, 30, 300
 
@@ -133,7 +133,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def open(self, url: str, headers: Mapping[str, str] | None = None) -> AsyncIterator[httpx.Response]:
-        """One try at a successful response, its body unread. Use it within `persist`."""
+        """One try at a successful response, its body unread. Use it within `retry`."""
         response = await self._follow(url, headers or {})
         if response.status_code == 401 and self.authenticate and self.is_origin(response.url):
             await response.aclose()
@@ -202,7 +202,7 @@ async def _check_status(response: httpx.Response) -> None:
         return
     code = response.status_code
     status = f"{code} {httpx.codes.get_reason_phrase(code)}".strip()
-    if code in _PASSING_STATUSES:
+    if code in _TRANSIENT_STATUSES:
         wait = _asked_wait(response)
         asks = f", and asks for a wait of {wait} s" if wait else ""
         raise (_LimitedError if code == 429 else TransientError)(f"it answered {status}{asks}", wait)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from moorage.sdk import MIB, BadRequestError, NotFoundError, format_bytes
 from moorage.sdk.files import check_not_exhausted
-from moorage.sdk.gguf._kinds import TENSOR_TYPES
+from moorage.sdk.gguf._kinds import LAYOUTS, TENSOR_TYPES, ValueType
 
 MAX_HEADER_BYTES = 256 * MIB
 _MAX_KEPT_BYTES = 8 * MIB  # text and short arrays, which stay in memory; long arrays are only stepped over
@@ -20,12 +20,7 @@ _MAX_TENSORS = 65_536
 _SHORT_ARRAY = 256
 _CHUNK = 256 * 1024
 
-STRING, ARRAY = 8, 9
-SCALARS = {
-    kind: struct.Struct("<" + code)
-    for kind, code in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
-}
-_U32, _U64 = SCALARS[4], SCALARS[10]
+_U32, _U64 = ValueType.UINT32.layout, ValueType.UINT64.layout
 
 
 class DamagedError(BadRequestError):
@@ -48,10 +43,13 @@ class LongArray(Struct, frozen=True):
 
 
 Scalar: TypeAlias = bool | int | float | str
+"""A value of the metadata that is no array."""
 Value: TypeAlias = Scalar | tuple[Scalar, ...] | LongArray
 
 
 class Tensor(Struct, frozen=True):
+    """A tensor as the header lists it."""
+
     name: str
     shape: tuple[int, ...]
     """The innermost dimension first."""
@@ -72,11 +70,35 @@ class Tensor(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True, kw_only=True):
+    """All that a GGUF file holds before its tensors' data."""
+
     metadata: dict[str, Value]
     tensors: tuple[Tensor, ...]
     data_offset: int
     spans: dict[str, tuple[int, int]] = {}
     """The offset and size of each key's value, with its type, in the file."""
+
+    @staticmethod
+    def parse(stream: BinaryIO, size: int, name: str) -> "Header":
+        """Read the header of a file of `size` bytes, of which `stream` may hold only the start."""
+        reader = _Reader(stream, size, name)
+        reader.signature()
+        tensor_count = reader.count("tensors", each=24, most=_MAX_TENSORS)
+        key_count = reader.count("keys", each=13, most=_MAX_KEYS)
+        metadata, spans = {}, {}
+        for _ in range(key_count):
+            key, start = reader.text(), reader.position
+            metadata[key] = reader.value()
+            spans[key] = start, reader.position - start
+        tensors = tuple(reader.tensor() for _ in range(tensor_count))
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+            raise reader.damaged("its alignment is not a power of two")
+        data_offset = -(-reader.position // alignment) * alignment
+        needed = max((data_offset + tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
+        if needed > size:
+            raise reader.damaged(f"it is cut short, at {size:,} of {needed:,} bytes")
+        return Header(metadata=metadata, tensors=tensors, data_offset=data_offset, spans=spans)
 
     @property
     def architecture(self) -> str:
@@ -99,41 +121,19 @@ def read_header(path: str | Path) -> Header:
         if not stat.S_ISREG(Path(path).stat().st_mode):  # opening a pipe would wait for ever
             raise DamagedError(f"{path} is not a file.", "Name a GGUF file.")
         with Path(path).open("rb") as stream:
-            return parse_header(stream, os.fstat(stream.fileno()).st_size, str(path))
+            return Header.parse(stream, os.fstat(stream.fileno()).st_size, str(path))
     except OSError as error:
         raise unreadable(path, error) from error
 
 
 def unreadable(path: str | Path, error: OSError) -> NotFoundError:
-    """The detail `is_file` tells it from a model that has only to be pulled."""
+    """The error for an unreadable file. Its detail `is_file` tells it from a model yet to be pulled."""
     check_not_exhausted(error)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         cause, remedy = f"There is no file {path}.", "Check the path, or put it back if it was moved."
     else:
         cause, remedy = f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
     return NotFoundError(cause, remedy, is_file=True)
-
-
-def parse_header(stream: BinaryIO, size: int, name: str) -> Header:
-    """Read the header of a file of `size` bytes, of which `stream` may hold only the start."""
-    reader = _Reader(stream, size, name)
-    reader.signature()
-    tensor_count = reader.count("tensors", each=24, most=_MAX_TENSORS)
-    key_count = reader.count("keys", each=13, most=_MAX_KEYS)
-    metadata, spans = {}, {}
-    for _ in range(key_count):
-        key, start = reader.text(), reader.position
-        metadata[key] = reader.value()
-        spans[key] = start, reader.position - start
-    tensors = tuple(reader.tensor() for _ in range(tensor_count))
-    alignment = metadata.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-        raise reader.damaged("its alignment is not a power of two")
-    data_offset = -(-reader.position // alignment) * alignment
-    needed = max((data_offset + tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
-    if needed > size:
-        raise reader.damaged(f"it is cut short, at {size:,} of {needed:,} bytes")
-    return Header(metadata=metadata, tensors=tensors, data_offset=data_offset, spans=spans)
 
 
 class _Reader:
@@ -174,7 +174,7 @@ class _Reader:
 
     def value(self) -> Value:
         kind = self._unpack(_U32)
-        return self._array() if kind == ARRAY else self._scalar(kind)
+        return self._array() if kind == ValueType.ARRAY else self._scalar(kind)
 
     def tensor(self) -> Tensor:
         name = self.text()
@@ -186,20 +186,20 @@ class _Reader:
         return Tensor(name, shape, self._unpack(_U32), self._unpack(_U64))
 
     def _scalar(self, kind: int) -> Scalar:
-        return self.text() if kind == STRING else self._unpack(self._layout(kind))
+        return self.text() if kind == ValueType.STRING else self._unpack(self._layout(kind))
 
     def _array(self) -> Value:
         kind = self._unpack(_U32)
-        each = _U64.size if kind == STRING else self._layout(kind).size
+        each = _U64.size if kind == ValueType.STRING else self._layout(kind).size
         length = self.count("array items", each=each)
         if length <= _SHORT_ARRAY:
             self._keep(length * 48)  # about what an item costs as an object
             return tuple(self._scalar(kind) for _ in range(length))
-        if kind == STRING:
+        if kind == ValueType.STRING:
             self._skip_texts(length)
         else:
             self._advance(length * each)
-        return LongArray(length, kind == STRING)
+        return LongArray(length, kind == ValueType.STRING)
 
     def _skip_texts(self, count: int) -> None:
         """The hot loop: a vocabulary and its merges are nearly all of a header."""
@@ -213,9 +213,9 @@ class _Reader:
             self._advance(offset - start)
 
     def _layout(self, kind: int) -> struct.Struct:
-        if kind not in SCALARS:
+        if kind not in LAYOUTS:
             raise self.damaged(f"a value has the unknown type {kind}")
-        return SCALARS[kind]
+        return LAYOUTS[kind]
 
     def _unpack(self, layout: struct.Struct) -> int:
         value: int = layout.unpack(self._take(layout.size))[0]

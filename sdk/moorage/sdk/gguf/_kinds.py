@@ -1,6 +1,24 @@
 """The format's numbered types. The `gguf` package has them too, but importing it brings numpy."""
 
+import struct
+from enum import IntEnum
 from typing import NamedTuple
+
+
+class ValueType(IntEnum):
+    """The type of a value in a header's metadata."""
+
+    UINT8, INT8, UINT16, INT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY, UINT64, INT64, FLOAT64 = range(
+        13
+    )
+
+    @property
+    def layout(self) -> struct.Struct:
+        """How it is packed. A string or an array has no fixed layout."""
+        return LAYOUTS[self]
+
+
+LAYOUTS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
 
 
 class TensorType(NamedTuple):
@@ -47,6 +65,7 @@ TENSOR_TYPES = {
     42: TensorType("Q2_0", 64, 18),
     43: TensorType("F8_E4M3", 1, 1),
 }
+"""Each type of tensor by its number: its name, and the values and bytes in one of its blocks."""
 
 QUANTIZATIONS = {
     0: "F32",

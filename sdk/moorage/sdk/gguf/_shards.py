@@ -8,6 +8,8 @@ _NAME = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 class Shard(NamedTuple):
+    """The parts of a shard's file name."""
+
     stem: str
     number: int
     total: int

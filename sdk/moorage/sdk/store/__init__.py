@@ -2,20 +2,11 @@
 
 from moorage.sdk.store._contents import StoredMessage
 from moorage.sdk.store._hashing import hash_file
-from moorage.sdk.store._manifest import (
-    DIGEST,
-    MANIFEST_TYPE,
-    MAX_TEXT_BYTES,
-    Layer,
-    Manifest,
-    blob_name,
-    digest_of,
-)
-from moorage.sdk.store._modelfile import OPTION_NAMES, read_options, render_modelfile, render_parameters
-from moorage.sdk.store._names import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, HUB_HOST, Name, as_part
-from moorage.sdk.store._reader import StoreReader, read_manifest
+from moorage.sdk.store._manifest import DIGEST, MAX_TEXT_BYTES, Layer, Manifest, blob_name, digest_of
+from moorage.sdk.store._modelfile import read_options, render_modelfile, render_parameters
+from moorage.sdk.store._names import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, HUB_HOST, Name
+from moorage.sdk.store._reader import StoreReader
 from moorage.sdk.store._records import TranslationRecord
-from moorage.sdk.store._saving import ORIGIN, made_from, save, weight_layers
 from moorage.sdk.store._store import DiskError, Store, Workspace
 
 __all__ = [
@@ -24,10 +15,7 @@ __all__ = [
     "DEFAULT_TAG",
     "DIGEST",
     "HUB_HOST",
-    "MANIFEST_TYPE",
     "MAX_TEXT_BYTES",
-    "OPTION_NAMES",
-    "ORIGIN",
     "DiskError",
     "Layer",
     "Manifest",
@@ -37,15 +25,10 @@ __all__ = [
     "StoredMessage",
     "TranslationRecord",
     "Workspace",
-    "as_part",
     "blob_name",
     "digest_of",
     "hash_file",
-    "made_from",
-    "read_manifest",
     "read_options",
     "render_modelfile",
     "render_parameters",
-    "save",
-    "weight_layers",
 ]

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,13 +10,13 @@ from msgspec import Meta, Struct
 from moorage.sdk import MIB, BadRequestError
 from moorage.sdk.gguf import DamagedError
 
-MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 CONFIG_TYPE = "application/vnd.docker.container.image.v1+json"
 LAYER_PREFIX = "application/vnd.ollama.image."
 MAX_TEXT_BYTES = 4 * MIB
 """The most that a manifest, or a layer that is not weights, may hold."""
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+"""Matches a blob's digest."""
 
 
 class Layer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -44,8 +44,12 @@ class Layer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tru
 class Manifest(Struct, frozen=True, kw_only=True, rename="camel"):
     """The layers of a stored model."""
 
+    MEDIA_TYPE: ClassVar[str] = "application/vnd.docker.distribution.manifest.v2+json"
+    ORIGIN: ClassVar[str] = "moorage.origin"
+    """The annotation that says what a model was made from, so that the same work is never done twice."""
+
     schema_version: Literal[2] = 2
-    media_type: str = MANIFEST_TYPE
+    media_type: str = MEDIA_TYPE
     config: Layer
     layers: tuple[Layer, ...] | None = None
     """Ollama writes null for a model that runs in its cloud."""

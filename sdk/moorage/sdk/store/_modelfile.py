@@ -8,14 +8,12 @@ import msgspec
 
 from moorage.sdk import Model, Options
 
-OPTION_NAMES = Options.__struct_fields__
-
 
 def read_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, str]]:
     """The parameters that are sound options, and by name what is wrong with each of the others."""
     options, faults = Options(), {}
     for name, value in parameters.items():
-        if name not in OPTION_NAMES:
+        if name not in Options.__struct_fields__:
             faults[name] = "Moorage has no such option"
             continue
         given = [value] if name == "stop" and isinstance(value, str) else value

@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 from moorage.sdk import BadRequestError
 
-DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG = "registry.ollama.ai", "library", "latest"
+DEFAULT_HOST = "registry.ollama.ai"
+"""The host of a name that gives none."""
+DEFAULT_OWNER = "library"
+"""The owner of a name that gives none."""
+DEFAULT_TAG = "latest"
+"""The tag of a name that gives none."""
 HUB_HOST = "hf.co"
+"""Hugging Face's host, however a name spelt it."""
 
 _HOST_ALIASES = {"huggingface.co": HUB_HOST, "www.huggingface.co": HUB_HOST, "ollama.com": DEFAULT_HOST}
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
@@ -20,6 +26,8 @@ _HUB_PAGE = re.compile(
 
 
 class Name(NamedTuple):
+    """A model's name, with every part filled in."""
+
     host: str
     owner: str
     model: str
@@ -44,6 +52,11 @@ class Name(NamedTuple):
             )
         return name
 
+    @staticmethod
+    def as_part(text: str) -> str:
+        """The nearest thing to `text`, such as a file's name, that can be a part of a name."""
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:128] or "model"
+
     def same_as(self, other: "Name") -> bool:
         return str(self).lower() == str(other).lower()
 
@@ -57,8 +70,3 @@ class Name(NamedTuple):
 
 def canonical_host(host: str) -> str:
     return _HOST_ALIASES.get(host.lower(), host.lower())
-
-
-def as_part(text: str) -> str:
-    """The nearest thing to `text`, such as a file's name, that can be a part of a name."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:128] or "model"

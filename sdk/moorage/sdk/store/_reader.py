@@ -68,12 +68,18 @@ class StoreReader:
         found = _named(_walk(str(self.manifests), (None, name.owner, name.model, name.tag)))
         return next((entry for entry in found if entry[0].host == name.host), None)
 
+    @staticmethod
+    def read_manifest(path: str) -> bytes:
+        """The bytes of a manifest whose path `entries` or `locate` gave."""
+        with Path(path).open("rb") as file:
+            return file.read(MAX_TEXT_BYTES)
+
     def is_pulled(self, name: Name) -> bool:
         """Whether the name is here, and means a model at its source and not one that was made or copied."""
         if (entry := self.locate(name)) is None or local_marker(Path(entry[1])).exists():
             return False
         try:
-            config = self.blob(Manifest.parse(read_manifest(entry[1]), name).config.digest).read_bytes()
+            config = self.blob(Manifest.parse(self.read_manifest(entry[1]), name).config.digest).read_bytes()
         except (OSError, MoorageError):
             return True
         # Before there were markers, only this told what Moorage had made from what a registry had sent.
@@ -114,7 +120,7 @@ class StoreReader:
 
     def _load(self, name: str, path: str) -> Model:
         try:
-            data, modified = read_manifest(path), Path(path).stat().st_mtime
+            data, modified = self.read_manifest(path), Path(path).stat().st_mtime
             model = self.read(name, Manifest.parse(data, name))
         except (OSError, MoorageError) as error:
             return unusable(name, Path(path), error)
@@ -127,14 +133,9 @@ def local_marker(manifest: Path) -> Path:
     return manifest.with_name(f".{manifest.name}.local")
 
 
-def read_manifest(path: str) -> bytes:
-    with Path(path).open("rb") as file:
-        return file.read(MAX_TEXT_BYTES)
-
-
 def _parts(path: str, blobs: Path) -> tuple[str, ...]:
     try:
-        layers = Manifest.parse(read_manifest(path), path).everything()
+        layers = Manifest.parse(StoreReader.read_manifest(path), path).everything()
     except (OSError, MoorageError):
         return ()
     return tuple(str(layer_path(blobs, layer)) for layer in layers)

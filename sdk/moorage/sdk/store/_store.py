@@ -13,14 +13,26 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 from filelock import BaseFileLock, Timeout
 
-from moorage.sdk import Config, MoorageError, format_bytes, log
+from moorage.sdk import BadRequestError, Config, Model, MoorageError, format_bytes, log
 from moorage.sdk._locks import file_lock, holding
 from moorage.sdk.files import move_durably, write_atomically
-from moorage.sdk.store._manifest import DIGEST, Manifest, blob_name, digest_of
+from moorage.sdk.gguf import summarize
+from moorage.sdk.store._layers import blob_digest, config_layer, text_layers
+from moorage.sdk.store._manifest import (
+    CONFIG_TYPE,
+    DIGEST,
+    LAYER_PREFIX,
+    MAX_TEXT_BYTES,
+    Layer,
+    Manifest,
+    blob_name,
+    digest_of,
+)
 from moorage.sdk.store._names import Name
-from moorage.sdk.store._reader import StoreReader, local_marker, read_manifest
+from moorage.sdk.store._reader import StoreReader, local_marker
 from moorage.sdk.store._records import TranslationRecord
 
 KEEP_LEFTOVERS_SECONDS = 7 * 24 * 3600
@@ -78,7 +90,7 @@ class Store(StoreReader):
             path = Path(entry[1]) if entry else self.manifests.joinpath(*name)
             if local:
                 write_atomically(local_marker(path), b"")
-            if not entry or read_manifest(entry[1]) != data:
+            if not entry or self.read_manifest(entry[1]) != data:
                 write_atomically(path, data)
             if not local:
                 local_marker(path).unlink(missing_ok=True)
@@ -232,6 +244,61 @@ class Workspace:
         else:
             own.replace(self.store.blob(digest))
 
+    def save(self, name: Name, model: Model, origin: str = "", *, local: bool = False) -> None:
+        """Store `model` as `name`. Blobs are shared or taken in, and the user's own files used in place."""
+        layers = self.weight_layers(model)
+        layers += [
+            self._text_layer(LAYER_PREFIX + kind, data) for kind, data in text_layers(model).items() if data
+        ]
+        manifest = Manifest(
+            config=self._text_layer(CONFIG_TYPE, config_layer(model)),
+            layers=tuple(layers),
+            annotations={Manifest.ORIGIN: origin} if origin else {},
+        )
+        self.store.commit(name, msgspec.json.encode(manifest), local=local)
+
+    def weight_layers(self, model: Model) -> list[Layer]:
+        """The layers of the model's files, which are kept or taken in as `save` does."""
+        files = {
+            "model": model.files,
+            "projector": [model.projector],
+            "adapter": model.adapters,
+            "draft": [model.draft],
+        }
+        return [self._file_layer(kind, Path(path)) for kind, paths in files.items() for path in paths if path]
+
+    def made_from(self, origin: str) -> Model | None:
+        """A sound model of the store that has this origin, under whatever name."""
+        for name, path in self.store.entries():
+            with contextlib.suppress(OSError, MoorageError):
+                manifest = Manifest.parse(self.store.read_manifest(path), name)
+                if manifest.annotations.get(Manifest.ORIGIN) == origin:
+                    model = self.store.find(name)
+                    if model and not any(
+                        p.severity == "fault" or p.code == "vision_unavailable" for p in model.problems
+                    ):
+                        return model
+        return None
+
+    def _file_layer(self, kind: str, path: Path) -> Layer:
+        media_type, size = LAYER_PREFIX + kind, path.stat().st_size
+        # A link to a blob counts as that blob, which could otherwise be freed from under it.
+        if (digest := blob_digest(path) or blob_digest(path.resolve())) is None:
+            fingerprint = summarize(path, self.store.home).fingerprint
+            return Layer(media_type=media_type, digest=f"sha256:{fingerprint}", size=size, path=str(path))
+        self.keep(digest)
+        if not self.owns(digest, size):
+            self.link_in(path, digest)
+        return Layer(media_type=media_type, digest=digest, size=size)
+
+    def _text_layer(self, media_type: str, data: bytes) -> Layer:
+        if len(data) > MAX_TEXT_BYTES:
+            kind = media_type.removeprefix(LAYER_PREFIX)
+            raise BadRequestError(
+                f"The model's {kind} is over {format_bytes(MAX_TEXT_BYTES)}.", "Shorten it."
+            )
+        return Layer(media_type=media_type, digest=self.add(data), size=len(data))
+
 
 def _files_under(folder: Path) -> Iterator[Path]:
     """Hidden files are left out: they are a killed writer's, or a file manager's."""
@@ -244,5 +311,5 @@ def _files_under(folder: Path) -> Iterator[Path]:
 
 def _mentioned(manifest_path: str) -> set[str]:
     """The blobs that a manifest names. It is not parsed, so that a damaged one still protects them."""
-    text = read_manifest(manifest_path).decode(errors="replace")
+    text = StoreReader.read_manifest(manifest_path).decode(errors="replace")
     return {blob_name(digest) for digest in DIGEST.findall(text)}

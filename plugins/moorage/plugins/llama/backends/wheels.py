@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moorage.plugins.llama.backends.architectures import has_machine_code, parse_version
 from moorage.sdk import Device
-from moorage.sdk.backends import has_machine_code, parse_version
 
 
 class Wheel(NamedTuple):

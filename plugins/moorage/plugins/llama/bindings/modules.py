@@ -11,7 +11,7 @@ from moorage.plugins.llama.bindings import engine_log, ggml
 from moorage.plugins.llama.bindings.failures import first_error
 from moorage.plugins.llama.bindings.linking import declared_size, needs
 from moorage.sdk import BackendError
-from moorage.sdk.backends import kind_of_module, read_record
+from moorage.sdk.backends import BuildRecord, kind_of_module
 
 _MISSING = re.compile(r"(\S+): cannot open shared object file|Library not loaded: (\S+)")
 _REBUILD = "Replace it with `moorage backend install` or `moorage backend build`."
@@ -36,7 +36,7 @@ _VERDICTS = (
 
 def open_module(path: Path) -> int:
     """Register the module with the engine, and return its registry entry. Raises `BackendError`."""
-    libraries = [*(path.parent / name for name in read_record(path.parent).preload), path]
+    libraries = [*(path.parent / name for name in BuildRecord.read(path.parent).preload), path]
     for library in libraries:
         _check_whole(library)
     *_, module = map(_open_library, libraries)

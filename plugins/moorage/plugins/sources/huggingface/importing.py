@@ -12,7 +12,7 @@ from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.hub import Repository
 from moorage.sdk import Host, MoorageError, NotFoundError, Progress, Report
 from moorage.sdk.download import Remote, fetch_blobs
-from moorage.sdk.store import DEFAULT_TAG, Workspace, blob_name, digest_of, made_from, save
+from moorage.sdk.store import DEFAULT_TAG, Workspace, blob_name, digest_of
 
 _Blobs = tuple[Path, Path | None]
 
@@ -98,12 +98,12 @@ class _Import:
             msgspec.json.encode([convert.VERSION, quantization, repository.title.lower(), sources])
         )
         async with work.making(origin, lambda: report(Progress(status="waiting for another import"))):
-            if (model := await asyncio.to_thread(made_from, work, origin)) is None:
+            if (model := await asyncio.to_thread(work.made_from, origin)) is None:
                 weights, projector = await make()
                 name, home = str(repository.name), work.store.home
                 model = await asyncio.to_thread(describe, name, [weights], projector=projector, home=home)
             report(Progress(status="writing manifest"))
-            await asyncio.to_thread(save, work, repository.name, model, origin)
+            await asyncio.to_thread(work.save, repository.name, model, origin)
 
     async def _fetch(
         self, checkpoint: convert.Checkpoint, weights: Sequence[Remote], quantization: str

@@ -14,7 +14,7 @@ from moorage.plugins.sources.remote_headers import check_loadable, fetch_header
 from moorage.plugins.sources.translation.copies import origin_of, stored_translated
 from moorage.sdk import BadRequestError, Host, Model, Progress, Report
 from moorage.sdk.download import Remote, SourceError, fetch_blobs
-from moorage.sdk.store import Name, Store, Workspace, made_from, read_options, save
+from moorage.sdk.store import Name, Store, Workspace, read_options
 
 
 async def pull(host: Host, name: Name, report: Report) -> None:
@@ -50,7 +50,7 @@ async def _pull_gguf(host: Host, repository: Repository, work: Workspace, report
     shards, sight = await gguf_files(repository)
     remotes = [*shards, sight] if sight else shards
     origin = origin_of([remote.digest for remote in remotes])
-    if (model := await asyncio.to_thread(made_from, work, origin)) is None:
+    if (model := await asyncio.to_thread(work.made_from, origin)) is None:
         spare = await check_loadable(repository.client, store, shards[0])
         await fetch_blobs(repository.client, work, remotes, report, spare=spare)
         files = [store.blob(shard.digest) for shard in shards]
@@ -64,7 +64,7 @@ async def _pull_gguf(host: Host, repository: Repository, work: Workspace, report
         report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
     model = await _with_extras(repository, model, report)
     report(Progress(status="writing manifest"))
-    await asyncio.to_thread(save, work, name, model, origin)
+    await asyncio.to_thread(work.save, name, model, origin)
     await asyncio.to_thread(work.discard, [remote.digest for remote in remotes])
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moorage.sdk import NotFoundError
 from moorage.sdk.gguf import Header, Shard
-from moorage.sdk.store import DEFAULT_TAG, Name, as_part
+from moorage.sdk.store import DEFAULT_TAG, Name
 
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[1-8](?:_[A-Z0-9]{1,3}){0,3}|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
@@ -66,7 +66,7 @@ def variants(paths: Collection[str]) -> list[Variant]:
     labels = {files: _quantization(files[0]) for files in found}
     uses = Counter(labels.values())
     return [
-        Variant(label if label and uses[label] == 1 else as_part(found[files]), found[files], files)
+        Variant(label if label and uses[label] == 1 else Name.as_part(found[files]), found[files], files)
         for files, label in labels.items()
     ]
 

@@ -12,7 +12,7 @@ from moorage.plugins.sources.descriptions import describe
 from moorage.sdk import Model, MoorageError
 from moorage.sdk.files import Stamp, check_not_exhausted, stamp_of
 from moorage.sdk.gguf import Shard, shards_of, summarize, unusable
-from moorage.sdk.store import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, Name, as_part
+from moorage.sdk.store import DEFAULT_HOST, DEFAULT_OWNER, DEFAULT_TAG, Name
 
 _DEPTH = 4  # enough for publisher/repository/quantisation/file
 _NOT_THE_MODELS_NAME = re.compile(
@@ -71,10 +71,10 @@ def _arrange(files: tuple[str, ...]) -> tuple[_Entry, ...]:
 
 def _names(weights: Sequence[Path]) -> Iterator[Name]:
     """Files with one name are told apart by their folders, and after that by a number."""
-    stems = [as_part(shard.stem if (shard := Shard.parse(path.name)) else path.stem) for path in weights]
+    stems = [Name.as_part(shard.stem if (shard := Shard.parse(path.name)) else path.stem) for path in weights]
     uses, seen = Counter(stem.lower() for stem in stems), Counter[str]()
     for stem, path in zip(stems, weights, strict=True):
-        owner = DEFAULT_OWNER if uses[stem.lower()] == 1 else as_part(path.parent.name)
+        owner = DEFAULT_OWNER if uses[stem.lower()] == 1 else Name.as_part(path.parent.name)
         seen[key := f"{owner}/{stem}".lower()] += 1
         yield Name(DEFAULT_HOST, owner, stem, DEFAULT_TAG if seen[key] == 1 else str(seen[key]))
 

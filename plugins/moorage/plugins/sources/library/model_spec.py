@@ -17,7 +17,7 @@ from moorage.sdk import BadRequestError, MoorageError, Options
 from moorage.sdk.config import parse_count
 from moorage.sdk.files import decode_text
 from moorage.sdk.gguf import shards_of, unreadable
-from moorage.sdk.store import MAX_TEXT_BYTES, OPTION_NAMES, StoredMessage, read_options
+from moorage.sdk.store import MAX_TEXT_BYTES, StoredMessage, read_options
 
 _OLLAMA_ONLY_PARAMETERS = (
     *("num_keep", "main_gpu", "use_mmap", "use_mlock", "low_vram", "f16_kv", "logits_all", "vocab_only"),
@@ -53,10 +53,10 @@ class ModelSpec(Struct, kw_only=True):
         for name, fault in faults.items():
             if name in _OLLAMA_ONLY_PARAMETERS:
                 self.warnings.append(f'The parameter "{name}" is left out: {fault}.')
-            elif name in OPTION_NAMES:
+            elif name in Options.__struct_fields__:
                 raise BadRequestError(f'The parameter "{name}" cannot be set: {fault}.', "Correct its value.")
             else:
-                near = difflib.get_close_matches(name[:40], OPTION_NAMES, n=1, cutoff=0)[0]
+                near = difflib.get_close_matches(name[:40], Options.__struct_fields__, n=1, cutoff=0)[0]
                 raise BadRequestError(f"There is no parameter {name!r:.40}.", f'Did you mean "{near}"?')
         self.options = options.over(self.options)
         for stop in options.stop or ():

@@ -26,7 +26,7 @@ from moorage.sdk import (
 )
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.gguf import summarize
-from moorage.sdk.store import HUB_HOST, Name, Store, Workspace, read_manifest, save
+from moorage.sdk.store import HUB_HOST, Name, Store, Workspace
 
 
 async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report: Report) -> None:
@@ -52,7 +52,7 @@ async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report
         if quantization and quantization != model.details.quantization:
             model = await _quantized(host, work, model, quantization, report)
         report(Progress(status="writing manifest"))
-        await asyncio.to_thread(save, work, name, model, local=True)
+        await asyncio.to_thread(work.save, name, model, local=True)
         await asyncio.to_thread(work.discard, uploads)
 
 
@@ -64,9 +64,9 @@ async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
     entry = store.locate(name) if name else None
     async with store.workspace() as work:
         if entry:
-            await asyncio.to_thread(store.commit, target, read_manifest(entry[1]), local=True)
+            await asyncio.to_thread(store.commit, target, store.read_manifest(entry[1]), local=True)
         else:
-            await asyncio.to_thread(save, work, target, model, local=True)
+            await asyncio.to_thread(work.save, target, model, local=True)
 
 
 async def remove(host: Host, caller: Caller, reference: str, *, translation: bool = True) -> str:

@@ -11,16 +11,7 @@ from moorage.sdk import BadRequestError, Config, ForbiddenError, NotFoundError
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.download import Client, RefusedError, Remote, SourceError
 from moorage.sdk.gguf import DamagedError
-from moorage.sdk.store import (
-    DIGEST,
-    MANIFEST_TYPE,
-    MAX_TEXT_BYTES,
-    Layer,
-    Manifest,
-    Name,
-    blob_name,
-    digest_of,
-)
+from moorage.sdk.store import DIGEST, MAX_TEXT_BYTES, Layer, Manifest, Name, blob_name, digest_of
 
 _OLLAMA_LIST = "application/vnd.ollama.manifest.list.v2+json"
 _DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
@@ -83,7 +74,7 @@ class Registry:
         )
 
     async def _read(self, path: str) -> bytes:
-        accepted = {"Accept": ", ".join((MANIFEST_TYPE, _OLLAMA_LIST, _DOCKER_LIST))}
+        accepted = {"Accept": ", ".join((Manifest.MEDIA_TYPE, _OLLAMA_LIST, _DOCKER_LIST))}
         return (await self.client.read(f"{self._base}/{path}", MAX_TEXT_BYTES, accepted))[0]
 
     async def _chosen(self, data: bytes) -> bytes:

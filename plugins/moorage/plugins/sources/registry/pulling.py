@@ -13,7 +13,7 @@ from moorage.plugins.sources.translation.copies import origin_of, stored_transla
 from moorage.plugins.sources.translation.layouts import TRANSLATED
 from moorage.sdk import BadRequestError, Config, Host, Model, Progress, Report
 from moorage.sdk.download import fetch_blobs
-from moorage.sdk.store import ORIGIN, Manifest, Name, Store, Workspace, made_from, weight_layers
+from moorage.sdk.store import Manifest, Name, Store, Workspace
 
 
 async def pull(host: Host, origin: str, name: Name, report: Report) -> None:
@@ -37,7 +37,7 @@ async def _fetched(
 ) -> Manifest:
     """The manifest to store, whose blobs are now all there."""
     store, source, wanted, spare = work.store, origin_of(_weights(manifest)), manifest.everything(), 0
-    if earlier := await asyncio.to_thread(made_from, work, source):
+    if earlier := await asyncio.to_thread(work.made_from, source):
         wanted = [layer for layer in wanted if not layer.is_weights]
         manifest = await asyncio.to_thread(_with_weights, work, manifest, earlier, source)
     else:
@@ -62,7 +62,7 @@ def _weights(manifest: Manifest) -> list[str]:
 def _with_weights(work: Workspace, manifest: Manifest, model: Model, source: str) -> Manifest:
     rest = (layer for layer in manifest.layers or () if not layer.is_weights)
     return structs.replace(
-        manifest, layers=(*weight_layers(work, model), *rest), annotations={ORIGIN: source}
+        manifest, layers=(*work.weight_layers(model), *rest), annotations={Manifest.ORIGIN: source}
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.plugins.sources.translation.tensors import MXFP4, Extent, Weight
-from moorage.sdk.gguf import ARRAY, SCALARS, STRING, TENSOR_TYPES, Header, LongArray, Scalar
+from moorage.sdk.gguf import TENSOR_TYPES, Header, LongArray, Scalar, ValueType
 
 _ABSOLUTE = ("general.", "tokenizer.", "clip.", "split.")
 _FIRST_MXFP4 = 4  # Ollama's own number for the type, before ggml had one
@@ -119,9 +119,9 @@ def _weights(header: Header) -> dict[str, Weight]:
 
 def _items(data: bytes) -> tuple[Any, ...]:
     tag, kind, count = struct.unpack_from("<IIQ", data)
-    assert tag == ARRAY
-    if kind != STRING:
-        return struct.unpack_from(f"<{count}{SCALARS[kind].format[1]}", data, 16)
+    assert tag == ValueType.ARRAY
+    if kind != ValueType.STRING:
+        return struct.unpack_from(f"<{count}{ValueType(kind).layout.format[1]}", data, 16)
     texts, offset = [], 16
     for _ in range(count):
         end = offset + 8 + int.from_bytes(data[offset : offset + 8], "little")

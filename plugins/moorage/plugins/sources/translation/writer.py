@@ -12,12 +12,11 @@ from typing import Any, BinaryIO
 from moorage.plugins.sources.translation.editor import Editor
 from moorage.plugins.sources.translation.tensors import Extent
 from moorage.sdk import MIB
-from moorage.sdk.gguf import ARRAY, SCALARS, STRING, DamagedError
+from moorage.sdk.gguf import DamagedError, ValueType
 
 _ALIGNMENT = 32
 _BLOCK = 4096
 _CHUNK = 8 * MIB
-_BYTE, _U32, _I32, _FLOAT, _BOOL = 0, 4, 5, 6, 7
 TRANSLATED_KEY = "moorage.translated"
 """Keeps a file from being translated twice. Its value is only padding."""
 
@@ -99,20 +98,22 @@ def _header(editor: Editor) -> bytes:
 def _value(value: Any) -> bytes:
     """With the types that the engine expects: unsigned alone, and signed in an array."""
     if isinstance(value, bytes):
-        return struct.pack("<IIQ", ARRAY, _BYTE, len(value)) + value
+        return struct.pack("<IIQ", ValueType.ARRAY, ValueType.UINT8, len(value)) + value
     if isinstance(value, tuple):
-        kind = _kind(value[0], _I32)
-        return struct.pack("<IIQ", ARRAY, kind, len(value)) + b"".join(_item(kind, item) for item in value)
-    kind = _kind(value, _U32)
+        kind = _kind(value[0], ValueType.INT32)
+        return struct.pack("<IIQ", ValueType.ARRAY, kind, len(value)) + b"".join(
+            _item(kind, item) for item in value
+        )
+    kind = _kind(value, ValueType.UINT32)
     return struct.pack("<I", kind) + _item(kind, value)
 
 
 def _kind(item: object, whole: int) -> int:
-    return {bool: _BOOL, int: whole, float: _FLOAT}.get(type(item), STRING)
+    return {bool: ValueType.BOOL, int: whole, float: ValueType.FLOAT32}.get(type(item), ValueType.STRING)
 
 
 def _item(kind: int, item: Any) -> bytes:
-    return _text(item) if kind == STRING else SCALARS[kind].pack(item)
+    return _text(item) if kind == ValueType.STRING else ValueType(kind).layout.pack(item)
 
 
 def _text(text: str | bytes) -> bytes:

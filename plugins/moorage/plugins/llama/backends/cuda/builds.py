@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from moorage.plugins.llama.backends.architectures import cards_to_compile_for, parse_version
 from moorage.plugins.llama.backends.wheels import suitable_wheels, with_setup
 from moorage.sdk import Backend, Device, Problem
-from moorage.sdk.backends import cards_to_compile_for, parse_version
 
 
 def advised(cards: Sequence[Device], driver: str) -> list[Device]:

@@ -18,14 +18,12 @@ from moorage.plugins.llama.settings import LlamaSettings
 from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
     ENGINE_PACKAGE,
-    RECORD_NAME,
     BuildRecord,
     all_backends,
     install_folder,
     linked_kinds,
     module_name,
     read_folder,
-    read_record,
 )
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages import engine_cache, engine_source, given_source, reinstall_command
@@ -132,7 +130,7 @@ async def _install_prebuilt(host: Host, kind: str, name: str, flavour: str | Non
 async def _renew(host: Host, backend: Backend, index: str | None) -> None:
     """Make it again in the way that it was made."""
     folder = Path(backend.path or "")
-    record = read_record(folder)
+    record = BuildRecord.read(folder)
     if folder.parent != install_folder(host.config) or not record.built:
         remedy = f"Get a new one where it came from, or delete {folder} and run `moorage backend install`."
         raise MoorageError("It was not made on this machine.", remedy)
@@ -186,7 +184,7 @@ def _check_destination(args: Namespace) -> None:
     if args.output is None:
         _check_not_linked(args.kind)
     elif args.output.exists():
-        ours = ("libcudart.", "libcublas", module_name(args.kind), RECORD_NAME)
+        ours = ("libcudart.", "libcublas", module_name(args.kind), BuildRecord.FILE_NAME)
         if not args.output.is_dir() or any(not file.name.startswith(ours) for file in args.output.iterdir()):
             raise BadRequestError(f"{args.output} holds something else.", "Give --output a new folder.")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import AsyncFileLock
 from msgspec.structs import replace
 
+from moorage.plugins.llama.backends.architectures import cards_to_compile_for
 from moorage.sdk import (
     CPU,
     Backend,
@@ -22,11 +23,8 @@ from moorage.sdk import (
     Problem,
 )
 from moorage.sdk.backends import (
-    RECORD_NAME,
     BuildRecord,
     all_backends,
-    cards_to_compile_for,
-    claim,
     engine_version,
     install_folder,
     read_folder,
@@ -105,7 +103,7 @@ def copy_backend(source: Path, backend: Backend, staged: Path) -> None:
             shutil.copytree(entry, staged / entry.name)
         else:
             shutil.copyfile(entry, staged / entry.name)
-    if not (staged / RECORD_NAME).exists():
+    if not (staged / BuildRecord.FILE_NAME).exists():
         # It is kept only if it works with this engine. With that on record, an upgrade makes it stale.
         BuildRecord(kind=backend.kind, engine_version=engine_version()).write(staged)
 
@@ -127,7 +125,7 @@ async def _validate(host: Host, backend: Backend, target: Path) -> Inventory:
             f"The driver must first compile the kernels for {', '.join(slow)}, which can take minutes.",
             file=sys.stderr,
         )
-    trial = await host.validate(replace(claim(backend, cards), compiles_for=slow))
+    trial = await host.validate(replace(backend.claiming(cards), compiles_for=slow))
     proved = {device.id for device in trial.devices if device.usable and device.id != CPU}
     problems = replace(trial, problems=()).all_problems()  # what providers met is not this backend's fault
     if backend.kind == "rpc":

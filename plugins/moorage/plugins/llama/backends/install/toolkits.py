@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from moorage.plugins.llama.backends.architectures import parse_version
 from moorage.plugins.llama.backends.install.build_config import (
     CUDA_TOOLS,
     BuildConfig,
@@ -16,7 +17,6 @@ from moorage.plugins.llama.backends.install.build_config import (
 )
 from moorage.plugins.llama.backends.install.display import shown
 from moorage.sdk import MoorageError, Progress, Report
-from moorage.sdk.backends import parse_version
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages import download_packages, make_once
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from moorage.sdk import Backend, Config, Device, Problem
-from moorage.sdk.backends import ENGINE, UNKNOWN_KIND, all_backends, claim, kind_of_module
+from moorage.sdk.backends import ENGINE, UNKNOWN_KIND, all_backends, kind_of_module
 
 _OWNED = frozenset({"cuda", "rocm", "rpc"})
 
@@ -18,7 +18,7 @@ def find_unowned(config: Config, devices: Sequence[Device]) -> list[Backend]:
     gpus = [device for device in devices if device.kind in ("discrete", "integrated")]
     found = [backend for backend in all_backends(config) if backend.kind not in _OWNED]
     found += _misconfigured(config, gpus)
-    return [claim(backend, gpus) if backend.kind == UNKNOWN_KIND else backend for backend in found]
+    return [backend.claiming(gpus) if backend.kind == UNKNOWN_KIND else backend for backend in found]
 
 
 def _misconfigured(config: Config, gpus: Sequence[Device]) -> Iterator[Backend]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from moorage.plugins.llama.backends.combining import combine
 from moorage.plugins.llama.bindings.workers import workers_are_hidden
 from moorage.sdk import Backend, Config, Device
-from moorage.sdk.backends import all_backends, claim, combine
+from moorage.sdk.backends import all_backends
 
 
 def find(config: Config, devices: Sequence[Device]) -> list[Backend]:
@@ -13,12 +14,12 @@ def find(config: Config, devices: Sequence[Device]) -> list[Backend]:
         return []
     remote = [device for device in devices if device.id.startswith("rpc:")]
     found = all_backends(config)
-    own = [claim(backend, remote) for backend in found if backend.kind == "rpc"]
+    own = [backend.claiming(remote) for backend in found if backend.kind == "rpc"]
     sound = next((backend for backend in own if not backend.problems), None)
     if sound is None or all(device.problems for device in remote):
         return own
     local = [
-        claim(backend, [device for device in devices if device.id.startswith(f"{backend.kind}:")])
+        backend.claiming([device for device in devices if device.id.startswith(f"{backend.kind}:")])
         for backend in found
         if backend.kind != "rpc" and not backend.problems
     ]

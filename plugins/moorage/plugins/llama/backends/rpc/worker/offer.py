@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from moorage.plugins.llama.backends.combining import combine
 from moorage.sdk import CPU, Backend, Config, Device, Inventory, MoorageError, Problem, log
-from moorage.sdk.backends import ENGINE, combine, environment_for, find_backends
+from moorage.sdk.backends import ENGINE, environment_for, find_backends
 
 
 class Offer(Struct, frozen=True, kw_only=True):
