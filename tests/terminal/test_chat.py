@@ -98,6 +98,15 @@ def test_ctrl_c_stops_only_the_reply(server, chat):
         assert "/bye" in terminal.reply("", end=CTRL_C)[0]
 
 
+def test_without_a_server_ctrl_c_stops_the_reply_too(chat, witness):
+    with chat(NOWHERE, "witness", env=witness, config=talk.LEAN + talk.TOY_ONLY) as terminal:
+        terminal.ready()
+        terminal.child.send("endless\r")
+        terminal.wait(lambda lines: "on on" in lines[-1])
+        terminal.child.send(CTRL_C)
+        assert terminal.reply("next") == ["user='endless' user='next'"]
+
+
 def test_history_lasts_and_is_private(server, chat, tmp_path):
     editor = tmp_path / "editor.py"
     editor.write_text("import sys; open(sys.argv[1], 'a').write(' edited')")

@@ -38,3 +38,12 @@ def test_a_proxys_path_is_kept(server, tmp_path, variable):
 
 def test_a_last_slash_needs_no_redirect_that_would_lose_that_path(server):
     assert server.http.get("/api/status/").json() == {"cloud": {"disabled": True, "source": "config"}}
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [(["run", "absent.gguf", "hi"], "There is no file"), (["show", "\udcff.gguf"], "is not valid UTF-8")],
+)
+def test_without_a_server_a_bad_path_is_named(tmp_path, args, said):
+    result = run_cli(*args, home=tmp_path)
+    assert result.returncode == 1 and said in result.stderr and "Traceback" not in result.stderr

@@ -133,7 +133,7 @@ def unreadable(path: str | Path, error: OSError) -> NotFoundError:
         cause, remedy = f"There is no file {path}.", "Check the path, or put it back if it was moved."
     else:
         cause, remedy = f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
-    return NotFoundError(cause, remedy, is_file=True)
+    return NotFoundError(cause, remedy, is_file=1)
 
 
 class _Reader:
