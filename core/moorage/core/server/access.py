@@ -12,6 +12,7 @@ from starlette.requests import Request
 from moorage.core.errors import ConfigError, ForbiddenError, MoorageError, UnauthorizedError
 from moorage.core.guards import AUTHENTICATE
 from moorage.core.plugins import PluginManager
+from moorage.core.serving.access import with_aliased_models
 from moorage.core.serving.containment import run_contained
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
@@ -35,13 +36,13 @@ def check_guards(config: Config, plugins: PluginManager, before: Config | None =
     if is_open(config, plugins) and config.server.require_key:
         remedy = "Set MOORAGE_API_KEYS to a long random string, or add `api_keys` under [server]."
         raise ConfigError("The config has `require_key`, and there is no API key.", remedy)
-    for name in plugins.failed_guards():
-        cause = next(problem.message for problem, plugin in plugins.problems.items() if plugin == name)
-        remedy = f'Mend it, or add "{name}" to `disable` under [plugins].'
-        raise ConfigError(
-            f"{cause.removesuffix('.')}. It may guard requests, so the server does not run without it.",
-            remedy,
-        )
+    for failed in plugins.installed:
+        if failed.problem and failed.distribution != "moorage":  # which hooks it has cannot be known
+            cause = failed.problem.message.removesuffix(".")
+            raise ConfigError(
+                f"{cause}. It may guard requests, so the server does not run without it.",
+                f'Mend it, or add "{failed.name}" to `disable` under [plugins].',
+            )
     for name in set(config.required_plugins) - set(before.required_plugins if before else ()):
         faults = [problem.message for problem, plugin in plugins.problems.items() if plugin == name]
         if faults or name in config.disabled_plugins:
@@ -75,7 +76,7 @@ async def authenticate(host: CoreHost, request: Request, route: Route | None) ->
                 if inspect.isawaitable(caller):
                     caller = await run_contained(caller, host.config.server.stall_timeout)
                 if isinstance(caller, Caller):
-                    return caller
+                    return with_aliased_models(caller, host.config)
                 if caller is not None:
                     raise TypeError(f"it gave a {type(caller).__name__} in place of a Caller")
     except MoorageError:
