@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from moorage.plugins.sources.convert.external.converter import is_data
 from moorage.plugins.sources.library.finding import looks_like_path
 from moorage.plugins.sources.library.modelfile import Instruction, ModelfileError, parse
 from moorage.plugins.sources.translation.renderers import RENDERERS
@@ -137,6 +136,8 @@ class _Reader:
             spec.base = value
 
     def _files(self, value: str) -> dict[str, Path]:
+        from moorage.plugins.sources.convert.external.converter import is_data
+
         path = self._path(value)
         try:
             if not path.is_dir():

@@ -1,4 +1,4 @@
-"""Making, copying and removing the store's models."""
+"""Making, copying and removing the store's models. Converters are imported on use, to keep `list` quick."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,9 +6,6 @@ from pathlib import Path
 
 from msgspec import structs
 
-from moorage.plugins.sources import convert
-from moorage.plugins.sources.convert.external import converter
-from moorage.plugins.sources.convert.jobs import PRECISIONS
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.library.model_spec import ModelSpec
 from moorage.plugins.sources.translation.copies import copy_bytes, free_copies, stored_translated
@@ -30,6 +27,8 @@ from moorage.sdk.store import HUB_HOST, Name, Store, Workspace
 
 
 async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report: Report) -> None:
+    from moorage.plugins.sources import convert
+
     quantization = spec.quantization and convert.check_quantization(spec.quantization)
     if spec.template:
         await host.check_template(spec.template)
@@ -145,6 +144,9 @@ async def _imported(
     quantization: str | None,
     report: Report,
 ) -> Model:
+    from moorage.plugins.sources import convert
+    from moorage.plugins.sources.convert.external import converter
+
     checkpoint = convert.Checkpoint(name.model, {file: str(path) for file, path in files.items()})
     work.store.require_room(
         convert.room_for(sum(path.stat().st_size for path in files.values()), quantization or "Q8_0")
@@ -213,6 +215,9 @@ def _check_adapter(model: Model, file: str, path: Path, home: str) -> None:
 
 
 async def _quantized(host: Host, work: Workspace, model: Model, quantization: str, report: Report) -> Model:
+    from moorage.plugins.sources import convert
+    from moorage.plugins.sources.convert.jobs import PRECISIONS
+
     if model.details.quantization not in PRECISIONS or len(model.files) > 1:
         found = "in shards" if len(model.files) > 1 else model.details.quantization
         raise BadRequestError(
