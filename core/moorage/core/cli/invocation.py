@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,13 @@ from moorage.core.config.address import server_url
 from moorage.core.config.conflicts import is_sendable
 from moorage.core.config.document import Key
 from moorage.core.config.keys import with_key_file
-from moorage.core.config.loading import Startup
-from moorage.core.errors import ConfigError, MoorageError
+from moorage.core.config.loading import Startup, default_path
+from moorage.core.config.tables import File
+from moorage.core.errors import ConfigError, MoorageError, Problem
 from moorage.core.plugins import HOOKS
+from moorage.core.server.preflight import start_problems
+from moorage.core.types.extensions import Route
+from moorage.core.types.host import Host
 from moorage.core.types.requests import Caller
 from moorage.core.types.settings import ApiKey, Config
 
@@ -42,11 +46,19 @@ class CommandLine:
     """Implements `Invocation`."""
 
     caller = Caller(request_id="cli", client=_CLIENT, local=True, admin=True)
+    config_layout = File
 
     def __init__(self, args: Namespace, startup: Startup) -> None:
         self.args, self.startup = args, startup
         self.plugins, self.manifests = startup.plugins.installed, startup.plugins.manifests
         self.hook_order = {hook: startup.plugins.implementers(hook) for hook in HOOKS}
+
+    @property
+    def default_config_path(self) -> str:
+        return str(default_path())
+
+    def start_problems(self, *, running: bool) -> Iterable[Problem]:
+        return start_problems(self.config, running=running)
 
     @property
     def config(self) -> Config:
@@ -58,6 +70,9 @@ class CommandLine:
 
         self.startup.require(_is_shared)
         return CoreHost(self.startup)
+
+    def routes(self, host: Host, plugin: str) -> Sequence[Route]:
+        return self.startup.plugins.call(plugin, "moorage_register_routes", host=host) or ()
 
     @asynccontextmanager
     async def server(self) -> "AsyncIterator[httpx.AsyncClient | None]":

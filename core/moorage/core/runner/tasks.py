@@ -65,7 +65,7 @@ class Preparer:
             syntaxes=child.plugins.collect("moorage_register_syntaxes", Syntax),
         )
         self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
-        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model, self._tokenizer)
+        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model)
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -171,7 +171,7 @@ class Preparer:
             cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
-            logits_processors=self._processors.create(request, task.processors),
+            logits_processors=self._processors.create(request, self._tokenizer, task.processors),
         )
         assert self._loaded.generator
         generation = self._loaded.generator.prepare(job)

@@ -1,17 +1,15 @@
 """Opening a ggml backend module, and saying exactly why one will not open."""
 
 import ctypes
-import os
 import re
-import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from moorage.plugins.llama.bindings import ggml
-from moorage.plugins.llama.bindings.linking import needs
+from moorage.plugins.llama.bindings.linking import declared_size, needs
 from moorage.sdk import BackendError
-from moorage.sdk.backends import kind_of_module, read_record
+from moorage.sdk.backends import BuildRecord, kind_of_module
 
 _MISSING = re.compile(r"(\S+): cannot open shared object file|Library not loaded: (\S+)")
 _REBUILD = "Replace it with `moorage backend install` or `moorage backend build`."
@@ -31,14 +29,11 @@ _PROBLEMS = (
     ),
     (r"Operation not permitted|failed to map segment", "backend_unreadable", "Move it off the noexec mount."),
 )
-_ELF_64_LITTLE = b"\x7fELF\x02\x01"
-_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
-_ELF_SEGMENT = struct.Struct("<8xQ16xQ")
 
 
 def open_module(path: Path) -> int:
     """Register the module with the engine, and return its registry entry. Raises `BackendError`."""
-    libraries = [*(path.parent / name for name in read_record(path.parent).preload), path]
+    libraries = [*(path.parent / name for name in BuildRecord.read(path.parent).preload), path]
     for library in libraries:
         _check_whole(library)
     *_, module = map(_open_library, libraries)
@@ -108,7 +103,7 @@ def _refusal(path: Path, reason: str) -> BackendError:
 def _check_whole(path: Path) -> None:
     """The system's loader maps a file that is cut short without complaint, and then dies reading it."""
     try:
-        size, needed = path.stat().st_size, _size_needed(path)
+        size, needed = path.stat().st_size, declared_size(path)
     except FileNotFoundError as error:
         raise BackendError(f"{path} is gone.", _REBUILD, problem="backend_incomplete") from error
     except OSError as error:
@@ -119,19 +114,3 @@ def _check_whole(path: Path) -> None:
     if size < needed:
         cause = f"{path} is cut short, at {size:,} of {needed:,} bytes."
         raise BackendError(cause, "Copy it again, or rebuild it.", problem="backend_incomplete")
-
-
-def _size_needed(path: Path) -> int:
-    """Where an ELF file says that it ends; 0 for any other file, which is left to the loader."""
-    with path.open("rb") as file:
-        header = file.read(_ELF_TABLES.size)
-        if not header.startswith(_ELF_64_LITTLE) or len(header) < _ELF_TABLES.size:
-            return 0
-        segments_at, sections_at, segment_size, segments, section_size, sections = _ELF_TABLES.unpack(header)
-        ends: list[int] = [segments_at + segments * segment_size, sections_at + sections * section_size]
-        if max(ends) <= os.fstat(file.fileno()).st_size:
-            for index in range(segments):
-                file.seek(segments_at + index * segment_size)
-                with suppress(struct.error):
-                    ends.append(sum(_ELF_SEGMENT.unpack(file.read(_ELF_SEGMENT.size))))
-        return max(ends)

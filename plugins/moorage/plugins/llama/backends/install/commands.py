@@ -8,27 +8,25 @@ from pathlib import Path
 import msgspec
 
 from moorage.plugins.llama.backends.install import installing, prebuilt
+from moorage.plugins.llama.backends.install.build_config import needs_architectures, parse_architectures
 from moorage.plugins.llama.backends.install.choosing import choose_kinds, choose_wheels
 from moorage.plugins.llama.backends.install.compiling import Build, default_jobs
-from moorage.plugins.llama.backends.install.display import fetch_source, show_build, shown
-from moorage.plugins.llama.backends.install.recipes import needs_architectures, parse_architectures
+from moorage.plugins.llama.backends.install.display import show_build, shown
 from moorage.plugins.llama.backends.install.toolkits import find_tools
-from moorage.plugins.llama.backends.wheels import WHEELS, compile_command
+from moorage.plugins.llama.backends.wheels import WHEELS
 from moorage.plugins.llama.settings import LlamaSettings
 from moorage.sdk import CPU, Backend, BadRequestError, Host, Inventory, Invocation, MoorageError
 from moorage.sdk.backends import (
     ENGINE_PACKAGE,
-    RECORD_NAME,
     BuildRecord,
     all_backends,
     install_folder,
     linked_kinds,
     module_name,
     read_folder,
-    read_record,
 )
 from moorage.sdk.config import StoreSettings
-from moorage.sdk.packages import engine_cache, given_source
+from moorage.sdk.packages import engine_cache, engine_source, given_source, reinstall_command
 from moorage.sdk.terminal import print_json, print_table
 
 
@@ -132,7 +130,7 @@ async def _install_prebuilt(host: Host, kind: str, name: str, flavour: str | Non
 async def _renew(host: Host, backend: Backend, index: str | None) -> None:
     """Make it again in the way that it was made."""
     folder = Path(backend.path or "")
-    record = read_record(folder)
+    record = BuildRecord.read(folder)
     if folder.parent != install_folder(host.config) or not record.built:
         remedy = f"Get a new one where it came from, or delete {folder} and run `moorage backend install`."
         raise MoorageError("It was not made on this machine.", remedy)
@@ -168,10 +166,10 @@ async def _compile(host: Host, args: Namespace, architectures: tuple[str, ...]) 
         for_cuda_here = args.kind == "cuda" and not args.output
         cards = installing.devices_for("cuda", await host.inventory()) if for_cuda_here else []
         driver = cards[0].details["CUDA"] if cards else ""
-        recipe = await find_tools(
-            args.kind, architectures, args.toolkit, driver, StoreSettings.of(host.config)
-        )
-        made = Build(recipe, source or await fetch_source(), engine_cache(), args.toolkit)
+        settings = StoreSettings.of(host.config)
+        config = await find_tools(args.kind, architectures, args.toolkit, driver, settings)
+        source = source or await shown(partial(engine_source, settings))
+        made = Build(config, source, engine_cache(), args.toolkit)
         await show_build(made.run(args.jobs or default_jobs()))
         if args.output:
             made.export(args.output)
@@ -186,7 +184,7 @@ def _check_destination(args: Namespace) -> None:
     if args.output is None:
         _check_not_linked(args.kind)
     elif args.output.exists():
-        ours = ("libcudart.", "libcublas", module_name(args.kind), RECORD_NAME)
+        ours = ("libcudart.", "libcublas", module_name(args.kind), BuildRecord.FILE_NAME)
         if not args.output.is_dir() or any(not file.name.startswith(ours) for file in args.output.iterdir()):
             raise BadRequestError(f"{args.output} holds something else.", "Give --output a new folder.")
 
@@ -195,7 +193,7 @@ def _check_not_linked(kind: str) -> None:
     if kind in linked_kinds():
         raise MoorageError(
             f"The installed engine has {kind} built in, and cannot load a second build of it.",
-            f"Use that one, or first install {ENGINE_PACKAGE} without {kind}: `{compile_command()}`.",
+            f"Use that one, or first install {ENGINE_PACKAGE} without {kind}: `{reinstall_command()}`.",
         )
 
 

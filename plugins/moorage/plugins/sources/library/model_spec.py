@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from moorage.plugins.sources.convert.external.converter import is_data
 from moorage.plugins.sources.library.finding import looks_like_path
 from moorage.plugins.sources.library.modelfile import Instruction, ModelfileError, parse
 from moorage.plugins.sources.translation.renderers import RENDERERS
@@ -17,7 +16,7 @@ from moorage.sdk import BadRequestError, MoorageError, Options
 from moorage.sdk.config import parse_count
 from moorage.sdk.files import decode_text
 from moorage.sdk.gguf import shards_of, unreadable
-from moorage.sdk.store import MAX_TEXT_BYTES, OPTION_NAMES, StoredMessage, read_options
+from moorage.sdk.store import MAX_TEXT_BYTES, StoredMessage, read_options
 
 _OLLAMA_ONLY_PARAMETERS = (
     *("num_keep", "main_gpu", "use_mmap", "use_mlock", "low_vram", "f16_kv", "logits_all", "vocab_only"),
@@ -31,7 +30,7 @@ NOT_HONOURED = {
 }
 
 
-class Recipe(Struct, kw_only=True):
+class ModelSpec(Struct, kw_only=True):
     """What is None or empty is taken from the base."""
 
     base: str | None = None
@@ -44,7 +43,7 @@ class Recipe(Struct, kw_only=True):
     system: str | None = None
     licenses: list[str] = []
     options: Options = Options()
-    turns: list[StoredMessage] = []
+    messages: list[StoredMessage] = []
     quantization: str | None = None
     warnings: list[str] = []
 
@@ -53,10 +52,10 @@ class Recipe(Struct, kw_only=True):
         for name, fault in faults.items():
             if name in _OLLAMA_ONLY_PARAMETERS:
                 self.warnings.append(f'The parameter "{name}" is left out: {fault}.')
-            elif name in OPTION_NAMES:
+            elif name in Options.__struct_fields__:
                 raise BadRequestError(f'The parameter "{name}" cannot be set: {fault}.', "Correct its value.")
             else:
-                near = difflib.get_close_matches(name[:40], OPTION_NAMES, n=1, cutoff=0)[0]
+                near = difflib.get_close_matches(name[:40], Options.__struct_fields__, n=1, cutoff=0)[0]
                 raise BadRequestError(f"There is no parameter {name!r:.40}.", f'Did you mean "{near}"?')
         self.options = options.over(self.options)
         for stop in options.stop or ():
@@ -68,7 +67,7 @@ class Recipe(Struct, kw_only=True):
                 self.warnings.append(message)
 
 
-def read_modelfile(path: Path) -> Recipe:
+def read_modelfile(path: Path) -> ModelSpec:
     """Paths in it start at its own folder. Errors name the file and the line."""
     try:
         with path.open("rb") as file:
@@ -85,58 +84,60 @@ def read_modelfile(path: Path) -> Recipe:
 
 class _Reader:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._recipe = folder, Recipe()
+        self._folder, self._spec = folder, ModelSpec()
         self._seen: dict[tuple[str, str], int] = {}
 
-    def read(self, instructions: list[Instruction]) -> Recipe:
+    def read(self, instructions: list[Instruction]) -> ModelSpec:
         for instruction in instructions:
             self._note_repeat(instruction)
             try:
                 self._apply(instruction)
             except MoorageError as error:
                 raise ModelfileError.at(instruction.line, error.cause, error.remedy) from error
-        if self._recipe.base is None and not self._recipe.files:
+        if self._spec.base is None and not self._spec.files:
             raise BadRequestError("it has no FROM line.", "Add one that names a model or a GGUF file.")
-        return self._recipe
+        return self._spec
 
     def _apply(self, instruction: Instruction) -> None:
-        recipe, (line, word, key, value) = self._recipe, instruction
+        spec, (line, word, key, value) = self._spec, instruction
         match word:
             case "FROM":
                 self._from(value)
             case "ADAPTER":
-                recipe.adapters |= self._files(value)
+                spec.adapters |= self._files(value)
             case "DRAFT":
-                recipe.draft = self._files(value)
+                spec.draft = self._files(value)
             case "TEMPLATE":
-                recipe.template = value
+                spec.template = value
             case "RENDERER" if value in RENDERERS:
-                recipe.renderer = value
+                spec.renderer = value
             case "SYSTEM":
-                recipe.system = value
+                spec.system = value
             case "LICENSE":
-                recipe.licenses.append(value)
+                spec.licenses.append(value)
             case "MESSAGE":
-                recipe.turns.append(_turn(key, value))
+                spec.messages.append(_message(key, value))
             case "PARAMETER":
-                stops = [*(recipe.options.stop or ()), value]
-                recipe.set_parameters({key: stops if key == "stop" else _number(value)})
+                stops = [*(spec.options.stop or ()), value]
+                spec.set_parameters({key: stops if key == "stop" else _number(value)})
             case _:
-                recipe.warnings.append(f"{word}, on line {line}, has no effect. {NOT_HONOURED[word]}")
+                spec.warnings.append(f"{word}, on line {line}, has no effect. {NOT_HONOURED[word]}")
 
     def _from(self, value: str) -> None:
-        recipe = self._recipe
+        spec = self._spec
         is_file = looks_like_path(value) or "\\" in value or os.path.exists(self._path(value))  # noqa: PTH110
-        if recipe.base is not None or (recipe.files and not is_file):
+        if spec.base is not None or (spec.files and not is_file):
             raise BadRequestError(
                 "There is a FROM already.", "Only files, such as a projector, can be added."
             )
         if is_file:
-            recipe.files |= self._files(value)
+            spec.files |= self._files(value)
         else:
-            recipe.base = value
+            spec.base = value
 
     def _files(self, value: str) -> dict[str, Path]:
+        from moorage.plugins.sources.convert.external.converter import is_data
+
         path = self._path(value)
         try:
             if not path.is_dir():
@@ -164,11 +165,11 @@ class _Reader:
         if word in ("TEMPLATE", "SYSTEM", "DRAFT") or (word == "PARAMETER" and key != "stop"):
             if earlier := self._seen.get((word, key)):
                 what = f"{word} {key}".strip()
-                self._recipe.warnings.append(f"{what}, on line {line}, replaces the one on line {earlier}.")
+                self._spec.warnings.append(f"{what}, on line {line}, replaces the one on line {earlier}.")
             self._seen[word, key] = line
 
 
-def _turn(role: str, content: str) -> StoredMessage:
+def _message(role: str, content: str) -> StoredMessage:
     match role:
         case "system" | "user" | "assistant":
             return StoredMessage(role, content)
