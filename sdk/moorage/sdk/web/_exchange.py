@@ -21,6 +21,7 @@ _CLIENT_LEFT = 499
 
 
 def caller_of(request: Request) -> Caller:
+    """Who sent the request, as core has authenticated them."""
     caller: Caller = request.state.caller
     return caller
 

@@ -33,6 +33,7 @@ _LARGEST_WRITE = 64 * KIB
 _QUIET_SECONDS = 10
 
 Part = Text | Thinking | ToolCall
+"""One part of a whole answer: its text, its thinking, or a complete tool call."""
 
 
 class Answer(Struct, frozen=True):

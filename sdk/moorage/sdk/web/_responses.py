@@ -13,6 +13,7 @@ _LONGEST_HEADER = 2048
 
 
 def json_response(value: object, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    """A whole response whose body is `value` as JSON. Structs are encoded too."""
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 

@@ -11,17 +11,21 @@ from moorage.sdk import MoorageError, log
 from moorage.sdk.web._disconnects import while_connected
 
 NDJSON = "application/x-ndjson"
+"""The media type of a stream of `json_line` chunks."""
 SSE = "text/event-stream"
+"""The media type of a stream of server-sent events."""
 
 _encode = msgspec.json.Encoder().encode
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def json_line(value: object) -> bytes:
+    """One line of newline-delimited JSON."""
     return _encode(value) + b"\n"
 
 
 def sse_data(value: object) -> bytes:
+    """An unnamed server-sent event, whose data is `value` as JSON."""
     return b"data: %b\n\n" % _encode(value)
 
 
