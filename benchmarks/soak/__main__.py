@@ -25,7 +25,8 @@ from moorage.sdk import MIB
 from moorage.sdk.testing import LiveServer, wait_until
 
 _TEXTS = [f"Text number {n}: {word}" for n, word in enumerate(("harbour", "piano", "glacier", "invoice"))]
-_MEMORY_SLACK = 4 * MIB
+_SLACK = {"RSS": 12 * MIB, "allocated bytes": MIB, "Python objects": 5_000}
+"""Fragmentation alone moves the RSS up and down by several MiB, so the other two are what show a leak."""
 _PARTS = 4
 """A reading follows each part of the run. By the second, every lazy import and the allocator's high water
 are in it, so the last is held against that."""
@@ -146,7 +147,8 @@ def at_rest(server: LiveServer, site: Site) -> dict[str, int]:
     time.sleep(15)
     process = psutil.Process(server.process.pid)
     return {
-        "memory": process.memory_info().rss,
+        "RSS": process.memory_info().rss,
+        **server.http.get("/heap").json(),
         # Each unloaded model may or may not have a file of cached prefixes.
         "descriptors": sum(
             "memfd:" not in str(fd.readlink()) for fd in Path(f"/proc/{process.pid}/fd").iterdir()
@@ -187,7 +189,7 @@ def main() -> int:
         print(f"{count:7,}  {name}")
     for name, start in readings[1].items():
         print(f"{name}, at rest after each part: {'; '.join(f'{each[name]:,}' for each in readings)}")
-        if readings[-1][name] > start + (_MEMORY_SLACK if name == "memory" else 0):
+        if readings[-1][name] > start + _SLACK.get(name, 0):
             soak.violations.append(f"{name} grew")
     print(f"RAM of all processes at its peak: {site.ram.peak // MIB:,} of {args.limit // MIB:,} MiB")
     if site.ram.peak > args.limit:

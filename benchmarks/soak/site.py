@@ -31,6 +31,7 @@ class Site:
         tiny.write_projector(home / "projector.gguf", kind="idefics3")
         write_random(home / "heavy.gguf", HEAVY_CACHE)
         self.ram = SimulatedLimit(home / "limited", limit, interval=0.5)
+        install_plugin(home / "plugins", "heap", Path(__file__).with_name("heap.py").read_text())
         self.environment = self.rig.environment | install_plugin(home / "plugins", "wayward", WAYWARD)
         self.renew_certificate()
 
