@@ -42,6 +42,8 @@ class Ear(sdk.LoadedModel):
             yield sdk.Heartbeat()
         if request.audio == b"bug":
             raise KeyError("no such sound")
+        if request.audio == b"exit":
+            raise SystemExit(3)
         if request.audio == b"refused":
             raise sdk.BadRequestError("That is no sound.", "Send one.")
         yield sdk.Warned("noisy", "It was noisy.")
@@ -132,7 +134,12 @@ def test_its_model_is_planned_and_evicted_like_any_other(server):
 
 @pytest.mark.parametrize(
     ("audio", "status", "words"),
-    [(b"bug", 500, "no such sound"), (b"refused", 400, "That is no sound."), (b"mute", 500, "no result")],
+    [
+        (b"exit", 500, "SystemExit"),
+        (b"bug", 500, "no such sound"),
+        (b"refused", 400, "That is no sound."),
+        (b"mute", 500, "no result"),
+    ],
 )
 def test_a_failure_costs_only_its_own_request(server, audio, status, words):
     pid = listen(server, b"before").json()["pid"]

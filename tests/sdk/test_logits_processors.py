@@ -34,9 +34,14 @@ def refuse(_):
     raise sdk.ForbiddenError(ValueError("Not that \\ud800."), token=np.int64(1))
 
 
+def panic(_):
+    raise BaseException("as a Rust extension does")
+
+
 FAULTS = {
     "raise": lambda _: 1 / 0,
     "exit": lambda _: sys.exit(3),
+    "panic": panic,
     "nan": lambda logits: logits.put(9, np.nan),
     "ban": lambda logits: logits.fill(-np.inf),
     "return": lambda logits: logits + 1,
@@ -146,6 +151,7 @@ def test_replies_that_are_preempted_resume_with_their_processors(server):
         ("early", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("raise", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("exit", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
+        ("panic", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("nan", 500, 'Plugin "speller" set a logit to NaN.'),
         ("ban", 500, 'Plugin "speller" banned every token.'),
         ("return", 500, 'Plugin "speller" returned a value.'),

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from moorage.core.errors import BadRequestError, Failed, MoorageError
-from moorage.core.plugins import PLUGIN_FAULTS, PluginManager
+from moorage.core.plugins import PluginManager
 from moorage.core.types.engine import Floats, LogitsProcessor
 from moorage.core.types.events import Warned
 from moorage.core.types.models import Model
@@ -108,7 +108,7 @@ def _contained(plugin: str, function: Callable[..., Any], *arguments: object) ->
             code=error.code, cause=_text(error.cause), remedy=_text(error.remedy), details=details
         )
         raise failed.error() from error
-    except PLUGIN_FAULTS as error:
+    except BaseException as error:  # `sys.exit` and a Rust extension's panic raise no `Exception`
         cause, trace = f'Plugin "{plugin}" failed in {HOOK}.', _text(traceback.format_exc())
         raise MoorageError(cause, "The server's log has the traceback.", traceback=trace) from error
 

@@ -47,7 +47,7 @@ class ChildContext:
         self.channel.send(Reported(progress))
 
 
-def failure(error: Exception) -> Failed:
+def failure(error: BaseException) -> Failed:
     """An exception as a message. One that was not meant for the user leaves its traceback in the log."""
     if isinstance(error, MoorageError):
         return error.event()

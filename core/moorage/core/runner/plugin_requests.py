@@ -56,5 +56,7 @@ class PluginRequests:
             raise MoorageError(
                 f'The model gave no result for a "{request.kind}" request.', "Mend its plugin."
             )
-        except Exception as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # `sys.exit` and a Rust extension's panic raise no `Exception`
             yield failure(error)
