@@ -1,5 +1,6 @@
 import pytest
 
+from moorage import sdk
 from moorage.core.config.tables import File
 from moorage.plugins.diagnostics.schema import config_schema
 
@@ -35,6 +36,14 @@ def test_a_plugin_gets_its_own_table_with_units_resolved(read):
     startup = read("[plugins.gadget]\nbuffer = '2KiB'")
     kind = startup.plugins.manifests["gadget"].settings
     assert startup.config.plugin_settings("gadget", kind) == kind(buffer=2048)
+
+
+def test_a_required_key_is_named_when_the_whole_table_is_absent(read):
+    class Keyed(sdk.Settings):
+        secret: str
+
+    with pytest.raises(sdk.ConfigError, match=r"\[plugins.gadget\].*`secret`"):
+        read("").config.plugin_settings("gadget", Keyed)
 
 
 def test_a_plugins_table_is_checked_by_its_own_type(refusal):

@@ -3,8 +3,9 @@
 import sys
 from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct, convert
+from msgspec import Meta, Struct, ValidationError, convert
 
+from moorage.core.errors import ConfigError
 from moorage.core.types.options import Options
 from moorage.core.types.units import (
     GIB,
@@ -216,4 +217,8 @@ class Config(Struct, frozen=True, kw_only=True):
 
     def plugin_settings(self, name: str, kind: type[_S]) -> _S:
         """The `[plugins.NAME]` table, as the type that the plugin's manifest declares."""
-        return convert(self.plugins.get(name, {}), kind)
+        try:
+            return convert(self.plugins.get(name, {}), kind)
+        except ValidationError as error:  # an absent table is not checked with the rest of the config
+            cause = f"[plugins.{name}]: {str(error).removesuffix('.')}."
+            raise ConfigError(cause, "Set it in the config file, or disable the plugin.") from error
