@@ -1,6 +1,7 @@
 """Holds the manual against the code."""
 
 import ast
+import pydoc
 import re
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -66,6 +67,13 @@ def test_every_python_name_in_the_manual_is_public():
         f"moorage.{n}" for n in in_prose
     }
     assert len(names) > 20 and private(names) == []
+
+
+def test_help_shows_the_fields_of_every_public_struct():
+    values = [getattr(module, name) for module in public_modules() for name in module.__all__]
+    for struct in (value for value in values if isinstance(value, msgspec.StructMeta)):
+        text = pydoc.render_doc(struct, renderer=pydoc.plaintext)
+        assert [name for name in struct.__struct_fields__ if name not in text] == []
 
 
 def test_every_type_of_the_contract_is_in_the_sdk():

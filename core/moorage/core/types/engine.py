@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Floats: TypeAlias = "NDArray[np.float32]"
+    Float32Array: TypeAlias = NDArray[np.float32]
+else:  # `help(Job)` evaluates its annotations
+    Float32Array = Any
+
+Floats: TypeAlias = "Float32Array"
 """A numpy array of float32."""
 
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], None]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import httpx
     from starlette.requests import Request
     from starlette.responses import Response
+else:  # `help(Route)` evaluates its annotations
+    Request = Response = Any
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
