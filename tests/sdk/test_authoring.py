@@ -142,3 +142,10 @@ async def moorage_lifespan(serving): yield 1 / (not serving)
         "starts and stops: ZeroDivisionError",
     ):
         assert breach in failures
+
+
+def test_config_check_names_a_required_setting_whose_table_is_absent(tmp_path):
+    source = "from moorage import sdk\nclass Keyed(sdk.Settings):\n    secret: str\n"
+    source += "manifest = sdk.Manifest(settings=Keyed)"
+    result = run_cli("config", "check", home=tmp_path, env=install_plugin(tmp_path, "keyed", source))
+    assert result.returncode == 1 and "`secret`" in result.stdout

@@ -14,7 +14,7 @@ from tests.core import talk
 from tests.toy import Toy
 
 SPELLER = """
-import sys
+import sys, time
 
 import numpy as np
 from msgspec import Struct
@@ -42,6 +42,7 @@ FAULTS = {
     "raise": lambda _: 1 / 0,
     "exit": lambda _: sys.exit(3),
     "panic": panic,
+    "hang": lambda _: time.sleep(1000),
     "nan": lambda logits: logits.put(9, np.nan),
     "ban": lambda logits: logits.fill(-np.inf),
     "return": lambda logits: logits + 1,
@@ -99,7 +100,7 @@ def server(tmp_path_factory):
         install_plugin(toy.folder, name, source)
     source = json.dumps(str(write_tiny(toy.folder / "tiny.gguf", "full")))
     tiny = f'[models.tiny]\nsource = {source}\nplacement = "cpu"\ncontext = 512\nthreads = 1\n'
-    config = f'{talk.LEAN}{tiny}{toy.model("toy")}[plugins.mark]\nletter = "m"\n'
+    config = f'{talk.LEAN}stall_timeout = 8\n{tiny}{toy.model("toy")}[plugins.mark]\nletter = "m"\n'
     with LiveServer(config, toy.folder / "home", toy.env) as server:
         yield server
 
@@ -152,6 +153,7 @@ def test_replies_that_are_preempted_resume_with_their_processors(server):
         ("raise", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("exit", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("panic", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
+        ("hang", 500, 'Plugin "speller" took over 2 s for one token.'),
         ("nan", 500, 'Plugin "speller" set a logit to NaN.'),
         ("ban", 500, 'Plugin "speller" banned every token.'),
         ("return", 500, 'Plugin "speller" returned a value.'),

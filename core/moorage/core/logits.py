@@ -1,6 +1,8 @@
 """Plugins' logits processors: making them in a runner, containing their faults, and reporting a skip."""
 
 import math
+import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -24,6 +26,8 @@ PluginTables = dict[str, dict[str, Any]]
 
 _LARGEST_LOGIT = 1e30
 """A sampler divides by the temperature, which would overflow a float32 that is much larger."""
+_MOST_SECONDS = 10
+"""For one token. Every reply of the model waits meanwhile."""
 
 
 def plugin_tables(plugins: PluginManager, config: Config) -> PluginTables:
@@ -41,7 +45,7 @@ class ProcessorFactory:
         self, request: GenerateRequest, tokenizer: Tokenizer, tables: PluginTables
     ) -> Mapping[str, LogitsProcessor]:
         """The processors by plugin. Each raises only `MoorageError`, and leaves a row that can be sampled."""
-        processors = {}
+        processors, seconds = {}, min(_MOST_SECONDS, self._config.server.stall_timeout / 4)
         for plugin, table in tables.items():
             if plugin not in self._plugins.implementers(HOOK):
                 raise MoorageError(
@@ -50,7 +54,7 @@ class ProcessorFactory:
                 )
             process = _contained(plugin, self._ask, plugin, table, request, tokenizer)
             if process is not None:
-                processors[plugin] = partial(_process, plugin, process)
+                processors[plugin] = partial(_process, plugin, partial(_within, seconds, plugin, process))
         return processors
 
     def _ask(
@@ -96,6 +100,23 @@ def _process(plugin: str, process: Callable[..., object], tokens: list[int], log
         raise MoorageError(f'Plugin "{plugin}" banned every token.', "It must leave at least one.")
     if top > _LARGEST_LOGIT:
         logits.clip(None, _LARGEST_LOGIT, out=logits)
+
+
+def _within(seconds: float, plugin: str, process: Callable[..., object], *arguments: object) -> object:
+    """A signal interrupts Python code and waiting, but only on the main thread, where a runner decodes."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        return process(*arguments)
+
+    def interrupt(*_: object) -> None:
+        raise MoorageError(f'Plugin "{plugin}" took over {seconds:g} s for one token.', "Mend or disable it.")
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again, if the plugin catches the error
+    try:
+        return process(*arguments)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _contained(plugin: str, function: Callable[..., Any], *arguments: object) -> Any:

@@ -19,6 +19,7 @@ from moorage.sdk import (
     Placement,
     Plan,
     Problem,
+    Settings,
     Status,
     format_bytes,
     has_fault,
@@ -45,7 +46,12 @@ async def _check(invocation: Invocation) -> int:
     async with invocation.host() as host:
         missing = [problem for name in config.models for problem in await _look_for(name, host, invocation)]
         refusals = invocation.start_problems(running=await _may_be_running(invocation))
-        problems = [*host.status().problems, *refusals, *_missing_guards(invocation)]
+        problems = [
+            *host.status().problems,
+            *refusals,
+            *_missing_guards(invocation),
+            *_missing_tables(invocation),
+        ]
         if not has_fault(missing) and any(model.preload for model in config.models.values()):
             freed, doubts = await _held_by_server(invocation)
             plans = await _plan_preloads(host, invocation, freed)
@@ -75,6 +81,15 @@ async def _plan_preloads(host: Host, invocation: Invocation, freed: Counter[str]
         plans[name] = plan = await host.plan(name, invocation.caller, held=held)
         held.update(plan.placement.bytes_by_device if plan.fits else {})
     return plans
+
+
+def _missing_tables(invocation: Invocation) -> Iterator[Problem]:
+    """A table that is in the file has been checked already. An absent one may have a required key."""
+    for name, manifest in invocation.manifests.items():
+        try:
+            invocation.config.plugin_settings(name, manifest.settings or Settings)
+        except MoorageError as error:
+            yield Problem(code="plugin_failed", message=error.cause, remedy=error.remedy)
 
 
 def _missing_guards(invocation: Invocation) -> Iterator[Problem]:

@@ -105,7 +105,7 @@ async def _remove(invocation: Invocation) -> int:
             try:
                 print(await library.remove(reference))
             except MoorageError as error:
-                print(error, file=sys.stderr)
+                print(f"moorage: {error}", file=sys.stderr)
                 status = 1
     return status
 
