@@ -5,6 +5,8 @@ import sys
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
+from moorage.core.launch import import_without
+
 if TYPE_CHECKING:
     from structlog.typing import EventDict, FilteringBoundLogger
 
@@ -41,7 +43,8 @@ def _add_request_id(_logger: object, _method: str, event: "EventDict") -> "Event
 
 
 def _build(level: str) -> Any:
-    import structlog
+    # It would use rich only for tracebacks that we never print, and rich takes thrice as long to import.
+    structlog = import_without("structlog", "rich")
     from structlog import dev, processors
 
     ending: list[Any]

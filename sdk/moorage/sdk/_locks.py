@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from filelock import BaseFileLock, FileLock, Timeout
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _POLL_SECONDS = 0.2
 
 
-def file_lock(path: Path) -> BaseFileLock:
+def file_lock(path: Path) -> "BaseFileLock":
     """A lock that ends with its process, and that any thread may release."""
+    from filelock import FileLock  # slow to import, and most processes lock nothing
+
     return FileLock(path, thread_local=False)
 
 
@@ -23,7 +27,7 @@ async def holding(path: Path, waiting: Callable[[], None] = lambda: None) -> Asy
         try:
             lock.acquire(blocking=False)
             break
-        except Timeout:
+        except TimeoutError:
             waiting()
             await asyncio.sleep(_POLL_SECONDS)
     try:

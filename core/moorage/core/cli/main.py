@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +121,7 @@ def _clash(first: str, second: str) -> bool:
     return f"{first} ".startswith(f"{second} ") or f"{second} ".startswith(f"{first} ")
 
 
+@cache
 def _common_options() -> ArgumentParser:
     common = ArgumentParser(prog="moorage", add_help=False, allow_abbrev=False)
     common.add_argument("--config", metavar="FILE", help="the config file (default: $MOORAGE_CONFIG)")

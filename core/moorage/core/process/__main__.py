@@ -1,5 +1,10 @@
 """The program that every child runs: it loads the plugins, then calls the functions that it is asked to."""
 
+# ruff: noqa: E402
+from moorage.core import launch
+
+launch.begin()
+
 import importlib
 import inspect
 import os

@@ -1,6 +1,5 @@
 """A runner's life: load the model, say where it went, then serve until killed."""
 
-import gc
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from functools import partial
 
 from msgspec import DecodeError, Raw, msgpack
 
+from moorage.core import launch
 from moorage.core.errors import BadRequestError
 from moorage.core.placement.plans import LoadPlan, open_engine
 from moorage.core.process.context import ChildContext, failure
@@ -37,7 +37,7 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
         os._exit(1)
     abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second, bool(loaded.generator)
     outbox.send(LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities))
-    gc.freeze()  # or each full collection would walk the vocabulary and every module, in mid-reply
+    launch.settle()  # or each full collection would walk the vocabulary and every module, in mid-reply
     dispatcher = _Dispatcher(preparer, decoder, outbox, watchdog)
     threading.Thread(target=dispatcher.listen, args=(child,), name="dispatch", daemon=True).start()
     try:

@@ -8,7 +8,7 @@ from itertools import count
 
 from msgspec import structs
 
-from moorage.core import VERSION
+from moorage.core import VERSION, launch
 from moorage.core.config.address import format_address
 from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup, reload
@@ -44,6 +44,7 @@ async def run_server(startup: Startup, address: str) -> None:
                 lifecycle = _Lifecycle(host, app, preloader, ip, tls)
                 url = f"{'https' if tls else 'http'}://{format_address(ip, port)}"
                 log.info("listening", url=url, version=VERSION, config=config.path)
+                launch.settle()
                 await lifecycle.stopped()
         log.info("stopped")
 

@@ -12,9 +12,9 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
-from filelock import BaseFileLock, Timeout
 
 from moorage.sdk import BadRequestError, Config, Model, MoorageError, format_bytes, log
 from moorage.sdk._locks import file_lock, holding
@@ -34,6 +34,9 @@ from moorage.sdk.store._manifest import (
 from moorage.sdk.store._names import Name
 from moorage.sdk.store._reader import StoreReader, local_marker
 from moorage.sdk.store._records import TranslationRecord
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 KEEP_LEFTOVERS_SECONDS = 7 * 24 * 3600
 """How long an unfinished download, or a blob that no model uses, waits for someone to come back for it."""
@@ -63,7 +66,7 @@ class Store(StoreReader):
             finally:
                 await asyncio.shield(asyncio.to_thread(self._close_work, alive))
 
-    def locked(self) -> BaseFileLock:
+    def locked(self) -> "BaseFileLock":
         for folder in (self.manifests, self.blobs, self.partial, self._work, self.translations):
             folder.mkdir(parents=True, exist_ok=True)
         return file_lock(self.root / "lock")
@@ -115,7 +118,7 @@ class Store(StoreReader):
         with self._explained(), self.locked():
             self._collect({blob_name(digest) for digest in digests})
 
-    def _open_work(self, folder: Path) -> BaseFileLock:
+    def _open_work(self, folder: Path) -> "BaseFileLock":
         with self.locked():
             self._clear_dead_work()
             (folder / "kept").mkdir(parents=True)
@@ -123,7 +126,7 @@ class Store(StoreReader):
             alive.acquire()
         return alive
 
-    def _close_work(self, alive: BaseFileLock) -> None:
+    def _close_work(self, alive: "BaseFileLock") -> None:
         """What cannot be removed now is removed by whoever next finds the lock free."""
         with contextlib.suppress(OSError), self.locked():
             alive.release()
@@ -165,7 +168,7 @@ class Store(StoreReader):
             try:
                 with file_lock(folder / "lock").acquire(blocking=False):
                     pass
-            except (Timeout, FileNotFoundError):
+            except (TimeoutError, FileNotFoundError):
                 continue
             shutil.rmtree(folder, ignore_errors=True)
 
