@@ -29,8 +29,9 @@ SLOW = """compute = matmul.MatMul.compute
 
 @pytest.fixture
 def home(tmp_path):
-    """With no kernels yet, and none shared with other tests."""
-    (tmp_path / "home/cache/kernels").mkdir(parents=True)
+    """With no kernels or timings yet, and none shared with other tests."""
+    for name in ("kernels", "timings"):
+        (tmp_path / "home/cache" / name).mkdir(parents=True)
     return tmp_path / "home"
 
 
@@ -129,7 +130,7 @@ def test_without_trials_they_can_be_used_and_nothing_is_timed(chat_model, home):
     with LiveServer(config(chat_model, *lines), home) as server:
         ask(server)
         assert {by for by, _ in kernels_of(server).values()} == {"moorage"}
-    assert not (home / "cache/timings").exists()
+    assert not any(home.glob("cache/timings/*"))
     assert all(b"\xa7speedup\xc0" in file.read_bytes() for file in home.glob("cache/kernels/*/*"))
 
 

@@ -150,18 +150,19 @@ def _write_config(home: Path, text: str, name: str) -> Path:
     return home / name
 
 
-def _share_kernels(home: Path) -> None:
-    """Compiling and proving the CPU's kernels takes seconds, so all homes that have none yet share theirs."""
-    shared = user_cache_path("moorage-tests") / "cache" / "kernels"
-    with suppress(OSError):
-        shared.mkdir(parents=True, exist_ok=True)
-        (home / "cache").mkdir(exist_ok=True)
-        (home / "cache" / "kernels").symlink_to(shared, target_is_directory=True)
+def _share_caches(home: Path) -> None:
+    """Compiling kernels and timing a model take seconds, so all homes that have no such cache share one."""
+    for name in ("kernels", "timings"):
+        shared = user_cache_path("moorage-tests") / "cache" / name
+        with suppress(OSError):
+            shared.mkdir(parents=True, exist_ok=True)
+            (home / "cache").mkdir(exist_ok=True)
+            (home / "cache" / name).symlink_to(shared, target_is_directory=True)
 
 
 def _environment(home: Path, config: Path, extra: Mapping[str, str]) -> dict[str, str]:
     """The caller's, less the settings and models of whoever runs the tests."""
-    _share_kernels(home)
+    _share_caches(home)
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("MOORAGE_", "OLLAMA_"))
     }

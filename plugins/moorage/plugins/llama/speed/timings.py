@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from moorage.plugins.llama.backends.combining import modules_of
 from moorage.sdk import Backend, log
 from moorage.sdk.backends import engine_version
 from moorage.sdk.files import write_atomically
@@ -32,7 +33,14 @@ class Timings:
     """With no `home`, they last as long as the process."""
 
     def __init__(self, backend: Backend, home: str | None) -> None:
-        self._build = engine_version(), backend.name, backend.fingerprint
+        # A module's fingerprint also changes when it is merely copied, which leaves its speed as it was.
+        sizes = [module.stat().st_size for module in modules_of(backend)]
+        self._build = (
+            engine_version(),
+            backend.name,
+            backend.details.get("built"),
+            sizes or backend.fingerprint,
+        )
         self._home = home
         self._known: dict[str, Any] = {}
 
