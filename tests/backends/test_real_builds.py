@@ -51,6 +51,21 @@ def test_the_readmes_first_command_compiles_an_engine_that_works_and_no_more(tmp
     assert libraries == {"libggml", "libggml-base", "libggml-cpu", "libllama", "libmtmd"}
 
 
+def test_an_engine_with_the_old_cpp_abi_tells_all_that_the_usual_one_does(tmp_path, rerank_model):
+    libraries = given("OLD_ABI_ENGINE")
+    assert b"__cxx1112basic_string" not in (libraries / "libllama.so").read_bytes()
+
+    def observed(**variables):
+        command = [sys.executable, "-m", "tests.engine.observing", tmp_path, rerank_model]
+        root = Path(__file__).parents[2]
+        return json.loads(subprocess.check_output(command, env=os.environ | variables, cwd=root))
+
+    usual, old = observed(), observed(LLAMA_CPP_LIB_PATH=str(libraries), MTMD_CPP_LIB=str(libraries))
+    assert old.pop("score") == pytest.approx(usual.pop("score"), abs=0.02)
+    assert old == usual
+    assert not old["plan"]["estimated"] and old["positions"][0] == [7, 8, 9, -1]
+
+
 def check_on_lavapipe(command, home, model, env):
     env = env | lavapipe_environment() | {"GGML_VK_VISIBLE_DEVICES": "0"}  # the engine hides software devices
     config = f"""

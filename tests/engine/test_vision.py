@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
+from moorage.plugins.llama.bindings import abi
 from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.vision.pixels import read_pixels
 from moorage.sdk import MIB, BadRequestError, Image
@@ -95,6 +96,17 @@ def test_a_large_image_is_scaled_to_the_batch_where_the_projector_can(load, tmp_
     assert tile_of(small, large).tokens < 160 < 400 < tile_of(roomy, large).tokens
     assert np.isfinite(logits_after(small, large, 0)).all()
     assert np.isfinite(logits_after(load(tiny_model, projector=projector, batch=32), large, 0)).all()
+
+
+@pytest.mark.parametrize("batch", [32, 128])
+def test_without_the_cpp_interface_an_image_is_scaled_alike(load, tmp_path, tiny_model, monkeypatch, batch):
+    def tokens(name):
+        projector = tiny.write_projector(tmp_path / name, kind="gemma4uv")
+        return tile_of(load(tiny_model, projector=projector, batch=batch), picture(size=(1920, 1080))).tokens
+
+    known = tokens("known.gguf")
+    monkeypatch.setattr(abi, "_is_known_library", lambda: False)
+    assert tokens("learnt.gguf") == known
 
 
 def test_a_model_without_a_projector_cannot_see(load, tiny_model):

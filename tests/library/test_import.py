@@ -258,7 +258,10 @@ def test_the_makers_sampling_and_stop_tokens_are_kept(tmp_path):
         ({"hidden_act": "relu"}, "relu"),
         ({"num_hidden_layers": 1}, "unexpected F32 tensor, model.layers.1"),
         ({"tokenizer": byte_tokenizer() | {"pre_tokenizer": {"type": "Whitespace"}}}, "prepares text"),
-        ({"tokenizer": byte_tokenizer() | {"model": {"type": "Unigram", "vocab": []}}}, "Unigram"),
+        (
+            {"tokenizer": byte_tokenizer() | {"model": {"type": "Unigram", "vocab": [["a", 0]]}}},
+            "prepares text",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -291,3 +294,14 @@ def test_missing_or_unrepresentable_weights_are_refused(tmp_path):
     write_safetensors(folder / "model.safetensors", tensors)
     with pytest.raises(DamagedError, match=r"blk\.1\.ffn_up"):
         convert(folder)
+
+
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+
+def test_a_unigram_tokenizer_gives_the_tokens_of_its_reference(tmp_path):
+    """XLM-R's own tokenizer, cut down to its most common pieces."""
+    fields = json.loads(Path(hf_hub_download(MULTILINGUAL, "tokenizer.json")).read_text())
+    fields["model"]["vocab"][8000:], fields["added_tokens"][4:] = [], []
+    folder = write_checkpoint(tmp_path / "m", tokenizer=fields, vocabulary=8032)
+    assert ask_engine([(convert(folder), TEXTS)]) == [expected_tokens(fields, tmp_path / "tokenizer.json")]

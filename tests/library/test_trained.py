@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
-from moorage.sdk.testing import LiveServer
+from moorage.sdk.testing import LiveServer, run_cli
 from tests.library.real_ollama import Ollama
-from tests.library.samples import write_safetensors
+from tests.library.samples import TEXTS, write_safetensors
+from tests.library.test_import import MULTILINGUAL, expected_tokens
 from tests.library.test_translation import QUICK
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -24,6 +25,23 @@ MODELS = {
         (*CHECKPOINT, "modules.json", "1_Pooling/config.json"),
     ),
 }
+
+
+def test_bert_with_a_unigram_tokenizer_is_imported_and_matches_sentences_across_languages(tmp_path):
+    model, config = f"hf.co/{MULTILINGUAL}", "[plugins.library]\nuse_converter = false"
+    assert run_cli("pull", model, home=tmp_path, config=config, seconds=800).returncode == 0
+    original = json.loads(Path(hf_hub_download(MULTILINGUAL, "tokenizer.json")).read_bytes())
+    sentences = ["The cat is asleep.", "Die Katze schläft.", "猫在睡觉。", "Interest rates rose in May."]
+    with LiveServer(config, tmp_path) as server:
+        for text, tokens in zip(TEXTS, expected_tokens(original, tmp_path / "tokenizer.json"), strict=True):
+            answer = server.http.post(
+                "/tokenize", json={"model": model, "content": text, "add_special": True}
+            )
+            assert answer.json()["tokens"] == tokens
+        answer = server.http.post("/api/embed", json={"model": model, "input": sentences})
+    english, *others = np.array(answer.json()["embeddings"])
+    german, chinese, unrelated = others @ english
+    assert min(german, chinese) > 0.9 and unrelated < 0.2
 
 
 def random_nomic_bert(path):

@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import BinaryIO, Generic, TypeVar
 
 import msgspec
 
@@ -18,12 +19,14 @@ __all__ = [
     "Stamp",
     "check_not_exhausted",
     "decode_text",
+    "extend_sparsely",
     "move_durably",
     "stamp_of",
     "write_atomically",
 ]
 
 _T = TypeVar("_T")
+_FSCTL_SET_SPARSE = 0x900C4
 
 Stamp = tuple[int, int, int, int]
 """Differs whenever a file has been written or replaced."""
@@ -69,3 +72,22 @@ class FileCache(Generic[_T]):
         with contextlib.suppress(OSError):  # a full or read-only disk costs only time
             write_atomically(file, msgspec.json.encode(entry), durable=False)
         return value
+
+
+def extend_sparsely(file: BinaryIO, size: int) -> None:
+    """Lengthen a file to `size` with a hole, which takes no disk. On Windows `truncate` would write zeros."""
+    if file.seek(0, os.SEEK_END) < size:
+        _allow_holes(file)
+        file.seek(size - 1)
+        file.write(b"\0")
+
+
+def _allow_holes(file: BinaryIO) -> None:
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.c_ulong()
+        control = ctypes.WinDLL("kernel32", use_last_error=True).DeviceIoControl
+        if not control(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None):
+            raise ctypes.WinError(ctypes.get_last_error())

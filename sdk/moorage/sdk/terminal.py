@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 
 import msgspec
 
@@ -12,6 +14,8 @@ from moorage.core.logs import set_log_level
 from moorage.sdk import Kernel, Progress, format_bytes
 
 __all__ = [
+    "agrees",
+    "confirm",
     "describe_kernels",
     "format_table",
     "print_json",
@@ -23,6 +27,7 @@ __all__ = [
 ]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ask: ContextVar[Callable[[str], bool] | None] = ContextVar("ask", default=None)
 
 
 def printable(text: str) -> str:
@@ -60,6 +65,29 @@ def describe_kernels(kernels: Sequence[Kernel]) -> list[str]:
     return [f"{group}: {', '.join(work)}" for group, work in groups.items()]
 
 
+def agrees(question: str) -> bool:
+    """Ask for a yes or a no. It blocks the event loop until there is an answer. Ctrl-C keeps its meaning."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        print(question, end=" [y/N] ", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, handler)
+        signal.raise_signal(signal.SIGINT)
+        return False
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def confirm(question: str) -> bool:
+    """Whether a long task may go on, as the person says who follows it with `show_progress` in this process.
+
+    It is true where there is nobody to ask, as in a server or a script. Added in 0.3.
+    """
+    ask = _ask.get()
+    return ask is None or ask(question)
+
+
 async def show_progress(steps: AsyncIterator[Progress]) -> None:
     """Follow a long task on standard error: bars on a terminal, and a line for each step elsewhere."""
     await (_show_bars if sys.stderr.isatty() else _show_lines)(steps)
@@ -85,11 +113,24 @@ async def _show_bars(steps: AsyncIterator[Progress]) -> None:
         progress.TimeRemainingColumn(),
     )
     bars: dict[str, progress.TaskID] = {}
-    with progress.Progress(*columns, console=Console(stderr=True)) as display:
-        async for step in steps:
-            key = step.digest or step.status
-            if key not in bars:
-                bars[key] = display.add_task(step.status, total=step.total, visible=bool(step.total))
-                if not step.total:
-                    display.console.print(step.status, markup=False, highlight=False)
-            display.update(bars[key], description=step.status, completed=step.completed, total=step.total)
+    display = progress.Progress(*columns, console=Console(stderr=True))
+
+    def ask(question: str) -> bool:
+        display.stop()
+        try:
+            return agrees(question)
+        finally:
+            display.start()
+
+    asking = _ask.set(ask if sys.stdin.isatty() else None)
+    try:
+        with display:
+            async for step in steps:
+                key = step.digest or step.status
+                if key not in bars:
+                    bars[key] = display.add_task(step.status, total=step.total, visible=bool(step.total))
+                    if not step.total:
+                        display.console.print(step.status, markup=False, highlight=False)
+                display.update(bars[key], description=step.status, completed=step.completed, total=step.total)
+    finally:
+        _ask.reset(asking)

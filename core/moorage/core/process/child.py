@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable, Mapping
@@ -43,7 +44,9 @@ class Child:
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
-            start_new_session=True,  # Ctrl-C is for the server, which then drains
+            # Ctrl-C is for the server, which then drains. Each system ignores the other's way to say so.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         child = cls(process, config, _lifeline_of(process.pid))
         child.send(Hello(disabled_plugins=config.disabled_plugins, spare=spare))

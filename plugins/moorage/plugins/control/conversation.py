@@ -9,13 +9,12 @@ import msgspec
 
 from moorage.plugins.control import wire
 from moorage.plugins.control.attachments import attach_images
-from moorage.plugins.control.interrupts import agrees
 from moorage.plugins.control.printing import Printer, Style, remark
 from moorage.plugins.control.session import Session
 from moorage.plugins.control.wording import names_a_host
 from moorage.sdk import BadRequestError, ForbiddenError, NotFoundError, Options
 from moorage.sdk.store import Name
-from moorage.sdk.terminal import show_progress
+from moorage.sdk.terminal import agrees, show_progress
 from moorage.sdk.web import floats
 
 

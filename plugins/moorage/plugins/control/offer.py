@@ -4,8 +4,8 @@ import asyncio
 import os
 import sys
 
-from moorage.plugins.control.interrupts import agrees
 from moorage.sdk import Host
+from moorage.sdk.terminal import agrees
 
 
 async def offer_backend(host: Host) -> None:

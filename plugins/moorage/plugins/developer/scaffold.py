@@ -1,7 +1,6 @@
 """`moorage plugin new`: writes a plugin that installs, and whose tests pass."""
 
 import re
-import shlex
 import shutil
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
@@ -9,6 +8,7 @@ from pathlib import Path
 from string import Template
 
 from moorage.sdk import SDK_VERSION, Command, Invocation, MoorageError
+from moorage.sdk.terminal import shell_command
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -36,7 +36,7 @@ async def _new(invocation: Invocation) -> int:
 
 
 def _tell_next_steps(folder: Path, kind: str) -> None:
-    python, place = shlex.quote(sys.executable), shlex.quote(str(folder.absolute()))
+    python, place = shell_command(sys.executable), shell_command(str(folder.absolute()))
     install = f"uv pip install --python {python}" if shutil.which("uv") else f"{python} -m pip install"
     print(f"Wrote {folder}. Next:\n  {install} pytest -e {place}")
     print(f"  {python} -m pytest {place}\n  moorage {'doctor' if kind == 'provider' else 'plugin list'}")

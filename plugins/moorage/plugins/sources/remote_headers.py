@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moorage.plugins.sources.descriptions import describe
+from moorage.plugins.sources.servable import check_header
 from moorage.plugins.sources.translation.layouts import is_foreign
 from moorage.sdk import KIB, Model, MoorageError, format_bytes
 from moorage.sdk.download import Client, Remote, TransientError, check_range
+from moorage.sdk.files import extend_sparsely
 from moorage.sdk.gguf import Header, IncompleteError, read_header
-from moorage.sdk.store import DiskError, StoreReader, blob_name, hash_file
+from moorage.sdk.store import DiskError, Name, StoreReader, blob_name, hash_file
 
 _FIRST_FETCH = 256 * KIB
 
@@ -49,9 +51,10 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
         return header, bytes(start[: header.data_offset])
 
 
-async def check_loadable(client: Client, store: StoreReader, weights: Remote) -> int:
-    """Refuse a model that is not GGUF before its weights are fetched. Give the room to translate it."""
+async def check_loadable(client: Client, store: StoreReader, name: Name, weights: Remote) -> int:
+    """Refuse what cannot be served before its weights are fetched. Give the room to translate it."""
     header = await _header_on_disk(store, weights) or (await fetch_header(client, weights))[0]
+    check_header(str(name), header)
     return weights.size if is_foreign(header) else 0
 
 
@@ -75,7 +78,9 @@ async def stand_in_model(
     """A model that can be planned but not run, in files under `folder`."""
 
     async def stand_in(remote: Remote) -> Path:
-        return write_stand_in(folder, remote, (await fetch_header(client, remote))[1])
+        header, start = await fetch_header(client, remote)
+        check_header(name, header)
+        return await asyncio.to_thread(write_stand_in, folder, remote, start)
 
     files = [await stand_in(shard) for shard in shards]
     return await asyncio.to_thread(
@@ -89,7 +94,7 @@ def write_stand_in(folder: Path, remote: Remote, start: bytes) -> Path:
     try:
         with path.open("wb") as file:
             file.write(start)
-            file.truncate(remote.size)
+            extend_sparsely(file, remote.size)
     except OSError as error:
         cause = f"Cannot make a sparse file of {format_bytes(remote.size)} in {folder}: {error.strerror}."
         raise DiskError(cause, "Set TMPDIR to a folder on a disk that allows one.") from error

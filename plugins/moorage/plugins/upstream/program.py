@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import signal
+import subprocess
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,7 @@ class Program:
             env=environment,
             cwd=folder,
             start_new_session=True,  # Ctrl-C is for the server, which then drains
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
         )
         return cls(process)
 

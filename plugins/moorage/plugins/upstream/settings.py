@@ -1,6 +1,7 @@
 """The keys that this plugin adds to a model's table."""
 
 import shlex
+import sys
 from urllib.parse import urlsplit
 
 from moorage.sdk import Bytes, Capability, Seconds, Settings
@@ -57,7 +58,10 @@ class UpstreamSettings(Settings, frozen=True, kw_only=True):
         """A command that is one string is split as a shell would split it, but no shell runs it."""
         if len(self.command) != 1 or "{port}" not in self.command[0]:
             return list(self.command)
-        return shlex.split(self.command[0].replace("\\\n", " "), comments=True)
+        lexer = shlex.shlex(self.command[0].replace("\\\n", " "), posix=True)
+        lexer.whitespace_split = True
+        lexer.escape = "" if sys.platform == "win32" else lexer.escape  # there it separates folders
+        return list(lexer)
 
 
 def _is_base_url(url: str) -> bool:

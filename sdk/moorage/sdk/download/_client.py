@@ -16,6 +16,7 @@ import httpx
 
 from moorage.sdk import KIB, VERSION, ConfigError, ForbiddenError, MoorageError, log
 from moorage.sdk.config import StoreSettings
+from moorage.sdk.download._proxies import ProxyTransport
 from moorage.sdk.store._names import canonical_host
 
 _T = TypeVar("_T")
@@ -76,10 +77,10 @@ class Client:
             self._http = httpx.AsyncClient(
                 headers={"User-Agent": f"moorage/{VERSION}", "Accept-Encoding": "identity"},
                 timeout=httpx.Timeout(patience, connect=15),
-                verify=_trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+                transport=ProxyTransport(_trust(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR")))),
             )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
-            remedy = "Check the address, and the variables HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+        except (ValueError, OSError, httpx.InvalidURL) as error:
+            remedy = "Check the address, and the variables SSL_CERT_FILE and SSL_CERT_DIR."
             raise ConfigError(f"Cannot connect to {origin}: {error}.", remedy) from error
 
     async def __aenter__(self) -> Self:

@@ -18,6 +18,8 @@ MAX_TEXT_BYTES = 4 * MIB
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 """Matches a blob's digest."""
 
+_GET_GGUF = "Get a GGUF of it from Hugging Face: `moorage pull hf.co/OWNER/REPO`."
+
 
 class Layer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """One part of a stored model, such as its weights or its template."""
@@ -39,6 +41,21 @@ class Layer(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=Tru
     @property
     def kind(self) -> str:
         return self.media_type.removeprefix(LAYER_PREFIX)
+
+
+_RUNNERS = ("llamacpp", "", "ggml")
+"""The best first. What is for `ggml`, Ollama's own engine, may need translating."""
+
+
+class _List(Struct):
+    manifests: list[msgspec.Raw]
+
+
+class _Child(Struct):
+    digest: str = ""
+    runner: str = ""
+    format: str = "gguf"
+    config: object = None
 
 
 class Manifest(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -68,13 +85,31 @@ class Manifest(Struct, frozen=True, kw_only=True, rename="camel"):
                 raise DamagedError(f"{cause}, which must be `sha256:` and 64 hex digits.", remedy)
         return manifest
 
+    @staticmethod
+    def choices(data: bytes, name: object) -> list[str | bytes]:
+        """The manifests for llama.cpp in a manifest list, best first: each as its digest, or as its bytes.
+
+        Anything but a list is its own only choice.
+        """
+        try:
+            listed = msgspec.json.decode(data, type=_List).manifests
+            children = [(msgspec.json.decode(raw, type=_Child), bytes(raw)) for raw in listed]
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return [data]
+        choices: list[str | bytes] = [
+            inline if child.config or not DIGEST.fullmatch(child.digest) else child.digest
+            for runner in _RUNNERS
+            for child, inline in children
+            if (child.runner, child.format) == (runner, "gguf")
+        ]
+        if not choices:
+            raise BadRequestError(f"{name} is published only for other engines than llama.cpp.", _GET_GGUF)
+        return choices
+
     def check_servable(self, name: object) -> None:
         if not self.of_kind("model"):
             why = "is in Ollama's own tensor format" if self.of_kind("tensor") else "runs in Ollama's cloud"
-            raise BadRequestError(
-                f"{name} has no GGUF weights: it probably {why}.",
-                "Get a GGUF of it from Hugging Face: `moorage pull hf.co/OWNER/REPO`.",
-            )
+            raise BadRequestError(f"{name} has no GGUF weights: it probably {why}.", _GET_GGUF)
 
     def everything(self) -> list[Layer]:
         return [*(self.layers or ()), self.config]

@@ -1,5 +1,6 @@
 """Reading a store. Nothing here writes to it or locks it, so it may be another program's."""
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -9,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from msgspec import structs
 
-from moorage.sdk import Config, Model, MoorageError
+from moorage.sdk import Config, Model, MoorageError, OverloadedError
 from moorage.sdk.files import Stamp, check_not_exhausted, stamp_of
 from moorage.sdk.gguf import describe, unusable
 from moorage.sdk.store._contents import layer_path, read_model
@@ -20,6 +22,8 @@ from moorage.sdk.store._manifest import MAX_TEXT_BYTES, Manifest, blob_name
 from moorage.sdk.store._names import HUB_HOST, Name, canonical_host
 
 _OWN_CONFIG = re.compile(rb'{"model_format":"\w*","model_family":.*\],"file_type":"\w*"}')
+_SHADOW = re.compile(r"(llamacpp|ggml|mlx):[0-9a-f]{64}")
+"""The names under which Ollama hides the children of a list, so that its older versions keep their blobs."""
 
 
 class _Known(NamedTuple):
@@ -40,6 +44,9 @@ class StoreReader:
         self.root, self.home = root, home
         self.manifests, self.blobs = root / "manifests", root / "blobs"
         self.translations = root / "translations"
+        # In Ollama's second layout, a name is a link to a blob, which is a manifest or a list of them.
+        self._links = root / "manifests-v2"
+        self._layouts: tuple[Path, ...] = (self._links, self.manifests)
 
     @staticmethod
     def own(config: Config) -> "StoreReader":
@@ -61,11 +68,11 @@ class StoreReader:
 
     def entries(self) -> Iterator[tuple[Name, str]]:
         """Every name, with the path of its manifest."""
-        return _named(_walk(str(self.manifests), (None, None, None, None)))
+        return self._entries((None, None, None, None))
 
     def locate(self, name: Name) -> tuple[Name, str] | None:
         """The name as the store spells it, and the path of its manifest. Case is ignored."""
-        found = _named(_walk(str(self.manifests), (None, name.owner, name.model, name.tag)))
+        found = self._entries((None, name.owner, name.model, name.tag))
         return next((entry for entry in found if entry[0].host == name.host), None)
 
     @staticmethod
@@ -107,38 +114,68 @@ class StoreReader:
         """A subclass may know more of the weights, or have a template for the Ollama `renderer` named."""
         return describe(name, files, projector=projector, template=template, home=self.home)
 
+    def _entries(self, wanted: tuple[str | None, ...]) -> Iterator[tuple[Name, str]]:
+        """A name in the newer layout hides the copy that is kept in the older."""
+        hidden: set[str] = set()
+        for folder in self._layouts:
+            entries = list(_named(_walk(str(folder), wanted)))
+            yield from (entry for entry in entries if not hidden or str(entry[0]).lower() not in hidden)
+            hidden |= {str(name).lower() for name, _ in entries}
+
+    def _choices(self, path: str, name: str) -> list[Path | bytes]:
+        choices = Manifest.choices(self.read_manifest(path), name)
+        return [choice if isinstance(choice, bytes) else self.blob(choice) for choice in choices]
+
+    def _read_choice(self, choice: Path | bytes) -> bytes:
+        return choice if isinstance(choice, bytes) else self.read_manifest(str(choice))
+
+    def _parts(self, path: str) -> tuple[str, ...]:
+        """The files whose change would change the model."""
+        parts = []
+        with contextlib.suppress(OSError, MoorageError):
+            for choice in self._choices(path, path):
+                parts += [choice] if isinstance(choice, Path) else []
+                with contextlib.suppress(OSError, MoorageError):
+                    layers = Manifest.parse(self._read_choice(choice), path).everything()
+                    parts += [layer_path(self.blobs, layer) for layer in layers]
+        return tuple(map(str, parts))
+
     def _model(self, name: Name, path: str) -> Model | None:
         if (stamp := stamp_of(path)) is None:
             return None  # removed just now
         known = _KNOWN[type(self), self.root, self.home]
         last = known.get(path)
-        parts = last.parts if last and last.stamps[0] == stamp else _parts(path, self.blobs)
-        stamps = (stamp, *map(stamp_of, parts))
-        if not last or last.stamps != stamps:
-            last = known[path] = _Known(parts, stamps, self._load(str(name), path))
+        if not last or last.stamps != (stamp, *map(stamp_of, last.parts)):
+            parts = self._parts(path)
+            last = known[path] = _Known(parts, (stamp, *map(stamp_of, parts)), self._load(str(name), path))
         return last.model
 
     def _load(self, name: str, path: str) -> Model:
         try:
-            data, modified = self.read_manifest(path), Path(path).stat().st_mtime
-            model = self.read(name, Manifest.parse(data, name))
+            modified = Path(path).stat().st_mtime
+            model, data = self._first_sound(name, self._choices(path, name))
         except (OSError, MoorageError) as error:
             return unusable(name, Path(path), error)
         digest = hashlib.sha256(data).hexdigest()
         return structs.replace(model, digest=digest, modified=datetime.fromtimestamp(modified, UTC))
 
+    def _first_sound(self, name: str, choices: list[Path | bytes]) -> tuple[Model, bytes]:
+        """Ollama downloads only the child of a list that it runs, so the best may not be here."""
+        errors = []
+        for choice in choices:
+            try:
+                data = self._read_choice(choice)
+                return self.read(name, Manifest.parse(data, name)), data
+            except OverloadedError:
+                raise
+            except (OSError, MoorageError) as error:
+                errors.append(error)
+        raise errors[0]
+
 
 def local_marker(manifest: Path) -> Path:
     """An empty file that is beside the manifest of a model which was made or copied here."""
     return manifest.with_name(f".{manifest.name}.local")
-
-
-def _parts(path: str, blobs: Path) -> tuple[str, ...]:
-    try:
-        layers = Manifest.parse(StoreReader.read_manifest(path), path).everything()
-    except (OSError, MoorageError):
-        return ()
-    return tuple(str(layer_path(blobs, layer)) for layer in layers)
 
 
 def _walk(folder: str, wanted: tuple[str | None, ...]) -> Iterator[str]:
@@ -164,9 +201,9 @@ def _is_file(entry: os.DirEntry[str]) -> bool:
 
 
 def _named(paths: Iterator[str]) -> Iterator[tuple[Name, str]]:
-    return ((name, path) for path in paths if (name := _name_at(path)))
+    return ((name, path) for path in paths if (name := _name_at(path)) and not _SHADOW.fullmatch(str(name)))
 
 
 def _name_at(path: str) -> Name | None:
     host, owner, model, tag = path.rsplit(os.sep, 4)[1:]
-    return Name.parse(f"{canonical_host(host)}/{owner}/{model}:{tag}")
+    return Name.parse(f"{canonical_host(unquote(host))}/{owner}/{model}:{tag}")

@@ -51,6 +51,7 @@ class Store(StoreReader):
     def __init__(self, config: Config) -> None:
         super().__init__(StoreReader.own(config).root, config.home)
         self.partial, self._work = self.root / "partial", self.root / "work"
+        self._layouts = (self.manifests,)
 
     @contextlib.asynccontextmanager
     async def workspace(self) -> AsyncIterator["Workspace"]:
@@ -149,6 +150,11 @@ class Store(StoreReader):
         """Unlike a listing, this passes over nothing that is misnamed or unreadable."""
         used = {path.name for path in _files_under(self._work) if path.parent.name == "kept"}
         lists = (*_files_under(self.manifests), *_files_under(self.translations))
+        for link in _files_under(self._links) if self._links.is_dir() else ():  # if Ollama shares the store
+            is_list = b'"manifests"' in self.read_manifest(str(link))
+            children = [self.blobs / name for name in _mentioned(str(link))] if is_list else []
+            lists += (link, *filter(Path.exists, children))
+            used.add(link.resolve().name)
         return used.union(*(_mentioned(str(path)) for path in lists))
 
     def _forget_orphans(self) -> set[str]:

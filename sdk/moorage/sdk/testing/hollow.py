@@ -13,6 +13,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter, LlamaFileType
 from msgspec import Struct
 
+from moorage.sdk.files import extend_sparsely
+
 _F32, _F16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16
 _Q4_0, _Q4_K, _Q6_K = GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K
 
@@ -211,5 +213,5 @@ def _finish(writer: GGUFWriter, path: Path, tensors: Iterable[_Tensor]) -> Path:
     writer.close()
     header = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
     with path.open("r+b") as file:
-        file.truncate(header + hole)
+        extend_sparsely(file, header + hole)
     return path

@@ -6,14 +6,20 @@ does without. Check this file first when the engine is upgraded.
 
 import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import Structure, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
 from moorage.plugins.llama.bindings.native import bind
 
-# Only GNU's library tags names with `B5cxx11`. The functions that return maps have the same names everywhere.
-_GNU_ONLY = "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model"
+# A function that takes a `std::string` tells GNU's library, in its new ABI and in the old one of the engine's
+# prebuilt wheels. The functions that are called have the same names everywhere. Strings and lists have
+# another layout in the old ABI, so nothing here may read one, or any member that follows one.
+_GNU_ONLY = (
+    "_Z20llm_arch_from_stringRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+    "_Z20llm_arch_from_stringRKSs",
+)
 _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _PROJECTOR_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
 _BACKEND_OF = "_ZNK13llama_context16backend_from_devEP19ggml_backend_device"
@@ -127,11 +133,11 @@ def cell_positions(memory: int | None) -> Iterator[tuple[int, int]]:
 
 @cache
 def _is_known_library() -> bool:
-    try:
-        bind(_GNU_ONLY, None)
-    except AttributeError:
-        return False
-    return ctypes.sizeof(c_void_p) == 8
+    for name in _GNU_ONLY:
+        with suppress(AttributeError):
+            bind(name, None)
+            return ctypes.sizeof(c_void_p) == 8
+    return False
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:

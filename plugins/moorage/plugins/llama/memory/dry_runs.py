@@ -14,7 +14,7 @@ from moorage.plugins.llama.memory.placement import read_placement
 from moorage.plugins.llama.settings import EngineSettings
 from moorage.plugins.llama.speed.prediction import Predictor
 from moorage.plugins.llama.vision.checks import projector_fault
-from moorage.sdk import Binding, Layout, Model, MoorageError, Placement, Prediction, Shape
+from moorage.sdk import BadRequestError, Binding, Layout, Model, Placement, Prediction, Shape
 from moorage.sdk.gguf import LongArray, read_header
 
 _KEPT_OPEN = 4
@@ -106,7 +106,7 @@ def _check_servable(model: Model, weights: Weights) -> None:
         weights.model
     )
     if in_one_pass and generates(model):
-        raise MoorageError(
+        raise BadRequestError(
             f'Model "{model.name}" is a {weights.architecture}, which does not write token by token.',
             "Use a decoder-only model.",
         )

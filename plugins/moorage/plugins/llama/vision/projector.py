@@ -15,7 +15,7 @@ from moorage.plugins.llama.loading.device_map import ProjectorPlacement
 from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session, batch_size, flash_attention
 from moorage.plugins.llama.loading.weights import Weights
-from moorage.plugins.llama.vision.tiles import Tile, Tiler
+from moorage.plugins.llama.vision.tiles import Chunks, Tile, Tiler
 from moorage.sdk import (
     Layout,
     Media,
@@ -34,6 +34,7 @@ mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
 
 _KV_CACHE_FULL = 1
 _OWN_LIMIT = -1
+_HUGE_SIDE = 8192
 _REMEDY = "Use the projector that came with this model, or set `vision = false`."
 
 
@@ -48,6 +49,11 @@ class Projector:
         _check_room(placement)
         with engine_log.capture() as self._log:
             context = mtmd.mtmd_init_from_file(os.fsencode(placement.file), weights.model, params)
+        if context and (limits := _learnt_limits(context, placement.file, self._batch)):
+            mtmd.mtmd_free(context)
+            params.image_min_tokens, params.image_max_tokens = limits
+            with engine_log.capture() as self._log:
+                context = mtmd.mtmd_init_from_file(os.fsencode(placement.file), weights.model, params)
         if context and ran_out_of_memory(self._log):  # Only the log tells that it has no compute buffer.
             mtmd.mtmd_free(context)
             context = None
@@ -172,6 +178,16 @@ def _token_limits(path: str, batch: int) -> tuple[int, int]:
         return _OWN_LIMIT, _OWN_LIMIT
     capped = _usage(path, batch)  # It fails if the batch is below the projector's own minimum.
     return _OWN_LIMIT if capped and capped.total_bytes else 1, batch
+
+
+def _learnt_limits(context: mtmd.mtmd_context_p, path: str, batch: int) -> tuple[int, int] | None:
+    """Without the C++ interface, `_token_limits` can be learnt only from a loaded projector."""
+    if _usage(path, _OWN_LIMIT) or not mtmd.mtmd_support_vision(context):
+        return None
+    if not mtmd.mtmd_decode_use_non_causal(context, None):
+        return None
+    fewest, most = (max(Chunks(context, (side, side)).sizes) for side in (1, _HUGE_SIDE))
+    return (_OWN_LIMIT if fewest <= batch else 1, batch) if fewest < most > batch else None
 
 
 @cache

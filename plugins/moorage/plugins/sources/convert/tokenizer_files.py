@@ -1,7 +1,5 @@
 """The parts of tokenizer.json and its companions that an import reads."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from moorage.plugins.sources.convert.checkpoint import Checkpoint
@@ -15,11 +13,12 @@ class _Added(Struct):
 
 class _Model(Struct):
     type: str = ""
-    vocab: dict[str, int] | list[Any] = {}
+    vocab: dict[str, int] | list[tuple[str, float]] = {}
     merges: list[str | tuple[str, str]] = []
     byte_fallback: bool = False
     ignore_merges: bool = False
     unk_token: str | None = None
+    unk_id: int | None = None
     continuing_subword_prefix: str | None = None
 
 
@@ -50,6 +49,8 @@ class Step(Struct):
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
     invert: bool = False
+    precompiled_charsmap: bytes | None = None
+    content: str = ""
 
 
 class Tokenizer(Struct):

@@ -42,9 +42,9 @@ def describe_vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
     """The tokenizer's keys, for a model with `size` embeddings."""
     tokenizer = checkpoint.decode("tokenizer.json", Tokenizer)
     model = tokenizer.model
-    if not isinstance(model.vocab, dict):
-        raise UnsupportedError.about(checkpoint, "its tokenizer is a Unigram model")
-    ids = model.vocab | {added.content: added.id for added in tokenizer.added_tokens}
+    scored = model.vocab if isinstance(model.vocab, list) else []
+    listed = model.vocab if isinstance(model.vocab, dict) else {t: n for n, (t, _) in enumerate(scored)}
+    ids = listed | {added.content: added.id for added in tokenizer.added_tokens}
     if not ids or not all(
         0 <= index < size for index in (*ids.values(), *(a.id for a in tokenizer.added_tokens))
     ):
@@ -60,7 +60,11 @@ def describe_vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
     is_word_piece = model.type == "WordPiece" or model.continuing_subword_prefix == "##"
     family = _word_piece if is_word_piece else _sentence_piece if model.byte_fallback else _byte_pairs
     keys = {"tokens": tokens} | _special_ids(checkpoint, tokenizer, ids)
-    keys |= family(checkpoint, tokenizer, tokens, kinds)
+    keys |= (
+        _unigram(checkpoint, tokenizer, scored, kinds)
+        if scored
+        else family(checkpoint, tokenizer, tokens, kinds)
+    )
     keys["token_type"] = [int(kind) for kind in kinds]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(checkpoint)
 
@@ -97,6 +101,34 @@ def _sentence_piece(
         "model": "llama",
         "scores": [-float(ranks.get(token, len(ranks))) for token in tokens],
         "add_space_prefix": any(map(_adds_space, steps)),
+    }
+
+
+def _unigram(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, scored: list[tuple[str, float]], kinds: list[_Kind]
+) -> Metadata:
+    """XLM-R's kind: a table normalises the characters, and then one space opens each word."""
+    steps = [*_steps(tokenizer.normalizer), *_steps(tokenizer.pre_tokenizer)]
+    table = steps.pop(0).precompiled_charsmap if steps and steps[0].type == "Precompiled" else None
+    match steps:
+        case [
+            Step(type="WhitespaceSplit") | Step(type="Replace", pattern={"Regex": " {2,}"}, content=" "),
+            Step(type="Metaspace") as last,
+        ] if _adds_space(last) and not tokenizer.model.byte_fallback:
+            unknown = tokenizer.model.unk_id
+        case _:
+            raise _unknown_preparation(checkpoint)
+    if unknown is None or not 0 <= unknown < len(scored):
+        raise checkpoint.damaged("tokenizer.json", "it has no token for unknown text")
+    kinds[unknown] = _Kind.UNKNOWN
+    return {
+        "model": "t5",
+        "scores": [score for _, score in scored] + [0.0] * (len(kinds) - len(scored)),
+        "unknown_token_id": unknown,
+        "add_sep_token": True,  # a pair of texts has two separators
+        "add_space_prefix": True,
+        "remove_extra_whitespaces": True,
+        **({"precompiled_charsmap": table} if table else {}),
     }
 
 

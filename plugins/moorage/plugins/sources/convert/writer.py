@@ -21,6 +21,7 @@ from moorage.plugins.sources.convert.architectures import (
 )
 from moorage.plugins.sources.convert.checkpoint import Checkpoint, Stored
 from moorage.plugins.sources.convert.vocabulary import describe_vocabulary
+from moorage.sdk.files import extend_sparsely
 
 _Floats = NDArray[np.float32]
 _BLOCK_VALUES = 2**20
@@ -66,15 +67,16 @@ def write_gguf(
 
     start, total = _aligned(target.stat().st_size), sum(map(_aligned, sizes.values()))
     with target.open("r+b") as file:
-        file.truncate(start + total)
-        file.seek(start)
         if on_written is None:
+            extend_sparsely(file, start + total)
             return
+        file.seek(start)
         for name, tensor in tensors.items():
             for block in tensor.blocks:
                 file.write(_encode(checkpoint, name, block, types[name]).data)
             file.seek(_aligned(file.tell()))
             on_written(file.tell() - start, total)
+        file.truncate(start + total)
 
 
 def _tensors(
@@ -176,6 +178,7 @@ def _add(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
         float: writer.add_float32,
         str: writer.add_string,
         list: writer.add_array,
+        bytes: writer.add_array,
     }
     for key, value in metadata.items():
         adders[type(value)](key.format(arch=writer.arch), value)

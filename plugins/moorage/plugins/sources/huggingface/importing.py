@@ -7,12 +7,14 @@ from pathlib import Path
 import msgspec
 
 from moorage.plugins.sources import convert
+from moorage.plugins.sources.convert.checkpoint import MAX_JSON_BYTES
 from moorage.plugins.sources.convert.external import converter
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.hub import Repository
+from moorage.plugins.sources.remote_headers import fetch_start, write_stand_in
 from moorage.sdk import Host, MoorageError, NotFoundError, Progress, Report
 from moorage.sdk.download import Remote, fetch_blobs
-from moorage.sdk.store import DEFAULT_TAG, Workspace, blob_name, digest_of
+from moorage.sdk.store import DEFAULT_TAG, DiskError, Workspace, blob_name, digest_of
 
 _Blobs = tuple[Path, Path | None]
 
@@ -31,6 +33,22 @@ async def checkpoint_files(
     if not weights or "tokenizer.json" not in checkpoint.files:
         raise convert.UnsupportedError.about(checkpoint, "it has no tokenizer.json, or no model.safetensors")
     return checkpoint, weights, _quantization(repository, default)
+
+
+async def with_stand_ins(
+    repository: Repository, checkpoint: convert.Checkpoint, weights: Sequence[Remote], folder: Path
+) -> convert.Checkpoint:
+    """The checkpoint with weights that are only headers, unless this machine has them already."""
+    files = dict(checkpoint.files)
+    for remote in weights:
+        if (path := remote.local_copy()) is None:
+            start = bytearray()
+            await fetch_start(repository.client, remote, start, 8)
+            header_bytes = min(int.from_bytes(start, "little"), MAX_JSON_BYTES)
+            await fetch_start(repository.client, remote, start, 8 + header_bytes)
+            path = await asyncio.to_thread(write_stand_in, folder, remote, bytes(start))
+        files[remote.label] = str(path)
+    return convert.Checkpoint(checkpoint.name, files)
 
 
 def no_model(repository: Repository) -> NotFoundError:
@@ -67,6 +85,8 @@ class _Import:
         checkpoint, weights, quantization = await checkpoint_files(self._repository, self._work.folder)
 
         async def make() -> _Blobs:
+            if hollow := await self._hollow(checkpoint, weights):
+                await convert.outline_checkpoint(self._host, hollow, "F16", self._work.scratch())
             await self._fetch(checkpoint, weights, quantization)
             return await convert.import_checkpoint(
                 self._host, self._work, checkpoint, quantization, self._report
@@ -84,6 +104,7 @@ class _Import:
         quantization = _quantization(self._repository, converter.usual_quantization(checkpoint))
 
         async def make() -> _Blobs:
+            await converter.check(host, work, found, await self._hollow(checkpoint, weights), self._report)
             await self._fetch(checkpoint, weights, quantization)
             return await converter.convert(host, work, found, checkpoint, quantization, self._report)
 
@@ -104,6 +125,15 @@ class _Import:
                 model = await asyncio.to_thread(describe, name, [weights], projector=projector, home=home)
             report(Progress(status="writing manifest"))
             await asyncio.to_thread(work.save, repository.name, model, origin)
+
+    async def _hollow(
+        self, checkpoint: convert.Checkpoint, weights: Sequence[Remote]
+    ) -> convert.Checkpoint | None:
+        """What to try an import on first. None where the disk allows no holes."""
+        try:
+            return await with_stand_ins(self._repository, checkpoint, weights, self._work.folder)
+        except DiskError:
+            return None
 
     async def _fetch(
         self, checkpoint: convert.Checkpoint, weights: Sequence[Remote], quantization: str

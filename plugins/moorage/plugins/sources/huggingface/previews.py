@@ -4,13 +4,12 @@ import asyncio
 from pathlib import Path
 
 from moorage.plugins.sources import convert
-from moorage.plugins.sources.convert.checkpoint import MAX_JSON_BYTES
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.hub import Repository
-from moorage.plugins.sources.huggingface.importing import checkpoint_files
+from moorage.plugins.sources.huggingface.importing import checkpoint_files, with_stand_ins
 from moorage.plugins.sources.huggingface.pulling import gguf_files
 from moorage.plugins.sources.huggingface.variants import variants
-from moorage.plugins.sources.remote_headers import fetch_start, stand_in_model, write_stand_in
+from moorage.plugins.sources.remote_headers import stand_in_model
 from moorage.sdk import Host, Model
 from moorage.sdk.store import Name
 
@@ -31,11 +30,6 @@ async def preview(host: Host, name: Name, folder: str) -> Model:
 
 async def _outline(host: Host, repository: Repository, folder: Path) -> Model:
     checkpoint, weights, quantization = await checkpoint_files(repository, folder)
-    for remote in weights:
-        start = bytearray()
-        await fetch_start(repository.client, remote, start, 8)
-        header_bytes = min(int.from_bytes(start, "little"), MAX_JSON_BYTES)
-        await fetch_start(repository.client, remote, start, 8 + header_bytes)
-        checkpoint.files[remote.label] = str(write_stand_in(folder, remote, bytes(start)))
+    checkpoint = await with_stand_ins(repository, checkpoint, weights, folder)
     await convert.outline_checkpoint(host, checkpoint, quantization, folder / "outline.gguf")
     return await asyncio.to_thread(describe, str(repository.name), [folder / "outline.gguf"])

@@ -7,27 +7,14 @@ from collections.abc import AsyncIterator
 import httpx
 import msgspec
 
-from moorage.sdk import BadRequestError, Config, ForbiddenError, NotFoundError
+from moorage.sdk import Config, ForbiddenError, NotFoundError
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.download import Client, RefusedError, Remote, SourceError
 from moorage.sdk.gguf import DamagedError
-from moorage.sdk.store import DIGEST, MAX_TEXT_BYTES, Layer, Manifest, Name, blob_name, digest_of
+from moorage.sdk.store import MAX_TEXT_BYTES, Layer, Manifest, Name, blob_name, digest_of
 
 _OLLAMA_LIST = "application/vnd.ollama.manifest.list.v2+json"
 _DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
-_RUNNERS = ("llamacpp", "", "ggml")
-"""The best first. What is for `ggml`, Ollama's own engine, may need translating."""
-
-
-class _List(msgspec.Struct):
-    manifests: list[msgspec.Raw]
-
-
-class _Entry(msgspec.Struct):
-    digest: str = ""
-    runner: str = ""
-    format: str = "gguf"
-    config: object = None
 
 
 class _Grant(msgspec.Struct):
@@ -79,25 +66,14 @@ class Registry:
 
     async def _chosen(self, data: bytes) -> bytes:
         """From a list of manifests, the one for llama.cpp. Anything else is given back as it is."""
+        best = Manifest.choices(data, self._name)[0]
+        if isinstance(best, bytes):
+            return best
         try:
-            listing = msgspec.json.decode(data, type=_List)
-            entries = [(msgspec.json.decode(raw, type=_Entry), bytes(raw)) for raw in listing.manifests]
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return data
-        usable = [pair for pair in entries if pair[0].runner in _RUNNERS and pair[0].format == "gguf"]
-        if not usable:
-            raise BadRequestError(
-                f"{self._name} is published only for other engines than llama.cpp.",
-                "Get a GGUF of it from Hugging Face: `moorage pull hf.co/OWNER/REPO`.",
-            )
-        entry, inline = min(usable, key=lambda pair: _RUNNERS.index(pair[0].runner))
-        if entry.config or not DIGEST.fullmatch(entry.digest):
-            return inline
-        try:
-            data = await self._read(f"blobs/{entry.digest}")  # where Ollama keeps it
+            data = await self._read(f"blobs/{best}")  # where Ollama keeps it
         except RefusedError:
-            data = await self._read(f"manifests/{entry.digest}")  # where Docker does
-        if digest_of(data) != entry.digest:
+            data = await self._read(f"manifests/{best}")  # where Docker does
+        if digest_of(data) != best:
             raise SourceError(
                 f"The manifest of {self._name} arrived damaged: its hash is wrong.", "Pull again."
             )

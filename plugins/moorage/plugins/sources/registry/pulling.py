@@ -41,7 +41,8 @@ async def _fetched(
         wanted = [layer for layer in wanted if not layer.is_weights]
         manifest = await asyncio.to_thread(_with_weights, work, manifest, earlier, source)
     else:
-        spare = await check_loadable(registry.client, store, registry.remote(manifest.of_kind("model")[0]))
+        weights = registry.remote(manifest.of_kind("model")[0])
+        spare = await check_loadable(registry.client, store, name, weights)
     await fetch_blobs(registry.client, work, list(map(registry.remote, wanted)), report, spare=spare)
     # A model that cannot be read must not replace one that can.
     model = await asyncio.to_thread(Reader(store.root, store.home).read, str(name), manifest)

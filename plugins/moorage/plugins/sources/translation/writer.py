@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from moorage.plugins.sources.translation.editor import Editor
 from moorage.plugins.sources.translation.tensors import Extent
 from moorage.sdk import MIB
+from moorage.sdk.files import extend_sparsely
 from moorage.sdk.gguf import DamagedError, ValueType
 
 _ALIGNMENT = 32
@@ -25,7 +26,7 @@ def write_outline(editor: Editor, target: Path) -> None:
     """The header, and a hole where the weights would be."""
     with target.open("wb") as file:
         file.write(_header(editor))
-        file.truncate(file.tell() + data_size(editor))
+        extend_sparsely(file, file.tell() + data_size(editor))
 
 
 def write_whole(editor: Editor, target: Path, on_written: Callable[[int], None]) -> str:

@@ -4,7 +4,7 @@ import platform
 from pathlib import Path
 
 from moorage.plugins.llama.backends.cpu import memory, portable, processors
-from moorage.plugins.llama.backends.wheels import WHEELS
+from moorage.plugins.llama.backends.wheels import WHEELS, command_for
 from moorage.sdk import CPU, Device, Symptom, format_bytes
 from moorage.sdk.backends import linked_kinds
 from moorage.sdk.packages import reinstall_command
@@ -57,5 +57,5 @@ def _setup() -> str:
     """A new engine loses a GPU backend that was linked into the old one, so that is put back as a module."""
     remedy = f"Compile the engine on this machine, with a recent compiler: `{reinstall_command()}`."
     for kind in sorted(linked_kinds().keys() & {wheel.kind for wheel in WHEELS}):
-        remedy += f" That engine has no {kind} built in, so then run `moorage backend install {kind}`."
+        remedy += f" That engine has no {kind} built in, so then run {command_for(kind)}."
     return remedy

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from moorage.plugins.llama.backends.architectures import cards_to_compile_for, parse_version
-from moorage.plugins.llama.backends.wheels import suitable_wheels, with_setup
+from moorage.plugins.llama.backends.wheels import platform_fault, suitable_wheels, with_build, with_setup
 from moorage.sdk import Backend, Device, Problem
 
 
 def advised(cards: Sequence[Device], driver: str) -> list[Device]:
     """The cards, each saying how to get a backend for all of them."""
+    if platform_fault("cuda"):
+        return [with_build(card, "cuda") for card in cards]
     kind, rest = "cuda", ". Or compile for these cards"
     if not suitable_wheels("cuda", [card.architecture for card in cards], driver):
         kind = "vulkan"

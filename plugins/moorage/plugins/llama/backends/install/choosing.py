@@ -6,10 +6,10 @@ from ctypes.util import find_library
 
 from moorage.plugins.llama.backends.install.installing import devices_for
 from moorage.plugins.llama.backends.install.prebuilt import rocm_libraries
-from moorage.plugins.llama.backends.wheels import WHEELS, Wheel, suitable_wheels
+from moorage.plugins.llama.backends.wheels import WHEELS, Wheel, command_for, platform_fault, suitable_wheels
 from moorage.sdk import BadRequestError, Device, Inventory, MoorageError
 
-_VULKAN = "Use Vulkan: `moorage backend install vulkan`."
+_VULKAN = f"Use Vulkan: {command_for('vulkan')}."
 _HIPBLAS = "libhipblas.so.3"
 """Its name in ROCm 7. The wheel cannot use the `.so.2` of ROCm 6."""
 
@@ -38,6 +38,8 @@ def choose_wheels(kind: str, flavour: str | None, inventory: Inventory) -> list[
         if flavour not in known:
             raise BadRequestError(f'"{flavour}" is no flavour of {kind}.', f"There are: {', '.join(known)}.")
         return [known[flavour]]
+    if fault := platform_fault(kind):
+        raise MoorageError(f"Nothing can be installed on this system: {fault}.", f"Run {command_for(kind)}.")
     if wheels := _suitable(kind, cards):
         if kind == "rocm" and not _has_rocm():
             raise MoorageError(
@@ -57,7 +59,9 @@ def _kinds_for_idle_cards(inventory: Inventory) -> Iterator[tuple[str, str]]:
         cards = devices_for(kind, inventory)
         if not (idle := ", ".join(f"{card.id} ({card.name})" for card in cards if not card.usable)):
             continue
-        if not _suitable(kind, cards):
+        if fault := platform_fault(kind):
+            yield (kind, "") if platform_fault("vulkan") else ("vulkan", fault)
+        elif not _suitable(kind, cards):
             yield "vulkan", f"no prebuilt {kind} wheel covers {idle}"
         elif kind == "rocm" and not _has_rocm():
             yield "vulkan", f"it drives {idle} without ROCm 7, which is not installed"

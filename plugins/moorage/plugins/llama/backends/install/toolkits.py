@@ -16,6 +16,7 @@ from moorage.plugins.llama.backends.install.build_config import (
     make_build_config,
 )
 from moorage.plugins.llama.backends.install.display import shown
+from moorage.plugins.llama.backends.wheels import command_for, platform_fault
 from moorage.sdk import MoorageError, Progress, Report
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages import download_packages, make_once
@@ -35,7 +36,8 @@ async def find_tools(
         may_fetch = kind == "cuda" and not toolkit and sys.platform == "linux" and lacking <= CUDA_TOOLS
         cuda = cuda_requirement(architectures, driver) if lacking and may_fetch else None
         if lacking and not cuda:
-            prebuilt = "" if kind == "rpc" else f" `moorage backend install {kind}` needs no tools."
+            has_wheel = kind != "rpc" and not platform_fault(kind)
+            prebuilt = f" {command_for(kind)} needs no tools." if has_wheel else ""
             raise MoorageError(error.cause, error.remedy + prebuilt) from error
     if cuda:
         toolkit = await shown(partial(_unpacked, cuda, settings)) / "nvidia" / "cu13"

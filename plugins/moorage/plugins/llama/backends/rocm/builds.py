@@ -8,10 +8,16 @@ from pathlib import Path
 from msgspec import structs
 
 from moorage.plugins.llama.backends.rocm.variables import OVERRIDE
-from moorage.plugins.llama.backends.wheels import suitable_wheels, with_setup
+from moorage.plugins.llama.backends.wheels import (
+    command_for,
+    platform_fault,
+    suitable_wheels,
+    with_build,
+    with_setup,
+)
 from moorage.sdk import Backend, Device, Problem, Symptom
 
-_VULKAN = "use Vulkan instead: `moorage backend install vulkan`."
+_VULKAN = f"use Vulkan instead: {command_for('vulkan')}."
 
 SYMPTOMS = (
     *(
@@ -35,6 +41,8 @@ SYMPTOMS = (
 
 def advised(card: Device) -> Device:
     """The card, saying how to get a backend for it."""
+    if platform_fault("rocm"):
+        return with_build(card, "rocm")
     build = "`moorage backend build rocm`"
     if suitable_wheels("rocm", [card.architecture]):
         what = "which takes ROCm where version 7 is installed, and else Vulkan"

@@ -9,6 +9,7 @@ from msgspec import structs
 from moorage.plugins.llama.backends.rocm import builds, variables
 from moorage.plugins.llama.backends.rocm.topology import VENDOR, Node, read_nodes
 from moorage.plugins.llama.backends.sysfs import graphics_cards
+from moorage.plugins.llama.backends.wheels import command_for
 from moorage.sdk import GIB, POSITION, Device, Discovery, Problem, format_bytes
 
 # Two compute units, there to drive a monitor. However much RAM they map, the CPU beside them is faster.
@@ -107,6 +108,6 @@ def _no_topology(hardware: Sequence[str]) -> Problem:
         code="driver_unusable",
         message=f"There is AMD hardware at {', '.join(hardware)}, but the kernel offers ROCm no GPU.",
         remedy=f"Load the amdgpu kernel driver. {_CONTAINER}. For a card that ROCm does not support, run "
-        "`moorage backend install vulkan`.",
+        f"{command_for('vulkan')}.",
         severity="notice",
     )

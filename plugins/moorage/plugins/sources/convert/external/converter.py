@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from moorage.plugins.sources.convert.external.packages import python_command
 from moorage.plugins.sources.convert.external.process import run
 from moorage.plugins.sources.convert.jobs import PRECISIONS, as_blob, quantize
 from moorage.plugins.sources.convert.tokenizer_files import end_tokens
+from moorage.plugins.sources.servable import check_classes
 from moorage.sdk import Config, Host, MoorageError, Progress, Report
 from moorage.sdk.config import StoreSettings
 from moorage.sdk.packages import engine_source
@@ -41,12 +43,13 @@ async def converter_for(
     config: Config, checkpoint: Checkpoint, refusal: MoorageError, report: Report
 ) -> Converter:
     """Needs only config.json, and installs nothing. `refusal` is the built-in converter's."""
+    fields = _json(checkpoint, "config.json")
+    check_classes(checkpoint.name, _architectures(fields))
     if not StoreSettings.of(config).use_converter:
         raise refusal
     source = await engine_source(StoreSettings.of(config), report)
     index = await asyncio.to_thread((source / "conversion/__init__.py").read_text, "utf-8")
     text, _, vision = index.partition("MMPROJ_MODEL_MAP")
-    fields = _json(checkpoint, "config.json")
     names = [*_architectures(fields), *(name for part in fields.values() for name in _architectures(part))]
     if not any(f'"{name}":' in text for name in (*names, fields.get("model_type"))):
         named = (names or [fields.get("model_type")])[0]
@@ -58,6 +61,17 @@ async def converter_for(
     return Converter(source, sees and any(f'"{name}":' in vision for name in names))
 
 
+async def check(
+    host: Host, work: Workspace, converter: Converter, hollow: Checkpoint | None, report: Report
+) -> None:
+    """Before any weights are downloaded, install the converter and try it on the tokenizer of `hollow`."""
+    if hollow is None:
+        await python_command(StoreSettings.of(host.config), converter.source, report)
+    else:
+        write = await _writer(host, work, converter, hollow, report)
+        await write("checking the tokenizer with llama.cpp's converter", "f16", "--vocab-only")
+
+
 async def convert(
     host: Host,
     work: Workspace,
@@ -67,6 +81,30 @@ async def convert(
     report: Report,
 ) -> tuple[Path, Path | None]:
     """Give the blobs of the weights and the projector."""
+    write = await _writer(host, work, converter, checkpoint, report)
+    is_direct = quantization in (*PRECISIONS, "Q8_0")
+    dense = (
+        ["--sentence-transformers-dense-modules"]
+        if any("_Dense/" in name for name in checkpoint.files)
+        else []
+    )
+    made = await write(
+        "converting with llama.cpp's converter", quantization.lower() if is_direct else "auto", *dense
+    )
+    weights = await (as_blob(work, made) if is_direct else quantize(host, work, made, quantization, report))
+    if not converter.has_projector:
+        return weights, None
+    try:
+        return weights, await as_blob(work, await write("converting the projector", "f16", "--mmproj"))
+    except UnsupportedError as error:
+        report(Progress(status=f"warning: The model will run as text only. {error.cause}"))
+        return weights, None
+
+
+async def _writer(
+    host: Host, work: Workspace, converter: Converter, checkpoint: Checkpoint, report: Report
+) -> Callable[..., Awaitable[Path]]:
+    """A function that runs the converter on the checkpoint, and gives the file that it wrote."""
     python = await python_command(StoreSettings.of(host.config), converter.source, report)
     folder = await asyncio.to_thread(_stage, checkpoint, work.scratch() / "model")
     script = [*python, str(Path(__file__).with_name("script.py")), str(converter.source), str(folder)]
@@ -89,23 +127,7 @@ async def convert(
             )
         return target
 
-    is_direct = quantization in (*PRECISIONS, "Q8_0")
-    dense = (
-        ["--sentence-transformers-dense-modules"]
-        if any("_Dense/" in name for name in checkpoint.files)
-        else []
-    )
-    made = await write(
-        "converting with llama.cpp's converter", quantization.lower() if is_direct else "auto", *dense
-    )
-    weights = await (as_blob(work, made) if is_direct else quantize(host, work, made, quantization, report))
-    if not converter.has_projector:
-        return weights, None
-    try:
-        return weights, await as_blob(work, await write("converting the projector", "f16", "--mmproj"))
-    except UnsupportedError as error:
-        report(Progress(status=f"warning: The model will run as text only. {error.cause}"))
-        return weights, None
+    return write
 
 
 def _architectures(fields: object) -> list[object]:

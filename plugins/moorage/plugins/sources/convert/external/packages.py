@@ -8,12 +8,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import httpx
-
-from moorage.sdk import GIB, Progress, Report, format_bytes
+from moorage.sdk import GIB, MIB, MoorageError, Progress, Report, format_bytes
 from moorage.sdk.config import StoreSettings
+from moorage.sdk.download import Client, SourceError
 from moorage.sdk.packages import engine_cache, install_packages, make_once
 from moorage.sdk.store import DiskError
+from moorage.sdk.terminal import confirm
 
 # The engine's own list pins a `transformers` that cannot read the tokenizers of current models.
 REQUIREMENTS = ("torch==2.13.0", "transformers==5.27.1", "sentencepiece", "protobuf", "requests")
@@ -45,8 +45,14 @@ async def _install(settings: StoreSettings, source: Path, scratch: Path, report:
     may_bring_cuda = sys.platform == "linux" and not torch_index
     size = "about 300 MB" + (", or 3 GB if its torch is built for CUDA" if may_bring_cuda else "")
     origin = "your package index" + (f" and {torch_index}" if torch_index else "")
-    what = f"downloading {', '.join(REQUIREMENTS)} from {origin} ({size}) into {folder}"
-    report(Progress(status=f"this model needs llama.cpp's converter, which is installed once: {what}"))
+    what = f"{', '.join(REQUIREMENTS)} from {origin} ({size}) into {folder}"
+    need = "model needs llama.cpp's converter, which is installed once"
+    if not confirm(f"This {need}. Download {what}?"):
+        raise MoorageError(
+            "This model needs llama.cpp's converter, and you chose not to install it.",
+            "Pull a GGUF repository of it instead: its name often ends in -GGUF.",
+        )
+    report(Progress(status=f"this {need}: downloading {what}"))
     remedy = "Check the network, set `converter_python` to a Python that has those packages, or pull a GGUF."
     return await install_packages(REQUIREMENTS, scratch, remedy, torch_index)
 
@@ -58,7 +64,8 @@ async def _torch_index(settings: StoreSettings, source: Path) -> str:
     listed = await asyncio.to_thread((source / "requirements/requirements-convert_hf_to_gguf.txt").read_text)
     index: str = re.findall(r"--extra-index-url (\S+)", listed)[0]
     try:
-        async with httpx.AsyncClient(timeout=5) as client:
-            return "" if (await client.head(f"{index}/torch/")).is_error else index
-    except httpx.HTTPError:
+        async with asyncio.timeout(10), Client(index, settings) as client:
+            await client.read(f"{index}/torch/", 16 * MIB)
+    except (SourceError, TimeoutError):
         return ""
+    return index

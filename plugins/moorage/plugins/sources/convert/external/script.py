@@ -36,6 +36,11 @@ def keep_end_tokens(tokens: list[int]) -> None:
     writer.add_eos_token_id = add_all
 
 
+def read_vocabulary_only() -> None:
+    """Have `--vocab-only` write nothing. Other keys may be known only once the tensors are read."""
+    import_module("conversion.base").TextModel.write_vocab = lambda model: model.set_vocab()
+
+
 def _end_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
@@ -45,6 +50,7 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     tree = sys.argv.pop(1)
     mend(tree)
+    read_vocabulary_only()
     keep_end_tokens([int(token) for token in os.environ.get("END_TOKENS", "").split()])
     try:
         runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")
