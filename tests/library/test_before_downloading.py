@@ -22,11 +22,13 @@ async def test_a_checkpoint_that_cannot_be_served_is_refused_by_its_config(
     assert cdn.requests == []
 
 
-@pytest.mark.parametrize("family", ["t5", "dream"])
+@pytest.mark.parametrize(
+    ("family", "keys"), [("t5", {}), ("dream", {}), ("qwen3", {"qwen3.pooling_type": 4})]
+)
 async def test_a_gguf_that_cannot_be_served_is_refused_by_its_header(
-    machine, hub, registry, cdn, tmp_path, family
+    machine, hub, registry, cdn, tmp_path, family, keys
 ):
-    data = write_gguf(tmp_path / "m.gguf", architecture=family, kib=2048).read_bytes()
+    data = write_gguf(tmp_path / "m.gguf", architecture=family, keys=keys, kib=2048).read_bytes()
     for name in (hub.publish("a/m", {"m.gguf": data}), registry.publish("m:latest", ("model", data))):
         with pytest.raises(BadRequestError, match="cannot serve"):
             await machine.pull(name)

@@ -135,7 +135,7 @@ async def test_a_hub_that_is_busy_or_drops_the_line_is_asked_again(machine, hub,
 @pytest.mark.parametrize("damaged", ["config.json", "weights"])
 async def test_a_file_with_the_wrong_hash_is_refused(machine, hub, cdn, tmp_path, damaged):
     def spoil(seen, reply):
-        is_chosen = damaged == "weights" or seen.path.endswith(damaged)
+        is_chosen = len(reply.body) > 8192 if damaged == "weights" else seen.path.endswith(damaged)
         return Reply(reply.status, reply.body[:-1] + b" ", reply.headers) if is_chosen else reply
 
     (cdn if damaged == "weights" else hub).fault = spoil

@@ -21,7 +21,8 @@ _KINDS = (
     _Kind("a diffusion model", ("dream", "llada", "llada-moe", "rnd1"), r"DreamModel|LLaDA\w*|RND1"),
     _Kind("an audio decoder", ("wavtokenizer-dec",), r"WavTokenizerDec"),
 )
-_REMEDY = "Use a decoder-only chat model, an embedding model or a reranker."
+_RANK_POOLING = 4
+_REMEDY = "Use a decoder-only chat model, an embedding model, or a reranker that was converted whole."
 
 
 def check_classes(name: str, classes: Iterable[object]) -> None:
@@ -32,11 +33,13 @@ def check_classes(name: str, classes: Iterable[object]) -> None:
 
 def check_header(name: str, header: Header) -> None:
     family = header.architecture
-    # Some diffusion models are published as embedders, which read their input in one pass.
-    if not header.number(f"{family}.pooling_type"):
-        for kind in _KINDS:
-            if family in kind.families:
-                raise _refusal(name, f"{kind.description} ({family})")
+    pooling = header.number(f"{family}.pooling_type")
+    for kind in _KINDS:
+        if family in kind.families and not pooling:  # some are published as embedders, which do work
+            raise _refusal(name, f"{kind.description} ({family})")
+    has_head = any(tensor.name.startswith("cls.") for tensor in header.tensors)
+    if pooling == _RANK_POOLING and not has_head and header.number("split.count") <= 1:
+        raise _refusal(name, "a reranker with no classifier head")
 
 
 def _refusal(name: str, what: str) -> BadRequestError:
