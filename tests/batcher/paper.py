@@ -175,6 +175,7 @@ class PaperDecoder:
 
 class Greedy:
     complete = repeatable = False
+    gumbel = None
 
     def __init__(self, job):
         pass

@@ -10,7 +10,7 @@ from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.speed.timings import Timings
 from moorage.sdk import Backend
 from moorage.sdk.batcher import Span
-from tests.batcher.paper import PaperDecoder, PaperDriver, reciting, words
+from tests.batcher.paper import PaperDecoder, PaperDriver, copycat, reciting, words
 from tests.batcher.tiny import write_tiny
 from tests.engine.loading import load
 
@@ -94,3 +94,26 @@ def test_a_timing_that_did_not_get_its_cores_soon_expires(tmp_path, monkeypatch,
     tomorrow = time.time() + 86400
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     assert (Timings(BACKEND, str(tmp_path)).recall("a", int) == 1) == kept
+
+
+class Deepening(PaperDecoder):
+    """Its curve says that a token is nearly free, but attention adds to that. Its speed drifts."""
+
+    def __init__(self, attention):
+        super().__init__(copycat, token_cost=0.02, context=4096)
+        self.attention, self.now, self.work = attention, 0.0, 0.0
+
+    def decode(self, spans):
+        work = 1 + (0.02 + self.attention * len(self.cells[0])) * (len(spans[0].tokens) - 1)
+        self.now += work * (1 + len(self.steps) // 40 % 2)
+        self.work += work * (spans[0].outputs > 0)
+        return super().decode(spans)
+
+
+@pytest.mark.parametrize(("attention", "most"), [(0.0, 1.03), (0.0003, 0.8)])
+def test_live_timings_correct_the_curve_for_a_deep_context(attention, most):
+    corrected, untimed = Deepening(attention), Deepening(attention)
+    for decoder, clock in ((corrected, lambda: corrected.now), (untimed, lambda: 0.0)):
+        driver = PaperDriver(decoder, clock=clock)
+        assert driver.is_right(driver.run(words(1, 1025), 900))
+    assert corrected.work < most * untimed.work

@@ -8,6 +8,7 @@ import pytest
 
 from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.generation.dry import Dry
+from moorage.plugins.llama.generation.gumbel import gumbel_noise
 from moorage.plugins.llama.generation.penalties import Penalties
 from moorage.plugins.llama.generation.sampler_chain import SamplerChain, top_k_candidates
 from moorage.plugins.llama.generation.samplers import LlamaSampler
@@ -36,7 +37,7 @@ def natively(links, logits):
     array = llama.llama_token_data_array(data, len(logits), -1, False)
     for sampler in links:
         llama.llama_sampler_apply(sampler, ctypes.byref(array))
-    return data, array.selected
+    return data, array.size
 
 
 @pytest.mark.parametrize(
@@ -66,14 +67,22 @@ def test_draws_follow_the_options(options, weights):
     assert shares == pytest.approx(np.array(weights) / sum(weights), abs=0.06)
 
 
-def test_narrowing_the_vocabulary_first_draws_what_the_engine_alone_would():
+def test_narrowing_the_vocabulary_first_leaves_the_tokens_that_the_engine_alone_would():
     chain = SamplerChain(SamplingParams(seed=5), 32_000)
     links = [llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_top_p(0.9, 1)]
-    links += [llama.llama_sampler_init_temp(0.8), llama.llama_sampler_init_dist(5)]
     for logits in np.random.default_rng(1).normal(0, 2, (30, 32_000)).astype(np.float32):
-        data, selected = natively(links, logits)
-        assert chain.draw(logits) == data[selected].id
+        data, size = natively(links, logits)
+        assert chain.shortlist(logits).tolist() == [entry.id for entry in data[:size]]
         assert len(top_k_candidates(logits, 40)) < 60
+
+
+def test_the_noise_is_independent_between_positions_seeds_and_neighbouring_tokens():
+    """A Gumbel variable has the mean 0.577 and the variance 1.645."""
+    tokens = np.arange(50_000)
+    rows = np.array([gumbel_noise(seed, draw, tokens) for seed in (0, 1) for draw in (2, 3, 4)])
+    assert (rows.mean(), rows.var()) == pytest.approx((0.577, 1.645), abs=0.02)
+    correlations = np.corrcoef([*rows[:, 1:], rows[0, :-1]])
+    assert np.abs(correlations - np.eye(7)).max() < 0.02
 
 
 @pytest.mark.parametrize("last_n", [1, 8, -1])

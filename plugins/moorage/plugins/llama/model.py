@@ -133,7 +133,7 @@ class LlamaModel(LoadedModel):
 
     def save_prefixes(self, memory: str | None, folder: str) -> None:
         if self._batcher and (memory or EngineSettings.of(self._model.settings).prefix_cache_disk):
-            self._prefix_files(folder).save(self._batcher.swap_out().take_all(), memory)
+            self._prefix_files(folder).save_from(self._batcher, memory)
 
     def restore_prefixes(self, memory: str | None, folder: str) -> None:
         assert self._batcher
@@ -142,8 +142,7 @@ class LlamaModel(LoadedModel):
             log.warning(
                 "prefix_cache_disk_unused", cause="Prefixes reach it through `prefix_cache_ram`, which is 0."
             )
-        for entry in self._prefix_files(folder).load(memory):
-            self._batcher.cache.host_cache.add(entry)
+        self._prefix_files(folder).load_into(self._batcher, memory)
 
     def cached_bytes(self) -> int:
         return self._batcher.cache.host_cache.size if self._batcher else 0
@@ -201,7 +200,9 @@ class LlamaModel(LoadedModel):
         if session.pooling is None:
             from moorage.plugins.llama.generation import create_generator
 
-            self.generator = self._batcher = create_generator(session, settings, self._costs, self._batcher)
+            self.generator = self._batcher = create_generator(
+                session, settings, self._costs, self._batcher, self._kernels
+            )
             self.saves_prefixes = True
         elif session.pooling == llama.LLAMA_POOLING_TYPE_RANK:
             from moorage.plugins.llama.embeddings.reranking import LlamaReranker

@@ -9,12 +9,13 @@ from moorage.sdk.batcher._batcher import Batcher
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._host_cache import HostCacheEntry, HostKVCache
 from moorage.sdk.batcher._invariants import check_invariants
-from moorage.sdk.batcher._primitives import Decoder, Memory, Sampler, Span, State, Traits
+from moorage.sdk.batcher._primitives import Decoder, GumbelDraw, Memory, Sampler, Span, State, Traits
 
 __all__ = [
     "Batcher",
     "Decoder",
     "Drafter",
+    "GumbelDraw",
     "HostCacheEntry",
     "HostKVCache",
     "Memory",

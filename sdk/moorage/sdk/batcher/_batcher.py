@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from moorage.sdk import Floats, Generation, Job, Media, ModelSettings, MoorageError, OutOfMemoryError
 from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
+from moorage.sdk.batcher._history import DraftHistory
 from moorage.sdk.batcher._host_cache import HostKVCache
 from moorage.sdk.batcher._prefix_cache import PrefixCache
 from moorage.sdk.batcher._primitives import Decoder, Sampler
@@ -52,7 +53,9 @@ class Batcher:
         self.decoder = decoder
         host_cache = HostKVCache(int(settings.prefix_cache_ram) if settings.prefix_cache else 0)
         self.cache = PrefixCache(decoder, host_cache, enabled=settings.prefix_cache)
-        self.speculator = Speculator(decoder, draft)
+        self.history = DraftHistory() if settings.speculation and settings.prefix_cache else None
+        """Earlier requests' text, to draft from. An engine may `save` it at an unload, and `restore` it."""
+        self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
         self._batch_builder = BatchBuilder(decoder.traits)
         self._make_sampler = make_sampler
@@ -82,7 +85,7 @@ class Batcher:
         """Continue with another decoder on the same weights, after `swap_out`."""
         self.decoder, self._blocked = decoder, False
         self.cache = PrefixCache(decoder, self.cache.host_cache, enabled=self.cache.enabled)
-        self.speculator = Speculator(decoder, draft)
+        self.speculator = Speculator(decoder, draft, self.history)
         self._batch_builder = BatchBuilder(decoder.traits)
         self.scheduler.attach(self.cache, decoder.traits, self.speculator.admitted)
 
@@ -128,25 +131,20 @@ class Batcher:
         budget = self.decoder.traits.batch
         speculate = self._settings.speculation and not prefilling
         while not self._blocked and (batch := self._batch_builder.build(sequences, budget)):
-            if speculate and batch[-1].samples:
+            if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
-            if self._decode(batch, mixed=bool(prefilling) and batch[0].state.decoding):
+            started = self._clock()
+            if (rows := self.decoder.decode([scheduled.span() for scheduled in batch])) is not None:
+                seconds = self._clock() - started
+                if speculate:
+                    self.speculator.observe(batch, seconds)
+                elif prefilling and batch[0].state.decoding:
+                    self._batch_builder.observe(sum(len(scheduled.tokens) for scheduled in batch), seconds)
+                self._process_outputs(batch, rows)
                 return
             speculate = False
             if not any(scheduled.draft_tokens for scheduled in batch) and not self._free_cells():
                 budget = self._halved_budget(batch)
-
-    def _decode(self, batch: Sequence[ScheduledSequence], *, mixed: bool) -> bool:
-        started = self._clock()
-        rows = self.decoder.decode([scheduled.span() for scheduled in batch])
-        if rows is None:
-            return False
-        if mixed:
-            self._batch_builder.observe(
-                sum(len(scheduled.tokens) for scheduled in batch), self._clock() - started
-            )
-        self._process_outputs(batch, rows)
-        return True
 
     def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
         row = 0
@@ -164,6 +162,9 @@ class Batcher:
                 sequence.decoding = True
                 sequence.request.sample_next(rows[row])
                 row += 1
+        for scheduled in batch:
+            if scheduled.state.request.finished:
+                self.speculator.finished(scheduled.state.request)
 
     def _prefill_image(self, prefilling: Sequence[SequenceState]) -> None:
         """Prefill at most one image in a step, because an image cannot be split or batched."""
@@ -220,7 +221,7 @@ class Batcher:
         """Prefill the sequence again and stop drafting for it, after a rollback has failed."""
         self.cache.clear(sequence.slot)
         sequence.decoding = False
-        sequence.request.ngram_proposer = None
+        sequence.request.proposer = None
 
     def _fail_running(self, error: MoorageError) -> None:
         for sequence in self.scheduler.running:

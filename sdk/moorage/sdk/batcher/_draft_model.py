@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from moorage.sdk import Floats
 from moorage.sdk.batcher._drafter import Drafter
-from moorage.sdk.batcher._primitives import Decoder, Span
+from moorage.sdk.batcher._primitives import Decoder, GumbelDraw, Span
 from moorage.sdk.batcher._tokens import common_prefix
 
 _FREE_PREFILL = 3.0
@@ -38,8 +38,8 @@ class DraftModel(Drafter):
         self._vocabulary = vocabulary
         self._mirrors = [_DraftSequence() for _ in range(decoder.traits.sequences)]
 
-    def assign(self, sequence: int, tokens: list[int], *, greedy: bool = True) -> None:
-        super().assign(sequence, tokens, greedy=greedy)
+    def assign(self, sequence: int, tokens: list[int], draw: GumbelDraw | None) -> None:
+        super().assign(sequence, tokens, draw)
         held = self._mirrors[sequence].tokens
         self._mirrors[sequence] = _DraftSequence(held, min(common_prefix(held, tokens), len(tokens) - 1))
 

@@ -6,19 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 
-import numpy as np
-
 from moorage.sdk import Floats
-from moorage.sdk.batcher._ngram import DraftCost
+from moorage.sdk.batcher._acceptance import AcceptanceRates, likeliest
+from moorage.sdk.batcher._draft_cost import DraftCost
+from moorage.sdk.batcher._primitives import GumbelDraw
 from moorage.sdk.batcher._tokens import common_prefix
 
 _BINS = 8
-_DECAY = 0.97
-"""The factor by which a bin's counts decay with each further token in it."""
-_PRIOR = 3.0
-"""The draft model's own probability has the weight of this many observed tokens."""
-_NEGLIGIBLE = 8.0
-"""A logit this far below the top adds nothing worth computing to the softmax."""
+_SMOOTHING = 0.03
 
 _INITIAL_CREDIT, _MAX_CREDIT = 3.0, 8.0
 """Drafting pauses once it has wasted its credit, which is counted in decode steps."""
@@ -34,21 +29,17 @@ _OPTIMISTIC_RATE = 0.9
 class _AcceptanceStats:
     """The acceptance rate of draft tokens by the draft's confidence, and the time that drafting saves."""
 
-    accepted: list[float] = field(default_factory=lambda: [0.0] * _BINS)
-    tried: list[float] = field(default_factory=lambda: [0.0] * _BINS)
+    by_confidence: AcceptanceRates = field(default_factory=AcceptanceRates)
     rate: float = 0.7
     credit: float = _INITIAL_CREDIT
     paused: bool = False
 
     def acceptance(self, confidence: float) -> float:
-        index = _bin(confidence)
-        return (self.accepted[index] + _PRIOR * confidence) / (self.tried[index] + _PRIOR)
+        return self.by_confidence.rate(_bin(confidence), confidence)
 
     def add(self, confidence: float, accepted: bool) -> None:
-        index = _bin(confidence)
-        self.accepted[index] = self.accepted[index] * _DECAY + accepted
-        self.tried[index] = self.tried[index] * _DECAY + 1
-        self.rate += (1 - _DECAY) * (accepted - self.rate)
+        self.by_confidence.add(_bin(confidence), accepted)
+        self.rate += _SMOOTHING * (accepted - self.rate)
 
     def add_credit(self, steps: float) -> None:
         self.credit = min(self.credit + steps, _MAX_CREDIT)
@@ -64,6 +55,7 @@ class _AcceptanceStats:
 @dataclass(slots=True)
 class _Draft:
     stats: _AcceptanceStats
+    draw: GumbelDraw | None
     start: int = 0
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
@@ -82,7 +74,7 @@ class _Draft:
 
 
 class Drafter(ABC):
-    """Drafts greedily, for as long as the next token is expected to save more time than it takes.
+    """Drafts for as long as the next token is expected to save more time than it takes.
 
     `step_cost` is the time of one prediction, as a share of the target's step with one token.
     """
@@ -101,13 +93,13 @@ class Drafter(ABC):
         """The time that it would take to catch up with `tokens`, in steps of the target model."""
         return 0.0
 
-    def assign(self, sequence: int, tokens: list[int], *, greedy: bool = True) -> None:
+    def assign(self, sequence: int, tokens: list[int], draw: GumbelDraw | None) -> None:
         """Begin to draft for a new request in this sequence."""
-        self._drafts[sequence] = _Draft(_AcceptanceStats() if greedy else self._sampled)
+        self._drafts[sequence] = _Draft(self._sampled if draw else _AcceptanceStats(), draw)
 
-    def acceptance(self, sequence: int) -> float:
-        """The probability that the sequence's next draft token is accepted."""
-        return self._drafts[sequence].stats.rate
+    def expected_rate(self, sequence: int, limit: int, draft_cost: DraftCost) -> float:
+        """As `Proposal.rate`, before anything is drafted."""
+        return draft_cost.best(repeat(self._drafts[sequence].stats.rate, limit), self._step_cost)[1]
 
     def propose(self, sequence: int, tokens: list[int], limit: int, draft_cost: DraftCost) -> list[int]:
         draft, cost = self._drafts[sequence], self._step_cost
@@ -117,19 +109,19 @@ class Drafter(ABC):
             stats.wait(self.prefill_cost(sequence, tokens))
         # The last draft token, if accepted, has yet to be decoded.
         catch_up = cost * (draft_cost.traits.cost(2) - 1)
-        if stats.paused or not draft_cost.best_length(repeat(_OPTIMISTIC_RATE, limit), cost + catch_up):
+        if stats.paused or not draft_cost.best(repeat(_OPTIMISTIC_RATE, limit), cost + catch_up)[0]:
             return []
         acceptances: list[float] = []
         with closing(self.predict(sequence, tokens, draft.tokens)) as rows:
             for logits in rows:
-                token, confidence = _likeliest(logits)
+                token, confidence = _choose(logits, draft.draw, len(acceptances))
                 draft.tokens.append(token)
                 draft.confidences.append(confidence)
                 acceptances.append(stats.acceptance(confidence))
                 ahead = chain(acceptances, repeat(stats.rate, limit - len(acceptances)))
-                if draft_cost.best_length(ahead, cost, len(acceptances)) <= len(acceptances):
+                if draft_cost.best(ahead, cost, len(acceptances))[0] <= len(acceptances):
                     break
-        length = draft_cost.best_length(acceptances, cost, len(acceptances))
+        length, _ = draft_cost.best(acceptances, cost, len(acceptances))
         draft.savings = [
             draft_cost.saving(accepted, length) - cost * len(acceptances) for accepted in range(length + 1)
         ]
@@ -138,11 +130,12 @@ class Drafter(ABC):
         return draft.tokens[:length]
 
 
-def _likeliest(logits: Floats) -> tuple[int, float]:
-    token = int(logits.argmax())
-    top = logits[token]
-    total = float(np.exp(logits[logits >= top - _NEGLIGIBLE] - top).sum())
-    return token, 1 / total if total >= 1 else 0.0  # A damaged model's logits are not numbers.
+def _choose(logits: Floats, draw: GumbelDraw | None, ahead: int) -> tuple[int, float]:
+    """The token that the sampler would choose from these logits, and the confidence in it."""
+    if draw is None or not len(tokens := draw.shortlist(logits)):
+        return likeliest(logits)
+    index, confidence = likeliest(logits[tokens] + draw.noise(tokens, ahead))
+    return int(tokens[index]), confidence
 
 
 def _bin(confidence: float) -> int:

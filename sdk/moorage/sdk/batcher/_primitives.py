@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
 from moorage.sdk import Floats, Media
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Memory = Literal["full", "window", "recurrent"]
 """The kind of memory that a model has, which decides how far a sequence can be rolled back.
@@ -46,6 +50,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Whether each prefill step sends weights from RAM to a GPU, however few its tokens."""
     pays_for_idle: bool = False
     """Whether every step reads all occupied cells, so that idle prefixes are better kept in RAM."""
+    batch_invariant: bool = False
+    """Whether a token's logits are the same to the bit in any batch, so that no draft can change a reply."""
 
     def needs_checkpoint(self, draft_tokens: int) -> bool:
         """Whether rolling back this many draft tokens takes a checkpoint."""
@@ -129,12 +135,38 @@ class Decoder(Protocol):
         ...
 
 
+class GumbelDraw(Protocol):
+    """A draw that adds noise to the logits of a shortlist, and takes the highest sum (the Gumbel-max trick).
+
+    The noise depends only on the reply's seed, the position and the token. A draft that adds the same noise
+    to similar logits mostly picks the same token, while the reply stays what it would be with no draft.
+    """
+
+    @property
+    def last_shortlist(self) -> NDArray[np.integer[Any]]:
+        """The tokens from which the latest was drawn, with the likeliest first."""
+        ...
+
+    def shortlist(self, logits: Floats) -> NDArray[np.integer[Any]]:
+        """The tokens that top-k, top-p and the like would leave of this row."""
+        ...
+
+    def noise(self, tokens: NDArray[np.integer[Any]], ahead: int) -> Floats:
+        """What will be added to these tokens' logits, in the draw that is `ahead` places after the next."""
+        ...
+
+
 class Sampler(Protocol):
     """Chooses one reply's tokens, and remembers them. A `MoorageError` from it fails that job alone."""
 
     @property
     def repeatable(self) -> bool:
         """Whether the same logits always give the same reply: it is seeded, or greedy."""
+        ...
+
+    @property
+    def gumbel(self) -> GumbelDraw | None:
+        """None if it is greedy, or draws in another way. Drafts then propose the likeliest tokens."""
         ...
 
     @property

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from moorage.sdk import BadRequestError, Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
 from moorage.sdk.batcher import _logprobs as logprobs
 from moorage.sdk.batcher._host_cache import HostCacheEntry
-from moorage.sdk.batcher._ngram import NgramProposer
 from moorage.sdk.batcher._output import Reason, Reply
 from moorage.sdk.batcher._primitives import Sampler, Traits
 from moorage.sdk.batcher._slots import Slot
+from moorage.sdk.batcher._suffix import SuffixProposer
 from moorage.sdk.batcher._thinking import ThinkingLimit
 from moorage.sdk.batcher._tokens import flatten
 
@@ -27,7 +27,11 @@ class Request:
         self.scope, self.reuses_prefix = job.scope, job.cache_prompt
         self.prompt_length = len(self.tokens)
         self.repeatable = sampler.repeatable
-        self.seeded = job.options.seed not in (None, -1)
+        self.gumbel = sampler.gumbel
+        self.needs_same_batches = self.repeatable and (bool(self.images) or not traits.batch_invariant)
+        """Whether it repeats its reply only if it is batched, and so rounded, in the same way each time."""
+        self.may_use_draft_model = not (self.needs_same_batches and job.options.seed not in (None, -1))
+        self.notes_alternatives = True
         self.finished = False
         """Finished, failed or cancelled: it emits nothing more."""
         self.awaits_prefix = False
@@ -50,14 +54,17 @@ class Request:
         self._warned = False
         if self._fast_forward and self.tokens_left > 1:
             self.tokens += sampler.fast_forward(self.tokens_left - 1)
-        self.ngram_proposer = (
-            NgramProposer(self.tokens, job.tokenizer.vocabulary.ends) if settings.speculation else None
-        )
+        ends = job.tokenizer.vocabulary.ends
+        self.proposer = SuffixProposer(self.tokens, ends, self.gumbel) if settings.speculation else None
 
     @property
     def tokens_left(self) -> int:
         """How many more tokens the reply may have."""
         return self.prompt_length + self._reply.limit - len(self.tokens)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._cached or 0
 
     @property
     def may_grow(self) -> bool:
@@ -125,6 +132,8 @@ class Request:
         if model_logprobs is not None and job.logprobs is not None:
             logprob = logprobs.describe(token, model_logprobs, job.logprobs, job.tokenizer)
         self.tokens.append(token)
+        if self.proposer and self.notes_alternatives:
+            self.proposer.note_alternatives(logits)
         if self._fast_forward and self.tokens_left:
             self.tokens += sampler.fast_forward(self.tokens_left)
         self._report(logprob)
@@ -157,7 +166,7 @@ class Request:
         prefilled_at = now if self._prefilled_at is None else self._prefilled_at
         return Usage(
             prompt_tokens=self.prompt_length,
-            cached_tokens=self._cached or 0,
+            cached_tokens=self.cached_tokens,
             completion_tokens=self._reply.count,
             prompt_seconds=prefilled_at - self._admitted_at,
             completion_seconds=now - prefilled_at,

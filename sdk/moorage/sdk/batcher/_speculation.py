@@ -1,22 +1,36 @@
 """Speculative decoding: adds draft tokens to a batch, and verifies them."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 
 from moorage.sdk import Floats
 from moorage.sdk.batcher._batch import ScheduledSequence
+from moorage.sdk.batcher._draft_cost import DraftCost, StepTimeFit
 from moorage.sdk.batcher._draft_model import DraftModel
 from moorage.sdk.batcher._drafter import Drafter
-from moorage.sdk.batcher._ngram import DraftCost
+from moorage.sdk.batcher._history import DraftHistory
 from moorage.sdk.batcher._primitives import Decoder
+from moorage.sdk.batcher._request import Request
 from moorage.sdk.batcher._scheduler import SequenceState
 from moorage.sdk.batcher._tokens import common_prefix
 
+_SHALLOW = 256
+"""Below this many cached tokens, attention costs next to nothing."""
+_NARROW = 4
+"""In a batch of more sequences, short matches seldom pay, and searching for them would slow every step."""
+_WIDE_SEARCH_INTERVAL = 12
+
 
 class Speculator:
-    """Drafts from the request's own n-grams, or from a draft model where that is accepted more often."""
+    """Drafts from earlier text, or from a draft model where that is expected to save more time.
 
-    def __init__(self, decoder: Decoder, draft: Decoder | Drafter | None) -> None:
+    A draft token is only ever compared with what the sampler chose by itself, so it cannot change a reply.
+    """
+
+    def __init__(
+        self, decoder: Decoder, draft: Decoder | Drafter | None, history: DraftHistory | None
+    ) -> None:
         self.drafted = 0
         self.accepted = 0
         self._decoder = decoder
@@ -25,32 +39,52 @@ class Speculator:
             draft = DraftModel(draft, traits.vocabulary)
         self._draft = draft
         self._recurrent = traits.memory == "recurrent"
-        self._previous = 0
+        self._history = history
+        self._fits: defaultdict[tuple[int, int], StepTimeFit] = defaultdict(StepTimeFit)
+        self._steps = self._previous = 0
+        self._extra = 0.0
 
     def admitted(self, sequence: SequenceState) -> None:
         self._previous = 0  # Otherwise a reply's batches would depend on the reply before it.
+        request = sequence.request
+        if request.proposer and self._history and not request.needs_same_batches:
+            request.proposer.use(self._history.of(request.scope))
         if self._draft:
-            self._draft.assign(
-                sequence.slot.seq_id, sequence.request.tokens, greedy=sequence.request.repeatable
-            )
+            self._draft.assign(sequence.slot.seq_id, request.tokens, request.gumbel)
+
+    def finished(self, request: Request) -> None:
+        if request.proposer and self._history:
+            request.proposer.add_to(self._history, request.scope, request.cached_tokens)
+
+    def observe(self, batch: Sequence[ScheduledSequence], seconds: float) -> None:
+        """Learn from the time of the step that `extend` has just filled."""
+        if seconds > 0:
+            self._fit(batch).observe(self._extra, seconds)
 
     def extend(self, batch: Sequence[ScheduledSequence]) -> None:
         """Add draft tokens to a batch in which every sequence samples, sharing out the spare rows."""
-        traits = self._traits
-        draft_cost = DraftCost(traits, sum(len(scheduled.tokens) for scheduled in batch), self._previous)
+        traits, self._steps = self._traits, self._steps + 1
+        needs_same_batches = any(scheduled.state.request.needs_same_batches for scheduled in batch)
+        scale = 1.0 if needs_same_batches else self._fit(batch).scale
+        draft_cost = DraftCost(
+            traits, sum(len(scheduled.tokens) for scheduled in batch), self._previous, scale
+        )
         spare = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
         for index, scheduled in enumerate(batch):
             limit = min(spare // (len(batch) - index), scheduled.state.request.tokens_left - 1)
             # A recurrent model decodes rolled-back tokens again. It drafts only once it has caught up.
             if limit <= 0 or (self._recurrent and len(scheduled.tokens) > 1):
                 continue
-            if draft_tokens := self._propose(scheduled.state, limit, draft_cost):
+            if draft_tokens := self._propose(
+                scheduled.state, limit, draft_cost, is_wide=len(batch) > _NARROW
+            ):
                 scheduled.draft_tokens = draft_tokens
                 spare -= len(draft_tokens)
-                draft_cost = DraftCost(traits, draft_cost.batch + len(draft_tokens), self._previous)
+                draft_cost = DraftCost(traits, draft_cost.batch + len(draft_tokens), self._previous, scale)
                 if traits.needs_checkpoint(len(draft_tokens)):
                     scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
-        self._previous = draft_cost.batch
+        cost = traits.cost(draft_cost.batch) + traits.reshape_cost * (draft_cost.batch != self._previous)
+        self._previous, self._extra = draft_cost.batch, cost / traits.cost(len(batch)) - 1
 
     def verify(self, scheduled: ScheduledSequence, draft_tokens: list[int], rows: Floats) -> bool:
         """Sample while the draft tokens match, and roll back the rest. Return False if that fails.
@@ -75,13 +109,22 @@ class Speculator:
         possible = self._recurrent or length >= self._decoder.min_length(slot.seq_id)
         return possible and self._decoder.rewind(slot.seq_id, length)
 
-    def _propose(self, sequence: SequenceState, limit: int, draft_cost: DraftCost) -> list[int]:
+    def _fit(self, batch: Sequence[ScheduledSequence]) -> StepTimeFit:
+        """There is one for each number of sequences, and each doubling of their context."""
+        cached = sum(len(scheduled.state.slot.tokens) for scheduled in batch)
+        return self._fits[len(batch), (cached // _SHALLOW).bit_length()]
+
+    def _propose(
+        self, sequence: SequenceState, limit: int, draft_cost: DraftCost, *, is_wide: bool
+    ) -> list[int]:
         request, seq_id, draft = sequence.request, sequence.slot.seq_id, self._draft
-        if (ngrams := request.ngram_proposer) is None:
+        if (proposer := request.proposer) is None:
             return []
-        from_ngrams = ngrams.propose(limit, draft_cost)
-        # A seeded request gets no drafts from a model: those depend on what the draft model has cached, and
-        # would change how the reply is batched.
-        if draft is None or request.seeded or (from_ngrams and ngrams.acceptance >= draft.acceptance(seq_id)):
-            return from_ngrams
-        return draft.propose(seq_id, request.tokens, limit, draft_cost) or from_ngrams
+        request.notes_alternatives = not is_wide
+        searches = not is_wide or proposer.is_following or (self._steps + seq_id) % _WIDE_SEARCH_INTERVAL == 0
+        tokens, rate = proposer.propose(limit, draft_cost) if searches else ([], 0.0)
+        if draft is None or not request.may_use_draft_model:
+            return tokens
+        if tokens and rate >= draft.expected_rate(seq_id, limit, draft_cost):
+            return tokens
+        return draft.propose(seq_id, request.tokens, limit, draft_cost) or tokens

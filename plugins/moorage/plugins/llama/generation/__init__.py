@@ -1,5 +1,6 @@
 """Text generation: the SDK's batcher, over llama.cpp's KV cache and samplers."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec import structs
@@ -8,21 +9,27 @@ from moorage.plugins.llama.generation.costs import StepCosts, measure_costs, ste
 from moorage.plugins.llama.generation.decoder import LlamaDecoder
 from moorage.plugins.llama.generation.mtp import MtpDrafter
 from moorage.plugins.llama.generation.samplers import Samplers
+from moorage.plugins.llama.generation.traits import is_batch_invariant
 from moorage.plugins.llama.loading.session import Session
-from moorage.sdk import ModelSettings
+from moorage.sdk import Kernel, ModelSettings
 from moorage.sdk.batcher import Batcher
 
 __all__ = ["StepCosts", "create_generator", "time_steps"]
 
 
 def create_generator(
-    session: Session, settings: ModelSettings, costs: StepCosts | None, previous: Batcher | None = None
+    session: Session,
+    settings: ModelSettings,
+    costs: StepCosts | None,
+    previous: Batcher | None = None,
+    kernels: Sequence[Kernel] = (),
 ) -> Batcher:
     """The generator owns every sequence of the session, and of its draft.
 
     `previous` is the generator of an earlier session on the same weights. It moves here, with its jobs.
     """
     decoder = LlamaDecoder(session)
+    decoder.traits = structs.replace(decoder.traits, batch_invariant=is_batch_invariant(session, kernels))
     draft: LlamaDecoder | MtpDrafter | None = None
     if costs is not None:
         one, curve = costs.seconds[1], costs.curve()

@@ -1,7 +1,8 @@
 """Cached prefixes that outlive their runner: all in one file in RAM, or one to a file on disk.
 
 A record is the magic `MPFX`, the format's version, the length and CRC-32 of its header, the header as JSON,
-and the engine's bytes. Those are read, and checked, only when a prompt needs them.
+and the engine's bytes. Those are read, and checked, only when a prompt needs them. A record with no
+tokens holds a scope's history of text to draft from.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ from numpy.typing import NDArray
 
 from moorage.plugins.llama.generation.decoder import PositionOffsets, SequenceCopy, allocate
 from moorage.sdk import log
-from moorage.sdk.batcher import HostCacheEntry
+from moorage.sdk.batcher import Batcher, HostCacheEntry
 
 _MAGIC, _VERSION = b"MPFX", 1
 _START = struct.Struct("<4sIII")
@@ -54,6 +55,20 @@ class PrefixFiles:
         self._identity = identity
         self._folder = folder
         self._disk_bytes = disk_bytes
+
+    def save_from(self, batcher: Batcher, memory: str | None) -> None:
+        entries = batcher.swap_out().take_all()
+        for scope, data in batcher.history.save() if batcher.history else ():
+            state = SequenceCopy(np.frombuffer(data, np.uint8).copy, len(data), 0, 0, ())
+            entries.append(HostCacheEntry(scope, [], state, whole=False))
+        self.save(entries, memory)
+
+    def load_into(self, batcher: Batcher, memory: str | None) -> None:
+        for entry in self.load(memory):
+            if entry.tokens:
+                batcher.cache.host_cache.add(entry)
+            elif batcher.history and (data := cast(SequenceCopy, entry.state).read()) is not None:
+                batcher.history.restore(entry.scope, data.tobytes())
 
     def load(self, memory: str | None) -> list[HostCacheEntry]:
         """The least recently used first. With the disk turned off, what is left on it is deleted."""

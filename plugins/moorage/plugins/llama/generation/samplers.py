@@ -33,6 +33,7 @@ class LlamaSampler:
     ) -> None:
         self.repeatable = params.greedy or params.seed != -1
         self._chain = None if params.greedy else SamplerChain(params, vocabulary)
+        self.gumbel = self._chain if self._chain and self._chain.is_stateless else None
         self._biased = np.fromiter(biases.keys(), np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
         self._penalties = penalties
@@ -51,14 +52,14 @@ class LlamaSampler:
         # The model chooses freely first, so a grammar changes nothing that it would have allowed.
         if self._constraint and not self._constraint.accept(token):
             self._constraint.mask(logits)
-            token = self._draw(logits)
+            token = self._draw(logits, again=True)
             self._constraint.require(token)
         for penalty in self._penalties:
             penalty.record((token,))
         return token
 
-    def _draw(self, logits: Floats) -> int:
-        token = self._chain.draw(logits) if self._chain else int(logits.argmax())
+    def _draw(self, logits: Floats, *, again: bool = False) -> int:
+        token = self._chain.draw(logits, again=again) if self._chain else int(logits.argmax())
         if token is None or not math.isfinite(logits[token]):
             raise MoorageError(
                 "The model gave no usable number for any token that may come next.",

@@ -1,7 +1,11 @@
 """Describes a session to the batcher."""
 
+from collections.abc import Sequence
+
+from moorage.plugins.llama.bindings import abi
 from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.loading.session import Session
+from moorage.sdk import Kernel
 from moorage.sdk.batcher import Traits
 
 _ATTENDS_BY_SEQUENCE = "Flash Attention over K/V rows enabled"
@@ -26,6 +30,14 @@ def describe(session: Session) -> Traits:
         streams_weights=session.computes_on_cpu and any(map(_offloads, session.weights.layer_devices)),
         pays_for_idle=_converts_its_cache(session),
     )
+
+
+def is_batch_invariant(session: Session, kernels: Sequence[Kernel]) -> bool:
+    """Only Moorage's own CPU kernels are, and its attention only where it can read the cells' positions."""
+    if session.layout.gpus or not kernels or any(kernel.by != "moorage" for kernel in kernels):
+        return False
+    has_positions = any(abi.cell_positions(llama.llama_get_memory(session.context)))
+    return has_positions or bool(llama.llama_model_is_recurrent(session.model))
 
 
 def _usable_spare_sequences(session: Session) -> int:
