@@ -38,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--context", type=int, default=8192, help="in all, over four slots")
     add("--gpu", action="store_true", help="no server may leave layers on the CPU for want of room")
     add("--rounds", type=int, default=31, help="the most for each row")
+    add("--min-rounds", type=int, default=1, help="the fewest for each row, however long they take")
     add("--row-seconds", type=float, default=70, help="a row starts no further round after this long")
     add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags, draft: llama-server, speculating")
@@ -58,19 +59,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> Iterator[Server]:
     draft = str(programs.find_model(arguments.draft)) if arguments.draft else None
-    settings = ['overflow = "truncate"', *([f"draft = {json.dumps(draft)}"] if draft else [])]
+    settings = ['overflow = "truncate"', *arguments.set]
     tables = ["[plugins.kernels]", f"instructions = {json.dumps(arguments.instructions)}"] * bool(
         arguments.instructions
     )
-    yield Moorage("Moorage", terms, folder / "moorage", [*settings, *arguments.set, *tables])
+    yield Moorage("Moorage", terms, folder / "moorage", [*settings, *tables])
+    if draft:
+        flags = [f"draft = {json.dumps(draft)}"]
+        yield Moorage(report.DRAFTED, terms, folder / "drafted", [*settings, *tables], flags)
     variants: list[Sequence[str]] = [()] if "llama-server" in arguments.peers else []
     variants += _FLAGS if "flags" in arguments.peers else ()
     if draft and "draft" in arguments.peers:
         variants.append(("--spec-type", "draft-simple", "--model-draft", draft))
     if variants:
         program = arguments.llama_server or programs.build_llama_server()
-        for index, flags in enumerate(variants):
-            yield LlamaServer(terms, folder / f"llama-server-{index}", program, flags)
+        for index, variant in enumerate(variants):
+            yield LlamaServer(terms, folder / f"llama-server-{index}", program, variant)
     if "ollama" in arguments.peers:
         yield Ollama(terms, folder / "ollama", arguments.ollama or programs.find_ollama())
     if arguments.other:
@@ -93,7 +97,7 @@ def measure(workload: Workload, servers: Sequence[Server], arguments: argparse.N
             figures[server.name].append(
                 workload.run(server, Prose(f"{arguments.seed} {workload.key} {number}"))
             )
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline and number + 1 >= arguments.min_rounds:
             break
     return figures
 

@@ -1,7 +1,10 @@
 """Prompts that no server has seen, made from a seed so that each is given the same ones."""
 
+import ast
+import inspect
 import random
 from functools import cache
+from importlib import import_module
 from pydoc_data.topics import topics
 
 _NAMES = ("Ada", "Bruno", "Clara", "Dev", "Elif", "Farid", "Greta", "Hugo")
@@ -56,6 +59,17 @@ class Prose:
             f"Write a Python class for {self._pick(_STRUCTURES)} of {self._pick(_THINGS)}s, with docstrings."
         )
 
+    def function(self) -> tuple[str, str]:
+        """The name and the source of a function from Python's own library."""
+        return self._pick(_functions())
+
+    def changes(self, name: str) -> list[str]:
+        first, second = self._pick(_THINGS), self._pick(_PLACES)
+        return [
+            f"The tests pass. Now rename `{name}` to `{name}_{first}`.",
+            f"The tests failed: TypeError: unexpected keyword argument '{second}'. Please add it.",
+        ]
+
     def question(self) -> str:
         return f"Who {self._pick(_VERBS)} {self.thing()}?"
 
@@ -65,3 +79,14 @@ def _paragraphs() -> list[str]:
     """From the language reference that comes with Python, of 70 to 130 words each."""
     blocks = (block for topic in topics.values() for block in topic.split("\n\n") if block[:1].isalpha())
     return sorted({" ".join(words) for block in blocks if 70 <= len(words := block.split()) <= 130})
+
+
+@cache
+def _functions() -> list[tuple[str, str]]:
+    """Those of 250 to 450 characters, which a reply of 160 tokens can hold."""
+    found = []
+    for module in ("shutil", "statistics", "calendar", "inspect", "ipaddress", "mimetypes", "difflib"):
+        lines = (text := inspect.getsource(import_module(module))).splitlines(keepends=True)
+        functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+        found += [(node.name, "".join(lines[node.lineno - 1 : node.end_lineno])) for node in functions]
+    return [(name, source) for name, source in found if 250 <= len(source) <= 450]

@@ -9,12 +9,19 @@ from benchmarks.peers.workloads import Workload
 Figures = Mapping[str, Sequence[float]]
 """By server, one for each round."""
 
-OTHER = "the other"
+OTHER, DRAFTED = "the other", "Moorage with a draft"
 
 
 def heading(*, other: bool = False) -> str:
     cells = ["workload", "unit", "rounds", "Moorage", "llama-server", "Ollama", "vs llama-server", "target"]
-    cells += ["vs its best flags", "vs Ollama", "short of", *[f"vs {OTHER}"] * other]
+    cells += [
+        "vs its best flags",
+        "vs Ollama",
+        "with a draft",
+        "its target",
+        "short of",
+        *[f"vs {OTHER}"] * other,
+    ]
     return f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|"
 
 
@@ -26,8 +33,15 @@ def row(workload: Workload, figures: Figures) -> str:
         ratio for name, ratio in ratios.items() if name.startswith("llama-server ") and ratio is not None
     ]
     best = min(flagged if plain is None else [plain, *flagged]) if flagged else None
+    drafted = None
+    if {DRAFTED, "llama-server"} <= figures.keys():
+        drafted = _ratio(workload, figures[DRAFTED], figures["llama-server"])
+    if DRAFTED in figures and best is not None:  # Each server is held against the other at its best.
+        rivals = [theirs for name, theirs in figures.items() if name.startswith("llama-server")]
+        best = max(best, min(_ratio(workload, figures[DRAFTED], theirs) or 0 for theirs in rivals))
     bars = {
         "target": (plain, workload.target),
+        "its target": (drafted, workload.draft_target),
         "best flags": (best, workload.flags_target),
         "Ollama": (ollama, 1),
     }
@@ -36,7 +50,8 @@ def row(workload: Workload, figures: Figures) -> str:
     ]
     cells = [workload.title, workload.unit, str(len(figures["Moorage"]))]
     cells += [_spread(figures.get(name, ())) for name in ("Moorage", "llama-server", "Ollama")]
-    cells += ["" if ratio is None else f"{ratio:.2f}" for ratio in (plain, workload.target, best, ollama)]
+    shown = plain, workload.target, best, ollama, drafted, drafted and workload.draft_target
+    cells += ["" if ratio is None else f"{ratio:.2f}" for ratio in shown]
     cells += [", ".join(short), *([f"{ratios[OTHER] or 0:.2f}"] if OTHER in ratios else [])]
     return f"| {' | '.join(cells)} |"
 

@@ -112,9 +112,11 @@ class Server(ABC):
 
 
 class Moorage(Server):
-    def __init__(self, name: str, terms: Terms, folder: Path, settings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, name: str, terms: Terms, folder: Path, settings: Sequence[str] = (), flags: Sequence[str] = ()
+    ) -> None:
         super().__init__(name, terms, folder)
-        self._settings = settings
+        self._settings, self.flags = [*flags, *settings], flags
 
     def start(self) -> None:
         terms, config = self.terms, self.folder / "moorage.toml"

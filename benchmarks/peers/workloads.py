@@ -16,6 +16,10 @@ from benchmarks.peers.prose import Prose
 from benchmarks.peers.servers import SLOTS, Server
 
 _HELPFUL = "You are a helpful assistant."
+_AGENT = (
+    "You are a coding agent. In each turn, say in one sentence what you will change. "
+    "Then give the whole new file in a code block, which is saved and tested."
+)
 _PERSON = {
     "type": "object",
     "properties": {
@@ -38,6 +42,8 @@ class Workload:
     run: Callable[[Server, Prose], float]
     target: float | None = None
     """The least that Moorage should reach, as a multiple of llama-server with its defaults."""
+    draft_target: float | None = None
+    """The same, with a draft model."""
     generates: bool = False
     """Whether llama-server's flags for speculation can matter, and so are tried too."""
     flags_target: float = 0.95
@@ -102,6 +108,18 @@ def _edit(text: Callable[[Prose], str]) -> Callable[[Server, Prose], float]:
 def _code(server: Server, prose: Prose) -> float:
     answer = server.client.chat(chat(prose.program_request()), 128, temperature=0)
     return (answer.tokens - 1) / (time.perf_counter() - answer.arrivals[0])
+
+
+def _agent(server: Server, prose: Prose) -> float:
+    """The turns after the first are timed whole, from the request to the last token."""
+    name, source = prose.function()
+    messages = chat(f"read_file returned:\n```python\n{source}```\nAdd a comment above `{name}`.", _AGENT)
+    answer, tokens, seconds = server.client.chat(messages, 160), 0, 0.0
+    for request in prose.changes(name):
+        messages += {"role": "assistant", "content": answer.text}, {"role": "user", "content": request}
+        answer = server.client.chat(messages, 160)
+        tokens, seconds = tokens + answer.tokens, seconds + time.perf_counter() - answer.sent
+    return tokens / seconds
 
 
 def _objects(server: Server, prose: Prose) -> float:
@@ -218,21 +236,31 @@ def _idle(server: Server, prose: Prose) -> float:
 
 
 WORKLOADS = (
-    Workload("memory", "resident, the model loaded", "MiB", _resident, repeats=False),
-    Workload("one", "one sampled stream", "tokens/s", _streams(1), 1.3, generates=True, flags_target=1.0),
+    Workload("memory", "resident, the model loaded", "MiB", _resident, 1.0, repeats=False),
+    Workload(
+        "one", "one sampled stream", "tokens/s", _streams(1), 1.6, 1.8, generates=True, flags_target=1.0
+    ),
     Workload("deep", "one stream behind 1,500 tokens", "tokens/s", _deep_stream, 1.4, generates=True),
     Workload("four", "four streams", "tokens/s", _streams(SLOTS), 2.1, generates=True, flags_target=1.0),
-    Workload("code", "a short program, greedily", "tokens/s", _code, generates=True, flags_target=1.05),
+    Workload(
+        "code",
+        "a short program, greedily",
+        "tokens/s",
+        _code,
+        draft_target=2.7,
+        generates=True,
+        flags_target=1.05,
+    ),
     Workload("prompt", "a new 1,000-word prompt", "requests/s", _new_prompt, 2.3),
     Workload(
-        "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 3.0
+        "shared", "four at once behind a new 1,000-word system prompt", "requests/s", _shared_prompt, 7.0
     ),
     Workload(
         "edit",
         "a reply that mostly repeats its prompt",
         "tokens/s",
         _edit(Prose.paragraph),
-        1.6,
+        4.0,
         generates=True,
     ),
     Workload(
@@ -243,8 +271,9 @@ WORKLOADS = (
         generates=True,
     ),
     Workload(
-        "json", "a five-field JSON Schema", "right objects/s", _objects, 2.0, generates=True, warms_up=True
+        "json", "a five-field JSON Schema", "right objects/s", _objects, 2.5, generates=True, warms_up=True
     ),
+    Workload("agent", "an agent's later turns", "tokens/s", _agent, 2.5, generates=True),
     Workload("turns", "eight long conversations over four slots", "turns/s", _turns(8), 1.0, warms_up=True),
     Workload("overflow", "sixteen of them, which overflow the context", "turns/s", _turns(16), warms_up=True),
     Workload(

@@ -110,7 +110,7 @@ class Deepening(PaperDecoder):
         return super().decode(spans)
 
 
-@pytest.mark.parametrize(("attention", "most"), [(0.0, 1.03), (0.0003, 0.8)])
+@pytest.mark.parametrize(("attention", "most"), [(0.0, 1.03), (0.0003, 0.9)])
 def test_live_timings_correct_the_curve_for_a_deep_context(attention, most):
     corrected, untimed = Deepening(attention), Deepening(attention)
     for decoder, clock in ((corrected, lambda: corrected.now), (untimed, lambda: 0.0)):

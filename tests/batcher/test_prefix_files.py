@@ -27,6 +27,7 @@ def serve(tmp_path):
     source = write_tiny(tmp_path / "tiny.gguf", "full")
 
     def start(settings=""):
+        settings += "\nspeculation = false"  # Its history would be one more file.
         model = f"[models.tiny]\nsource = '{source}'\nplacement = 'cpu'\nthreads = 1\n{settings}"
         return LiveServer(f"[server]\ndefault_context = 512\n{KEYS}\n{model}", tmp_path / "home")
 
@@ -96,9 +97,9 @@ def test_the_disk_keeps_the_latest_within_its_bound(serve, tmp_path):
 
 
 @contextmanager
-def lasting(path, memory, **options):
+def lasting(path, memory, *, speculation=False, **options):
     """A load that takes up what the last one left in the file `memory`, and leaves its own there."""
-    with closing(load(path, speculation=False, kernel_trials=False, **options)) as loaded:
+    with closing(load(path, speculation=speculation, kernel_trials=False, **options)) as loaded:
         folder = str(path.with_name("prefixes"))
         loaded.restore_prefixes(str(memory) if memory.exists() else None, folder)
         yield Driver(loaded.generator, loaded.tokenizer)
@@ -115,6 +116,19 @@ def test_a_prefix_belongs_to_the_adapter_that_was_loaded_and_not_to_the_one_that
             if retrained:
                 tiny.write_adapter(tmp_path / "new.gguf").replace(adapter)
     assert counts == [0, 99, 0]
+
+
+@pytest.mark.parametrize("disk", [0, 2**30])
+def test_the_text_to_draft_from_outlives_an_unload_for_its_own_scope(tmp_path, disk):
+    model, corpora = write_tiny(tmp_path / "tiny.gguf", "full"), []
+    for _ in range(2):
+        with lasting(model, tmp_path / "memory", speculation=True, prefix_cache_disk=disk) as driver:
+            if not corpora:
+                reply = driver.run(words(5, 40), 30, scope="ann", options={"seed": 1, "temperature": 5})
+            corpora += [driver.batcher.history.of(scope).corpus for scope in ("ann", "bob")]
+    before, _, after, stranger = ([token for token in corpus.tokens if token >= 0] for corpus in corpora)
+    assert (before, stranger) == (after, []) and after[40:50] == list(reply.finished.tokens[:10])
+    assert list(corpora[0].alternatives.values()) == list(corpora[2].alternatives.values()) != []
 
 
 def saved_prefixes(tmp_path, kind, *prompts):

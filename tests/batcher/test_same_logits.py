@@ -28,6 +28,7 @@ class Scripted:
     """Says its script, and keeps the logits that it saw at each length. Every fourth token is forced."""
 
     complete = repeatable = False
+    gumbel = None
 
     def __init__(self, job, script):
         self.history, self.script = list(job.prompt), iter(script)

@@ -84,6 +84,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     reasoning_tokens: int = 0
     estimated: bool = False
     """Whether the counts are guesses, because the program that serves the model gave none."""
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag="finished"):

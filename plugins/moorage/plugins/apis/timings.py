@@ -2,13 +2,13 @@
 
 from moorage.sdk import Usage
 
-__all__ = ["stage_timings", "timings"]
-
 
 def timings(usage: Usage) -> dict[str, float]:
     """`prompt_n` counts only the tokens that were not cached."""
+    drafts = {"draft_n": usage.draft_tokens, "draft_n_accepted": usage.accepted_draft_tokens}
     return (
         {"cache_n": usage.cached_tokens}
+        | (drafts if usage.draft_tokens else {})
         | stage_timings("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
         | stage_timings("predicted", usage.completion_tokens, usage.completion_seconds)
     )

@@ -32,6 +32,7 @@ class Request:
         """Whether it repeats its reply only if it is batched, and so rounded, in the same way each time."""
         self.may_use_draft_model = not (self.needs_same_batches and job.options.seed not in (None, -1))
         self.notes_alternatives = True
+        self.drafted = self.accepted = 0
         self.finished = False
         """Finished, failed or cancelled: it emits nothing more."""
         self.awaits_prefix = False
@@ -170,6 +171,8 @@ class Request:
             completion_tokens=self._reply.count,
             prompt_seconds=prefilled_at - self._admitted_at,
             completion_seconds=now - prefilled_at,
+            draft_tokens=self.drafted,
+            accepted_draft_tokens=self.accepted,
         )
 
 

@@ -94,12 +94,15 @@ class Speculator:
         request, slot = scheduled.state.request, scheduled.state.slot
         base = len(request.tokens)
         new: list[int] = []
+        earlier, request.drafted = request.accepted, request.drafted + len(draft_tokens)
         while not request.finished and new == draft_tokens[: len(new)]:
+            request.accepted = earlier + len(new)  # Sampling may end the reply, and report its usage.
             request.sample_next(rows[len(new)])
             new = request.tokens[base:]
         accepted = common_prefix(new, draft_tokens)
         self.drafted += len(draft_tokens)
         self.accepted += accepted
+        request.accepted = earlier + accepted
         if accepted < len(draft_tokens) and scheduled.checkpoint:
             return self._decoder.rewind(slot.seq_id, len(slot.tokens), scheduled.checkpoint)
         slot.tokens += scheduled.tokens + draft_tokens[:accepted]
