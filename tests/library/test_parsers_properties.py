@@ -14,10 +14,10 @@ from moorage.plugins.sources.convert import Checkpoint
 from moorage.plugins.sources.convert.writer import write_gguf as convert
 from moorage.plugins.sources.descriptions import describe
 from moorage.plugins.sources.huggingface.variants import choose, variants
-from moorage.plugins.sources.library.recipes import read_modelfile
+from moorage.plugins.sources.library.model_spec import read_modelfile
 from moorage.sdk import Message, MoorageError, Options
-from moorage.sdk.gguf import IncompleteError, parse_header
-from moorage.sdk.store import OPTION_NAMES, Manifest, Name, as_part, blob_name, read_options, render_modelfile
+from moorage.sdk.gguf import Header, IncompleteError
+from moorage.sdk.store import Manifest, Name, blob_name, read_options, render_modelfile
 from tests.library.samples import byte_tokenizer, write_checkpoint, write_gguf
 
 EDITS = st.lists(st.tuples(st.integers(0, 4000), st.binary(min_size=1, max_size=8)), min_size=1, max_size=4)
@@ -71,9 +71,9 @@ def test_a_changed_gguf_is_described_or_refused(sound, edits, at_the_start):
 @given(length=st.integers(0, 3000))
 def test_the_start_of_a_gguf_gives_its_header_or_asks_for_more(sound, length):
     data = sound.read_bytes()
-    whole = parse_header(io.BytesIO(data), len(data), "m")
+    whole = Header.parse(io.BytesIO(data), len(data), "m")
     try:
-        assert parse_header(io.BytesIO(data[:length]), len(data), "m") == whole
+        assert Header.parse(io.BytesIO(data[:length]), len(data), "m") == whole
     except IncompleteError:
         assert length < whole.data_offset
 
@@ -100,8 +100,8 @@ PIECES = [
 def test_any_modelfile_is_read_or_refused(folder, content):
     (folder / "Modelfile").write_bytes(content if isinstance(content, bytes) else content.encode())
     with contextlib.suppress(MoorageError):
-        recipe = read_modelfile(folder / "Modelfile")
-        assert recipe.base is not None or recipe.files
+        spec = read_modelfile(folder / "Modelfile")
+        assert spec.base is not None or spec.files
 
 
 PROSE = st.lists(
@@ -111,11 +111,11 @@ PROSE = st.lists(
 
 @given(PROSE.filter(lambda text: '"""' not in text))
 def test_a_rendered_modelfile_reads_back_the_same(folder, sound, text):
-    turns, options = (Message(role="user", content=(text,)),), Options(stop=(text,))
-    model = structs.replace(describe("m", [sound]), system=text, messages=turns, options=options)
+    messages, options = (Message(role="user", content=(text,)),), Options(stop=(text,))
+    model = structs.replace(describe("m", [sound]), system=text, messages=messages, options=options)
     (folder / "Modelfile").write_text(render_modelfile(model), encoding="utf-8")
-    recipe = read_modelfile(folder / "Modelfile")
-    assert (recipe.system, recipe.turns[0].content, recipe.options) == (text, text, options)
+    spec = read_modelfile(folder / "Modelfile")
+    assert (spec.system, spec.messages[0].content, spec.options) == (text, text, options)
 
 
 @given(st.text("ab./:\\-_ \n\0", max_size=12) | st.text())
@@ -124,7 +124,7 @@ def test_a_name_stays_inside_the_store_and_spells_itself(text):
         assert len(Path(*name).parts) == 4
         assert not any(part.startswith(".") for part in name)
         assert Name.parse(str(name)) == name
-    assert Name.parse(as_part(text))
+    assert Name.parse(Name.as_part(text))
 
 
 @given(st.data())
@@ -138,7 +138,7 @@ def test_a_manifest_that_parses_names_only_blobs(data):
     assert {blob_name(layer.digest) for layer in manifest.everything()} == {f"sha256-{'a' * 64}"}
 
 
-@given(st.dictionaries(st.sampled_from(OPTION_NAMES) | st.text(max_size=3), JSON))
+@given(st.dictionaries(st.sampled_from(Options.__struct_fields__) | st.text(max_size=3), JSON))
 @example({"temperature": "NULL"})
 def test_every_parameter_is_taken_or_explained(parameters):
     options, faults = read_options(parameters)

@@ -34,10 +34,12 @@ def plugin_tables(plugins: PluginManager, config: Config) -> PluginTables:
 class ProcessorFactory:
     """Asks the plugins of a runner for each reply's logits processors."""
 
-    def __init__(self, plugins: PluginManager, config: Config, model: Model, tokenizer: Tokenizer) -> None:
-        self._plugins, self._config, self._model, self._tokenizer = plugins, config, model, tokenizer
+    def __init__(self, plugins: PluginManager, config: Config, model: Model) -> None:
+        self._plugins, self._config, self._model = plugins, config, model
 
-    def create(self, request: GenerateRequest, tables: PluginTables) -> Mapping[str, LogitsProcessor]:
+    def create(
+        self, request: GenerateRequest, tokenizer: Tokenizer, tables: PluginTables
+    ) -> Mapping[str, LogitsProcessor]:
         """The processors by plugin. Each raises only `MoorageError`, and leaves a row that can be sampled."""
         processors = {}
         for plugin, table in tables.items():
@@ -46,19 +48,21 @@ class ProcessorFactory:
                     f'Plugin "{plugin}" did not load in the runner of model "{self._model.name}".',
                     "Check it with `moorage plugin list`, and then restart the server.",
                 )
-            process = _contained(plugin, self._ask, plugin, table, request)
+            process = _contained(plugin, self._ask, plugin, table, request, tokenizer)
             if process is not None:
                 processors[plugin] = partial(_process, plugin, process)
         return processors
 
-    def _ask(self, plugin: str, table: dict[str, Any], request: GenerateRequest) -> object:
+    def _ask(
+        self, plugin: str, table: dict[str, Any], request: GenerateRequest, tokenizer: Tokenizer
+    ) -> object:
         kind = self._plugins.request_fields.get(plugin)
         return self._plugins.call(
             plugin,
             HOOK,
             fields=kind and request.plugin_fields(kind),
             request=request,
-            tokenizer=self._tokenizer,
+            tokenizer=tokenizer,
             config=structs.replace(self._config, plugins=self._config.plugins | {plugin: table}),
             model=self._model,
         )

@@ -12,6 +12,7 @@ import struct
 import threading
 from collections import deque
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import hypercorn.asyncio
 import hypercorn.config
@@ -104,6 +105,8 @@ class ScriptedReply:
 
 
 class ScriptedHost:
+    plugins = SimpleNamespace(request_fields={})
+
     def __init__(self):
         self.reset()
 

@@ -30,6 +30,7 @@ from moorage.core.types.requests import (
     RerankRequest,
     TokenizeRequest,
 )
+from moorage.core.types.syntaxes import Syntax
 
 _T = TypeVar("_T")
 
@@ -57,10 +58,14 @@ class Preparer:
             child.plugins.call_first("moorage_load_tokenizer", **given) or loaded.tokenizer
         )
         chat = loaded.generator and child.plugins.call_first(
-            "moorage_load_chat_format", **given, metadata=loaded.metadata, tokenizer=self._tokenizer
+            "moorage_load_chat_format",
+            **given,
+            metadata=loaded.metadata,
+            tokenizer=self._tokenizer,
+            syntaxes=child.plugins.collect("moorage_register_syntaxes", Syntax),
         )
         self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
-        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model, self._tokenizer)
+        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model)
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -166,7 +171,7 @@ class Preparer:
             cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
-            logits_processors=self._processors.create(request, task.processors),
+            logits_processors=self._processors.create(request, self._tokenizer, task.processors),
         )
         assert self._loaded.generator
         generation = self._loaded.generator.prepare(job)

@@ -1,11 +1,11 @@
 """How a plugin describes itself, and the routes, commands and settings that it adds."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from moorage.core.errors import MoorageError, Problem
 from moorage.core.types.host import Host
@@ -56,6 +56,15 @@ class Route(Struct, frozen=True, kw_only=True):
     """Whether the body also takes every plugin's `request_fields`."""
 
 
+class Page(Struct, frozen=True, kw_only=True):
+    """A page of the dashboard."""
+
+    title: Annotated[str, Meta(min_length=1)]
+    """The text of its link."""
+    script: str
+    """A JavaScript module, which anyone may read. Its default export draws the page when it is opened."""
+
+
 class PluginInfo(Struct, frozen=True, kw_only=True):
     """An installed plugin, and whether it runs."""
 
@@ -91,8 +100,26 @@ class Invocation(Protocol):
         """For each hook, the plugins that implement it, in the order in which they are called."""
         ...
 
+    @property
+    def config_layout(self) -> type[Settings]:
+        """The struct that the top of the config file is read as, before plugins add their keys."""
+        ...
+
+    @property
+    def default_config_path(self) -> str:
+        """The config file that is read when none is named."""
+        ...
+
+    def start_problems(self, *, running: bool) -> Iterable[Problem]:
+        """What would stop a server here, apart from its plugins. If one is `running`, its port is excused."""
+        ...
+
     def host(self) -> AbstractAsyncContextManager[Host]:
         """A host of this command's own, which needs no server."""
+        ...
+
+    def routes(self, host: Host, plugin: str) -> Sequence[Route]:
+        """The routes that one plugin makes for `host`; none if it is not running."""
         ...
 
     def server(self) -> "AbstractAsyncContextManager[httpx.AsyncClient | None]":

@@ -49,6 +49,8 @@ class Device(Struct, frozen=True, kw_only=True):
     """Instruction sets that are worth using. Core reports those that a backend's build leaves unused."""
     setup: str = ""
     """The remedy for having no backend that suits it: how to get one."""
+    setup_command: tuple[str, ...] = ()
+    """The arguments of a `moorage` command that downloads such a backend. `moorage run` offers to run it."""
     problems: tuple[Problem, ...] = ()
     """A provider's fault here keeps the device from being tried."""
     wanted: bool = True
@@ -114,6 +116,10 @@ class Backend(Struct, frozen=True, kw_only=True):
     """The ids of those for which the driver must first compile its kernels. They are given longer."""
     remedies: dict[str, str] = {}
     """By problem code, what to advise when it fails validation, in place of the general advice."""
+
+    def claiming(self, devices: Iterable[Device]) -> "Backend":
+        """This backend, claiming those devices and no others."""
+        return structs.replace(self, devices=tuple(device.id for device in devices))
 
 
 class Kernel(Struct, frozen=True, kw_only=True):

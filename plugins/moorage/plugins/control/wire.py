@@ -1,4 +1,4 @@
-"""The bodies of the routes under `/moorage/`. `moorage run` makes the same, with a server or without."""
+"""The bodies of the routes under `/moorage/`."""
 
 import asyncio
 from datetime import datetime
@@ -58,7 +58,7 @@ class LoadBody(Named, kw_only=True):
         return Request(model=self.model, options=self.options, keep_alive=seconds)
 
 
-class Turn(Wire, kw_only=True):
+class ChatMessage(Wire, kw_only=True):
     role: Literal["system", "user", "assistant"]
     content: str = ""
     thinking: str = ""
@@ -70,7 +70,7 @@ class Turn(Wire, kw_only=True):
 
 
 class ChatBody(LoadBody, kw_only=True):
-    messages: tuple[Turn, ...]
+    messages: tuple[ChatMessage, ...]
     format: Literal["json"] | dict[str, Any] | None = None
     think: Think = None
 
@@ -125,13 +125,9 @@ class Description(Entry, frozen=True, kw_only=True):
     system: str
     template: str
     license: str
-    messages: tuple[Turn, ...]
+    messages: tuple[ChatMessage, ...]
     modelfile: str
     """Empty unless the caller is an admin: it names paths on the server."""
-
-
-async def catalog(host: Host, caller: Caller) -> Catalog:
-    return Catalog(models=[Entry.of(model) for model in await host.models(caller)], admin=caller.admin)
 
 
 async def describe(host: Host, reference: str, caller: Caller) -> Description:
@@ -145,6 +141,6 @@ async def describe(host: Host, reference: str, caller: Caller) -> Description:
         system=model.system,
         template=template or "",
         license=model.license,
-        messages=tuple(Turn(role=m.role, content=m.text) for m in model.messages if m.role != "tool"),
+        messages=tuple(ChatMessage(role=m.role, content=m.text) for m in model.messages if m.role != "tool"),
         modelfile=render_modelfile(model) if caller.admin else "",
     )

@@ -11,17 +11,21 @@ from moorage.sdk import MoorageError, log
 from moorage.sdk.web._disconnects import while_connected
 
 NDJSON = "application/x-ndjson"
+"""The media type of a stream of `json_line` chunks."""
 SSE = "text/event-stream"
+"""The media type of a stream of server-sent events."""
 
 _encode = msgspec.json.Encoder().encode
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def json_line(value: object) -> bytes:
+    """One line of newline-delimited JSON."""
     return _encode(value) + b"\n"
 
 
 def sse_data(value: object) -> bytes:
+    """An unnamed server-sent event, whose data is `value` as JSON."""
     return b"data: %b\n\n" % _encode(value)
 
 
@@ -54,7 +58,7 @@ class Stream(Response):
         self.init_headers({**_UNBUFFERED, **(headers or {})})
         self.on_close: Callable[[], object] | None = None
         """Called when the response is over, however it ended."""
-        self._chunks = chunks
+        self.chunks = chunks
         self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +72,7 @@ class Stream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         last = b""
         try:
-            async with aclosing(self._chunks) as chunks:
+            async with aclosing(self.chunks) as chunks:
                 async for chunk in chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except MoorageError as error:

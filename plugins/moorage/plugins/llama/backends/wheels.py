@@ -1,16 +1,13 @@
-"""The engine's prebuilt wheels: what each covers, and the commands that replace the installed engine."""
+"""The engine's prebuilt wheels, and the cards that each covers."""
 
-import shutil
 import sys
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from typing import NamedTuple
 
-from moorage.sdk.backends import has_machine_code, parse_version
-from moorage.sdk.terminal import shell_command
+from msgspec.structs import replace
 
-_ENGINE = "llama-cpp-python"
+from moorage.plugins.llama.backends.architectures import has_machine_code, parse_version
+from moorage.sdk import Device
 
 
 class Wheel(NamedTuple):
@@ -64,21 +61,7 @@ def suitable_wheels(kind: str, architectures: Sequence[str], driver: str = "") -
     ]
 
 
-def compile_command() -> str:
-    """Compiles the engine for this machine."""
-    return _install("--no-cache-dir", "--no-binary", _ENGINE)
-
-
-def _install(*options: str) -> str:
-    has_only_pip = find_spec("pip") and not shutil.which("uv")
-    pip, uv = (sys.executable, "-m", "pip", "install"), ("uv", "pip", "install", "--python", sys.executable)
-    return shell_command(
-        *(pip if has_only_pip else uv), "--force-reinstall", "--no-deps", *options, _requirement()
-    )
-
-
-def _requirement() -> str:
-    try:
-        return f"{_ENGINE}=={version(_ENGINE)}"
-    except PackageNotFoundError:
-        return _ENGINE
+def with_setup(card: Device, kind: str, rest: str) -> Device:
+    """The card, with a remedy that starts by installing a prebuilt backend: of `kind`, or whichever suits."""
+    command = ("backend", "install", *kind.split())
+    return replace(card, setup=f"Run `moorage {' '.join(command)}`{rest}", setup_command=command)

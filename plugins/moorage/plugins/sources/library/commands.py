@@ -11,7 +11,7 @@ from moorage.sdk.store import Name
 from moorage.sdk.terminal import print_json, show_progress
 
 if TYPE_CHECKING:
-    from moorage.plugins.sources.library.access import Direct, Served
+    from moorage.plugins.sources.library.access import Library
 
 _PARTS = ("modelfile", "template", "system", "parameters", "license")
 
@@ -80,12 +80,12 @@ async def _show(invocation: Invocation) -> int:
 
 
 async def _create(invocation: Invocation) -> int:
-    from moorage.plugins.sources.library.recipes import read_modelfile
+    from moorage.plugins.sources.library.model_spec import read_modelfile
 
-    name, recipe = Name.require(invocation.args.name), read_modelfile(Path(invocation.args.file))
-    recipe.quantization = invocation.args.quantize
+    name, spec = Name.require(invocation.args.name), read_modelfile(Path(invocation.args.file))
+    spec.quantization = invocation.args.quantize
     async with _library(invocation) as library:
-        await show_progress(library.create(name, recipe))
+        await show_progress(library.create(name, spec))
     print(f"Created {name}")
     return 0
 
@@ -110,9 +110,7 @@ async def _remove(invocation: Invocation) -> int:
     return status
 
 
-def _library(
-    invocation: Invocation, *, local: bool = False
-) -> "AbstractAsyncContextManager[Direct | Served]":
+def _library(invocation: Invocation, *, local: bool = False) -> "AbstractAsyncContextManager[Library]":
     from moorage.plugins.sources.library.access import open_library
 
     return open_library(invocation, local=local)
