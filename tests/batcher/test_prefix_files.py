@@ -103,6 +103,7 @@ def lasting(path, memory, *, speculation=False, **options):
         folder = str(path.with_name("prefixes"))
         loaded.restore_prefixes(str(memory) if memory.exists() else None, folder)
         yield Driver(loaded.generator, loaded.tokenizer)
+        memory.with_suffix(".new").touch()
         loaded.save_prefixes(str(memory.with_suffix(".new")), folder)
         memory.with_suffix(".new").replace(memory)
 
@@ -122,7 +123,9 @@ def test_a_prefix_belongs_to_the_adapter_that_was_loaded_and_not_to_the_one_that
 def test_the_text_to_draft_from_outlives_an_unload_for_its_own_scope(tmp_path, disk):
     model, corpora = write_tiny(tmp_path / "tiny.gguf", "full"), []
     for _ in range(2):
-        with lasting(model, tmp_path / "memory", speculation=True, prefix_cache_disk=disk) as driver:
+        with lasting(
+            model, tmp_path / "memory", speculation=True, extra={"prefix_cache_disk": disk}
+        ) as driver:
             if not corpora:
                 reply = driver.run(words(5, 40), 30, scope="ann", options={"seed": 1, "temperature": 5})
             corpora += [driver.batcher.history.of(scope).corpus for scope in ("ann", "bob")]
