@@ -17,14 +17,24 @@ from moorage.sdk.testing import LiveServer, install_plugin
 
 BUDGETS = {1: 0.2, 16: 1.0}
 """Milliseconds a step, by the number of streams."""
+_LONG_STRING = {"type": "json_schema", "json_schema": {"name": "text", "schema": {"type": "string"}}}
+_REQUESTS: dict[str, dict[str, object]] = {
+    "plain": {},
+    "grammar and penalties": {
+        "response_format": _LONG_STRING,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.5,
+        "repeat_penalty": 1.1,
+    },
+}
 _WAITS = ("spins", "sleeps")
 
 
-def time_steps(client: Client, timings: Path, streams: int, steps: int) -> list[float]:
+def time_steps(client: Client, timings: Path, streams: int, steps: int, request: str) -> list[float]:
     """The milliseconds before each step in which every stream had one token."""
     timings.write_text("")
     with ThreadPoolExecutor(streams) as threads:
-        list(threads.map(lambda n: client.chat(chat(str(n)), steps), range(streams)))
+        list(threads.map(lambda n: client.chat(chat(str(n)), steps, **_REQUESTS[request]), range(streams)))
     records = (line.split() for line in timings.read_text().splitlines()[1:])
     return [1000 * float(seconds) for tokens, seconds in records if int(tokens) == streams]
 
@@ -42,13 +52,14 @@ def measure(folder: Path, vocabulary: int, wait: str, steps: int) -> None:
     config = f'[models.{CHAT}]\nsource = {source}\nplacement = "cpu"\nparallel = 16\ncontext = 32768\n'
     with LiveServer(config, folder / "home", env) as server:
         client = Client(urlsplit(server.url).port or 0)
-        for streams, budget in BUDGETS.items():
-            times = time_steps(client, timings, streams, steps)
+        for (streams, budget), request in product(BUDGETS.items(), _REQUESTS):
+            times = time_steps(client, timings, streams, steps, request)
             figures = statistics.median(times), statistics.quantiles(times, n=100)[-1]
             cells = [
                 wait,
                 f"{vocabulary:,}",
                 str(streams),
+                request,
                 *(f"{figure:.2f}" for figure in figures),
                 str(budget),
             ]
@@ -62,7 +73,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     arguments = parser.parse_args()
     print(
-        "| the engine | vocabulary | streams | median, ms | 99th percentile | budget |\n" + "|---" * 6 + "|"
+        "| the engine | vocabulary | streams | request | median, ms | 99th percentile | budget |\n"
+        + "|---" * 7
+        + "|"
     )
     for wait, vocabulary in product(arguments.wait, arguments.vocabulary):
         with tempfile.TemporaryDirectory(prefix="moorage-overhead-") as folder:

@@ -182,7 +182,7 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     prefix_cache_ram: Bytes = 2 * GIB
     """Host RAM for cached prefixes that have left the context, or whose model is unloaded."""
     speculation: bool = True
-    """Guess tokens ahead, and check them together. Replies keep their distribution."""
+    """Speculative decoding: draft tokens ahead, and verify them in one step. It changes no reply."""
     fast_forward: bool = True
     """Skip sampling where a grammar leaves no choice."""
     kernel_trials: bool = True

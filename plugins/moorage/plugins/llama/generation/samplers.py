@@ -69,10 +69,11 @@ class LlamaSampler:
 
     def fast_forward(self, limit: int) -> Sequence[int]:
         tokens = self._constraint.fast_forward(limit) if self._constraint else []
-        for penalty in self._penalties:
-            penalty.record(tokens)
-        if self._chain:
-            self._chain.skip(len(tokens))
+        if tokens:
+            for penalty in self._penalties:
+                penalty.record(tokens)
+            if self._chain:
+                self._chain.skip(len(tokens))
         return tokens
 
 
