@@ -79,8 +79,18 @@ def measure_costs(
         seconds=seconds,
         plain=frozenset(plain),
         reshape=statistics.median(reshapes or [0.0]),
-        draft=min(_times(draft_step, 4)) if draft_step else 0.0,
+        draft=_draft_seconds(decoder, draft_step) if draft_step else 0.0,
     )
+
+
+def _draft_seconds(decoder: LlamaDecoder, draft_step: Callable[[], None]) -> float:
+    """Each follows a step of the target, which pushes a small draft model out of the processor's cache."""
+    draft_step()
+    times, deadline = list[float](), time.perf_counter() + _WARM
+    while len(times) < 3 and not (times and time.perf_counter() > deadline):
+        step(decoder, 1)
+        times += _times(draft_step, 1)
+    return min(times)
 
 
 def step(decoder: LlamaDecoder, size: int) -> None:

@@ -47,8 +47,9 @@ class PanelRows(NamedTuple):
         """The same, with so many bytes less of what is ahead."""
         return self._replace(ahead=self.ahead + (size // CACHE_LINE * 8 if self.scattered else size))
 
-    def prefetch(self, offset: int) -> None:
-        for lead, level in ((SCATTERED_LEAD if self.scattered else LEAD, _FIRST_LEVEL), (0, 1)):
+    def prefetch(self, offset: int, *, once: bool) -> None:
+        early = SCATTERED_LEAD if self.scattered else LEAD, _FIRST_LEVEL
+        for lead, level in ((0, 1),) if once else (early, (0, 1)):
             line = self.skip(offset + lead).ahead
             prefetch(line.load(POINTER) if self.scattered else line, level=level)
 
@@ -123,8 +124,9 @@ def _fill(
 ) -> None:
     """Unpack blocks of one vector of rows into its place in a panel."""
     rows = PanelRows(addresses, columns, ahead, scattered)
+    once = _FIRST_LEVEL == 1 and not scattered  # An early prefetch would push the panel out of that cache.
     for block in loop(0, blocks):
-        for step, vectors in enumerate(_unpack(arithmetic, rows, first + block)):
+        for step, vectors in enumerate(_unpack(arithmetic, rows, first + block, once)):
             for index, value in enumerate(vectors):
                 (panel + (block * arithmetic.block_steps + step) * arithmetic.panel_step_bytes).store(
                     value, index
@@ -170,12 +172,12 @@ def _sweep(addresses: Value, lanes: int, row_bytes: Value) -> None:
                 touch(addresses.load(POINTER, lane) + offset)
 
 
-def _unpack(arithmetic: Arithmetic, rows: PanelRows, block: Value) -> Iterator[Step]:
+def _unpack(arithmetic: Arithmetic, rows: PanelRows, block: Value, once: bool = False) -> Iterator[Step]:
     """The steps of one block of a vector of rows. As many bytes are prefetched, evenly over the steps."""
     lanes, size, steps = arithmetic.target.lanes, arithmetic.block_bytes, arithmetic.block_steps
     starts = [rows.addresses.load(POINTER, row) + block * size for row in range(lanes)]
     lines, rest = range(0, lanes * size, CACHE_LINE), rows.skip(block * (lanes * size))
     for index, step in enumerate(arithmetic.unpack(Rows(starts, size))):
         for line in lines[index * len(lines) // steps : (index + 1) * len(lines) // steps]:
-            rest.prefetch(line)
+            rest.prefetch(line, once=once)
         yield step
