@@ -47,7 +47,7 @@ class PanelRows(NamedTuple):
         """The same, with so many bytes less of what is ahead."""
         return self._replace(ahead=self.ahead + (size // CACHE_LINE * 8 if self.scattered else size))
 
-    def prefetch(self, offset: int, *, once: bool) -> None:
+    def prefetch(self, offset: int, *, once: bool = False) -> None:
         early = SCATTERED_LEAD if self.scattered else LEAD, _FIRST_LEVEL
         for lead, level in ((0, 1),) if once else (early, (0, 1)):
             line = self.skip(offset + lead).ahead
