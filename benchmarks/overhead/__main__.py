@@ -27,16 +27,17 @@ _REQUESTS: dict[str, dict[str, object]] = {
         "repeat_penalty": 1.1,
     },
 }
+_PROMPT_STEPS = 20
 _WAITS = ("spins", "sleeps")
 
 
 def time_steps(client: Client, timings: Path, streams: int, steps: int, request: str) -> list[float]:
-    """The milliseconds before each step in which every stream had one token."""
+    """The milliseconds before each step in which every stream had a token, and perhaps drafts."""
     timings.write_text("")
     with ThreadPoolExecutor(streams) as threads:
         list(threads.map(lambda n: client.chat(chat(str(n)), steps, **_REQUESTS[request]), range(streams)))
-    records = (line.split() for line in timings.read_text().splitlines()[1:])
-    return [1000 * float(seconds) for tokens, seconds in records if int(tokens) == streams]
+    records = (line.split() for line in timings.read_text().splitlines()[_PROMPT_STEPS:])
+    return [1000 * float(seconds) for tokens, seconds in records if int(tokens) >= streams]
 
 
 def measure(folder: Path, vocabulary: int, wait: str, steps: int) -> None:

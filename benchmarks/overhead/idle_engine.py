@@ -9,6 +9,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
+from itertools import cycle
 
 from moorage.sdk import hookimpl
 
@@ -19,7 +20,7 @@ TIMINGS = "IDLE_ENGINE_TIMINGS"
 VOCABULARY = "IDLE_ENGINE_VOCABULARY"
 WAIT = "IDLE_ENGINE_WAIT"
 """How a step waits. CUDA's driver keeps the core busy by default; a sleep also leaves its caches cold."""
-_MOST_ROWS = 64
+_MOST_ROWS, _SHIFTS = 64, 1000
 _TRIAL_ROUNDS = 20_000
 
 
@@ -30,9 +31,12 @@ def moorage_load_backend() -> None:
 
     from moorage.plugins.llama.bindings.native import llama
 
-    logits = np.random.default_rng(0).standard_normal((_MOST_ROWS, int(os.environ[VOCABULARY])), np.float32)
-    logits[:, :1024] = -20  # Control tokens and bare bytes: no reply ends early.
-    pointer = logits.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((_MOST_ROWS, int(os.environ[VOCABULARY])), np.float32)
+    logits[:, : _SHIFTS + 300] = -20  # Control tokens and bare bytes: no reply ends early.
+    # Each step reads the rows from another offset. Otherwise the text would repeat, and be drafted.
+    starts = (logits.ravel()[shift:] for shift in random.permutation(_SHIFTS))
+    pointers = cycle([start.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) for start in starts])
     timings = os.open(os.environ[TIMINGS], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     wait = _spinner() if os.environ[WAIT] == "spins" else lambda: time.sleep(STEP_SECONDS)
     returned = time.perf_counter()
@@ -44,7 +48,7 @@ def moorage_load_backend() -> None:
         returned = time.perf_counter()
         return 0
 
-    vars(llama).update(llama_decode=decode, llama_get_logits=lambda context: pointer)
+    vars(llama).update(llama_decode=decode, llama_get_logits=lambda context: next(pointers))
 
 
 def _spinner() -> Callable[[], object]:
