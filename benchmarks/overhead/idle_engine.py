@@ -37,6 +37,7 @@ def moorage_load_backend() -> None:
     # Each step reads the rows from another offset. Otherwise the text would repeat, and be drafted.
     starts = (logits.ravel()[shift:] for shift in random.permutation(_SHIFTS))
     pointers = cycle([start.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) for start in starts])
+    unmasked = logits.copy()
     timings = os.open(os.environ[TIMINGS], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     wait = _spinner() if os.environ[WAIT] == "spins" else lambda: time.sleep(STEP_SECONDS)
     returned = time.perf_counter()
@@ -44,6 +45,8 @@ def moorage_load_backend() -> None:
     def decode(context: object, batch: llama.llama_batch) -> int:
         nonlocal returned
         os.write(timings, f"{batch.n_tokens} {time.perf_counter() - returned}\n".encode())
+        if np.isinf(logits[:, 2000]).any():  # A grammar has masked a row in place.
+            logits[:] = unmasked
         wait()
         returned = time.perf_counter()
         return 0
