@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.peers import programs, report
-from benchmarks.peers.client import BenchmarkError
+from benchmarks.peers.client import CHAT, BenchmarkError
+from benchmarks.peers.encoders import ENCODER_WORKLOADS
 from benchmarks.peers.prose import Prose
 from benchmarks.peers.servers import LlamaServer, Moorage, Ollama, Server, Terms
 from benchmarks.peers.workloads import WORKLOADS, Workload, chat
@@ -25,6 +26,7 @@ _ITS_DRAFT = "hf.co/HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (("--spec-type", "ngram-simple"), ("--spec-default",))
 _PAUSE_SECONDS = 0.4
 """What a server does after its reply, such as saving a conversation, must not slow the next one's turn."""
+_ROWS = (*WORKLOADS, *ENCODER_WORKLOADS)
 _PEERS = ("llama-server", "flags", "draft", "ollama")
 
 
@@ -34,13 +36,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=_HEADLINE, help="a GGUF file, or a name to pull")
     add("--draft", help="likewise, for Moorage and among llama-server's flags; the default model has one")
     add("--embedder", default="hf.co/sentence-transformers/all-MiniLM-L6-v2:F16", help="likewise")
+    add("--reranker", default="hf.co/cross-encoder/ms-marco-MiniLM-L6-v2:F16", help="likewise")
+    add("--vision", default="hf.co/HuggingFaceTB/SmolVLM-256M-Instruct", help="a name to pull")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--context", type=int, default=8192, help="in all, over four slots")
     add("--gpu", action="store_true", help="no server may leave layers on the CPU for want of room")
     add("--rounds", type=int, default=31, help="the most for each row")
     add("--min-rounds", type=int, default=1, help="the fewest for each row, however long they take")
     add("--row-seconds", type=float, default=70, help="a row starts no further round after this long")
-    add("--rows", nargs="+", choices=[workload.key for workload in WORKLOADS], help="only these")
+    add("--rows", nargs="+", choices=[workload.key for workload in _ROWS], help="only these")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="flags, draft: llama-server, speculating")
     add("--llama-server", type=Path, help="otherwise built from the engine's source")
     add("--other", type=Path, help="a further peer, which takes llama-server's flags and routes")
@@ -84,6 +88,7 @@ def make_servers(arguments: argparse.Namespace, terms: Terms, folder: Path) -> I
 def measure(workload: Workload, servers: Sequence[Server], arguments: argparse.Namespace) -> report.Figures:
     """The servers take turns, on the same fresh prompts, and each round starts with a different one."""
     servers = [server for server in servers if workload.generates or not server.flags]
+    servers = [server for server in servers if workload.model in server.serves]
     servers = servers if workload.compares else servers[:1]
     if workload.warms_up:
         for server in servers:
@@ -111,8 +116,12 @@ def describe_machine() -> str:
 
 def run(arguments: argparse.Namespace) -> bool:
     """Return whether every row was measured."""
-    models = programs.find_model(arguments.model), programs.find_model(arguments.embedder)
-    terms = Terms(*models, arguments.threads, arguments.context, arguments.gpu)
+    chosen = [workload for workload in _ROWS if not arguments.rows or workload.key in arguments.rows]
+    names = sorted({workload.model for workload in chosen} - {CHAT})
+    encoders = {name: programs.find_files(getattr(arguments, name)) for name in names}
+    terms = Terms(
+        programs.find_model(arguments.model), encoders, arguments.threads, arguments.context, arguments.gpu
+    )
     results = {}
     with tempfile.TemporaryDirectory(prefix="moorage-peers-") as folder, ExitStack() as running:
         servers = list(make_servers(arguments, terms, Path(folder)))
@@ -122,7 +131,6 @@ def run(arguments: argparse.Namespace) -> bool:
             server.client.chat(chat("Hello."), 8)
         print(f"{arguments.model}; {terms.threads} threads, context {terms.context:,}; {describe_machine()}.")
         print(f"Seed {arguments.seed}.\n\n{report.heading(other=bool(arguments.other))}")
-        chosen = [workload for workload in WORKLOADS if not arguments.rows or workload.key in arguments.rows]
         for workload in chosen:
             try:
                 results[workload.key] = measure(workload, servers, arguments)

@@ -9,8 +9,8 @@ from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
 Messages = Sequence[Mapping[str, str]]
-CHAT, EMBEDDER = "chat", "embedder"
-"""The names under which every server has the two models."""
+CHAT, EMBEDDER, RERANKER, VISION = "chat", "embedder", "reranker", "vision"
+"""The names under which every server has the models."""
 
 
 class BenchmarkError(Exception):

@@ -21,16 +21,21 @@ _BUILD_REMEDY = "Install CMake and a C++ compiler, or give --llama-server."
 
 
 def find_model(reference: str) -> Path:
-    """A GGUF file as it is, or anything that `moorage pull` takes."""
+    return find_files(reference)[0]
+
+
+def find_files(reference: str) -> list[Path]:
+    """A GGUF file as it is, or anything that `moorage pull` takes. Its projector follows, if it has one."""
     if Path(reference).is_file():
-        return Path(reference).resolve()
+        return [Path(reference).resolve()]
     home = CACHE / "home"
     if (
         run_cli("show", reference, home=home).returncode
         and (pull := run_cli("pull", reference, home=home, seconds=_PULL_SECONDS)).returncode
     ):
         raise BenchmarkError(pull.stderr.strip())
-    return Path(json.loads(run_cli("show", reference, "--json", home=home).stdout)["files"][0])
+    shown = json.loads(run_cli("show", reference, "--json", home=home).stdout)
+    return [Path(file) for file in (shown["files"][0], shown["projector"]) if file]
 
 
 def build_llama_server() -> Path:

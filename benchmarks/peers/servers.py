@@ -15,11 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.client import CHAT, EMBEDDER, BenchmarkError, Client
+from benchmarks.peers.client import CHAT, EMBEDDER, RERANKER, VISION, BenchmarkError, Client
 from moorage.sdk.testing import wait_until
 
 SLOTS = 4
 _ALL_LAYERS = 999
+_MODEL_FLAGS = {EMBEDDER: "--embeddings", RERANKER: "--reranking", VISION: "--mmproj"}
 _SETTLE_SECONDS = 4
 """By then Moorage has started its next spare child, which must not slow another server's turn."""
 
@@ -29,7 +30,8 @@ class Terms:
     """What is the same for every server."""
 
     model: Path
-    embedder: Path | None
+    encoders: Mapping[str, Sequence[Path]]
+    """The other models by name, each with its projector if it has one."""
     threads: int
     context: int
     """In all, over the four slots."""
@@ -82,6 +84,7 @@ class Process:
 class Server(ABC):
     flags: Sequence[str] = ()
     """Those that it has beyond its defaults."""
+    serves: Sequence[str] = CHAT, EMBEDDER, RERANKER, VISION
 
     def __init__(self, name: str, terms: Terms, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -97,7 +100,7 @@ class Server(ABC):
     def stop(self) -> None:
         self.process.stop()
 
-    def embedder(self) -> Client:
+    def client_for(self, model: str) -> Client:
         return self.client
 
     def unload(self) -> None:
@@ -122,8 +125,9 @@ class Moorage(Server):
         terms, config = self.terms, self.folder / "moorage.toml"
         lines = ["[server]", 'default_keep_alive = "forever"', "[defaults]", f"threads = {terms.threads}"]
         lines += ['placement = "gpu"'] if terms.gpu else []
-        if terms.embedder:
-            lines += [f"[models.{EMBEDDER}]", f"source = {json.dumps(str(terms.embedder))}"]
+        for name, (source, *projectors) in terms.encoders.items():
+            lines += [f"[models.{name}]", f"source = {json.dumps(str(source))}"]
+            lines += [f"projector = {json.dumps(str(file))}" for file in projectors]
         lines += [
             f"[models.{CHAT}]",
             f"source = {json.dumps(str(terms.model))}",
@@ -137,7 +141,7 @@ class Moorage(Server):
 
 
 class LlamaServer(Server):
-    """It serves one model, so embeddings take a second process, and unloading is stopping."""
+    """It serves one model, so each of the others takes a process, and unloading is stopping."""
 
     def __init__(
         self, terms: Terms, folder: Path, program: Path, flags: Sequence[str] = (), name: str = ""
@@ -149,21 +153,23 @@ class LlamaServer(Server):
             own += ["--device", ",".join(_gpus_of(program)), "--n-gpu-layers", _ALL_LAYERS]
         self._command = [program, "--threads", terms.threads, "--host", "127.0.0.1", *own]
         self.flags = flags
-        self._embedding = Process(folder / "embedder.log")
+        self._others = {name: Process(folder / f"{name}.log") for name in terms.encoders}
 
     def start(self) -> None:
         model = ["--model", self.terms.model, "--ctx-size", self.terms.context, "--min-p", 0, *self.flags]
         self.process.start([*self._command, *model, "--port", self.client.port], "/health")
 
     def stop(self) -> None:
-        self._embedding.stop()
+        for process in self._others.values():
+            process.stop()
         super().stop()
 
-    def embedder(self) -> Client:
-        if not self._embedding.resident():
-            model = ["--model", self.terms.embedder, "--embeddings"]
-            self._embedding.start([*self._command, *model, "--port", self._embedding.client.port], "/health")
-        return self._embedding.client
+    def client_for(self, model: str) -> Client:
+        process, (source, *projectors) = self._others[model], self.terms.encoders[model]
+        if not process.resident():
+            flags = ["--model", source, _MODEL_FLAGS[model], *projectors, "--port", process.client.port]
+            process.start([*self._command, *flags], "/health")
+        return process.client
 
     def unload(self) -> None:
         self.stop()
@@ -174,6 +180,8 @@ class LlamaServer(Server):
 
 
 class Ollama(Server):
+    serves = CHAT, EMBEDDER
+
     def __init__(self, terms: Terms, folder: Path, program: Path, template: str = "") -> None:
         """Ollama cannot read a GGUF's own template. With none given, it guesses one of its built-in ones."""
         super().__init__("Ollama", terms, folder)
@@ -191,8 +199,8 @@ class Ollama(Server):
         self.process.start([self._program, "serve"], "/api/version", self._variables)
         terms = self.terms
         self._create(CHAT, terms.model, self._template, num_ctx=terms.context // SLOTS, repeat_penalty=1)
-        if terms.embedder:
-            self._create(EMBEDDER, terms.embedder, "")
+        if EMBEDDER in terms.encoders:
+            self._create(EMBEDDER, terms.encoders[EMBEDDER][0], "")
 
     def _create(self, name: str, source: Path, template: str, **parameters: int) -> None:
         parameters["num_thread"] = self.terms.threads

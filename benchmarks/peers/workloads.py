@@ -53,6 +53,7 @@ class Workload:
     repeats: bool = True
     compares: bool = True
     """False where no peer has such a figure."""
+    model: str = CHAT
 
     @property
     def is_rate(self) -> bool:
@@ -147,12 +148,6 @@ def _is_right(answer: Answer, profile: dict[str, Any]) -> bool:
         return json.loads(answer.text.lower()) == json.loads(json.dumps(profile).lower())
     except ValueError:
         return False
-
-
-def _embeddings(server: Server, prose: Prose) -> float:
-    client, texts = server.embedder(), [prose.sentence() for _ in range(128)]
-    started = time.perf_counter()
-    return client.embed(texts) / (time.perf_counter() - started)
 
 
 @cache
@@ -281,7 +276,6 @@ WORKLOADS = (
     ),
     Workload("first", "first token, a short prompt", "ms", _first_token),
     Workload("gap", "worst gap while another prompt is read", "ms", _worst_gap),
-    Workload("embed", "128 short texts", "embeddings/s", _embeddings, 1.2, warms_up=True),
     Workload("cold", "first token from an unloaded model", "ms", _cold_start),
     Workload("resume", "a 1,200-word conversation, resumed after an unload", "ms", _resumed, 10),
     Workload("idle", "resident, no model loaded", "MiB", _idle, repeats=False),

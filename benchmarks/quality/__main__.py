@@ -56,7 +56,7 @@ def make_rows(arguments: argparse.Namespace) -> dict[str, list[Case]]:
 
 
 def make_servers(arguments: argparse.Namespace, folder: Path) -> Iterator[Server]:
-    terms = Terms(programs.find_model(arguments.model), None, arguments.threads, _CONTEXT)
+    terms = Terms(programs.find_model(arguments.model), {}, arguments.threads, _CONTEXT)
     if "moorage" in arguments.servers:
         yield Moorage("Moorage", terms, folder / "moorage", arguments.set)
     if "llama-server" in arguments.servers:

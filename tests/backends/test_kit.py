@@ -33,7 +33,7 @@ def test_the_peer_is_measured_wholly_on_the_gpu_or_not_at_all(rig, chat_model, t
 
     def peak_bytes(folder, *cards):
         rig.plug(*cards)
-        peer = LlamaServer(Terms(chat_model, None, 1, 256, gpu=True), tmp_path / folder, PROGRAM)
+        peer = LlamaServer(Terms(chat_model, {}, 1, 256, gpu=True), tmp_path / folder, PROGRAM)
         peer.start()
         peer.stop()
         return rig.ledger()[0].peak_bytes

@@ -110,6 +110,7 @@ stop: Callable[[int], None] = bind("ggml_backend_free", None, _P)
 
 _type_name: Callable[[int], bytes] = bind("ggml_type_name", c_char_p, c_int)
 _operation_name: Callable[[int], bytes] = bind("ggml_op_name", c_char_p, c_int)
+_unary_name: Callable[[int], bytes] = bind("ggml_unary_op_name", c_char_p, c_int)
 
 
 def registry_function(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
@@ -133,3 +134,8 @@ def operation_named(name: str) -> int:
     There must be one: nothing says where they end.
     """
     return next(number for number in count() if _operation_name(number) == name.encode())
+
+
+def unary_named(name: str) -> int:
+    """Likewise, the `ggml_unary_op` for a name such as `GELU`."""
+    return next(number for number in count() if _unary_name(number) == name.encode())

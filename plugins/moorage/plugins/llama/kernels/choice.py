@@ -59,7 +59,7 @@ class GeneratedKernels(CpuKernels):
         return self.choose(WORK, settings, retry=True)
 
     def activate(self, kernels: Sequence[Kernel]) -> None:
-        work = [kernel.work for kernel in kernels if kernel.by == "moorage"]
+        work = sorted((kernel.work for kernel in kernels if kernel.by == "moorage"), key=WORK.index)
         verdicts = self._verdicts.get(work, timed=False).values() if work else ()
         if linking.can_join():
             linking.activate([linking.link(verdict.code) for verdict in verdicts])

@@ -22,6 +22,8 @@ _reshape = bind("ggml_reshape_3d", _P, _P, _P, c_int64, c_int64, c_int64)
 _mul_mat_id = bind("ggml_mul_mat_id", _P, _P, _P, _P, _P)
 _attend = bind("ggml_flash_attn_ext_rows", _P, _P, _P, _P, _P, _P, _P, c_float, c_float, c_float)
 _add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, _P, _P)
+_gelu = bind("ggml_gelu", _P, _P, _P)
+_norm = bind("ggml_norm", _P, _P, _P, c_float)
 _compute = bind("ggml_graph_compute_with_ctx", c_int, _P, _P, c_int)
 
 
@@ -159,6 +161,36 @@ class Attending:
         weights = np.exp(scores - largest[..., None])
         totals = weights.sum(-1) + np.exp(sinks - largest)
         return np.asarray(np.einsum("sthk,skhc->sthc", weights / totals[..., None], values))
+
+
+@dataclass(frozen=True)
+class Gelu:
+    inputs: NDArray[np.float32]
+    """With all four axes."""
+
+    def node(self, graph: Graph) -> int:
+        return int(_gelu(graph.context, graph.tensor(self.inputs)))
+
+    def answer(self) -> Array:
+        x = self.inputs.astype(np.float64)
+        return np.asarray(x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))))
+
+
+@dataclass(frozen=True)
+class Norm:
+    inputs: NDArray[np.float32]
+    """With all four axes."""
+    epsilon: float = 1e-5
+
+    def node(self, graph: Graph) -> int:
+        return int(_norm(graph.context, graph.tensor(self.inputs), self.epsilon))
+
+    def answer(self) -> Array:
+        x = self.inputs.astype(np.float64)
+        return np.asarray((x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.epsilon))
+
+
+Case: TypeAlias = Product | Attending | Gelu | Norm
 
 
 def _alibi_slopes(most_bias: float, heads: int) -> Array:

@@ -7,13 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.kernels import linking
-from moorage.plugins.llama.kernels.nodes import Attending, Graph, Product, Stored
+from moorage.plugins.llama.kernels.nodes import Attending, Case, Gelu, Graph, Norm, Product, Stored
+from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
 
 TOLERANCE = 1e-4
 """Of a typical entry.
 
 The inputs lose nothing when they are rounded, so only the order of the sums may differ.
 """
+
+ENCODER_TOLERANCE = 2e-3
+"""That kernel rounds both sides. Its usual error is a fourteenth of this."""
 
 _TOKENS = range(1, 14)  # Each size of tile is code of its own.
 _THREADS = 2
@@ -29,7 +33,7 @@ def find_fault(work: str, kernel: linking.LinkedKernel) -> str | None:
             graph.compute(node, _THREADS)
             expected = case.answer()
             error = np.abs(graph.result(node) - expected).max() / np.sqrt(np.mean(expected**2))
-        if not error <= TOLERANCE:
+        if not error <= (ENCODER_TOLERANCE if work == ENCODER else TOLERANCE):
             return (
                 f"was off by {100 * error:.2g}% on {what}"
                 if np.isfinite(error)
@@ -38,9 +42,12 @@ def find_fault(work: str, kernel: linking.LinkedKernel) -> str | None:
     return None
 
 
-def known_answers(work: str, random: np.random.Generator) -> Iterator[tuple[str, Product | Attending]]:
-    kind, _, attention = work.partition(" ")
-    return _attentions(kind, random) if attention else _products(kind, random)
+def known_answers(work: str, random: np.random.Generator) -> Iterator[tuple[str, Case]]:
+    if work == ROW_WISE:
+        rows = np.asarray(random.normal(1, 4, (2, 3, 5, 96)), np.float32)
+        return iter([("a GELU", Gelu(rows)), ("a norm", Norm(rows, 0.1))])
+    kind, _, rest = work.partition(" ")
+    return _attentions(kind, random) if rest == "attention" else _products(kind, random)
 
 
 def exact_inputs(random: np.random.Generator, *shape: int) -> NDArray[np.float32]:

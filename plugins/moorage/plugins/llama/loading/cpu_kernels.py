@@ -17,6 +17,11 @@ _NOT_MULTIPLIED = re.compile(
 )
 _WIDTH_STEP = 16
 
+ENCODER, ROW_WISE = "F16 encoder", "GELU and norm"
+"""Work for an embedder, a reranker or a projector: products that always have many tokens, and what lies
+between them."""
+ENCODER_WIDTH_STEP = 128
+
 
 class CpuKernels:
     """Leaves all work to the engine."""
@@ -50,16 +55,18 @@ class KernelChoice(NamedTuple):
 def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelChoice:
     blocks, head_widths = _dimensions(model.files[0], model.digest)
     has_layers = sum(share.layers for share in layout.gpus) <= blocks
-    parts = [[model.projector]] if model.projector and layout.projector == CPU else []
+    encoders = list(matrices_in([model.projector])) if model.projector and layout.projector == CPU else []
+    decoders: list[Tensor] = []
     if has_layers or layout.cpu_experts:
-        parts += [list(model.files), *([adapter.path] for adapter in adapters_of(model))]
+        pools = {"embedding", "rerank"} & set(model.details.capabilities)
+        for files in (model.files, *([adapter.path] for adapter in adapters_of(model))):
+            (encoders if pools else decoders).extend(matrices_in(files))
     if model.draft and model.settings.speculation and not layout.gpus:
-        parts.append(list(map(str, shards_of(Path(model.draft)))))
-    products, repacks = _products(
-        offered, [matrix for files in parts for matrix in matrices_in(files)], model.settings
-    )
+        decoders += matrices_in(list(map(str, shards_of(Path(model.draft)))))
+    products, repacks = _products(offered, encoders, decoders, model.settings)
     attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
-    return KernelChoice((*products, *attention), repacks)
+    row_wise = offered.choose([ROW_WISE], model.settings) if encoders else ()
+    return KernelChoice((*products, *attention, *row_wise), repacks)
 
 
 def attention_over(cache_type: str) -> str:
@@ -89,11 +96,17 @@ def tensors_of(path: str) -> Sequence[Tensor]:
     return read_header(path).tensors
 
 
-def _products(offered: CpuKernels, matrices: Sequence[Tensor], settings: ModelSettings) -> KernelChoice:
+def _products(
+    offered: CpuKernels, encoders: Sequence[Tensor], decoders: Sequence[Tensor], settings: ModelSettings
+) -> KernelChoice:
     """Choose the matmul kernels. The engine repacks all types or none, so the main type decides for all."""
     sizes, odd = Counter[str](), dict[str, Kernel]()
-    for matrix in matrices:
+    # A kernel serves the whole process, and the encoder's would slow a reply's single tokens.
+    shared = any(TENSOR_TYPES[matrix.type_id].name == "F16" for matrix in decoders)
+    for matrix in (*encoders, *decoders):
         name = TENSOR_TYPES[matrix.type_id].name
+        if name == "F16" and not shared and matrix.shape[0] % ENCODER_WIDTH_STEP == 0:
+            name = ENCODER
         if matrix.shape[0] % _WIDTH_STEP:
             odd[name] = Kernel(
                 work=f"some {name}", detail=f"the rows' length is not a multiple of {_WIDTH_STEP}"

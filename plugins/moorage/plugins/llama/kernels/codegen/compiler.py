@@ -7,8 +7,11 @@ from moorage.plugins.llama.kernels.codegen.formats import FORMATS
 from moorage.plugins.llama.kernels.codegen.graph import Operation, Team, Tensor
 from moorage.plugins.llama.kernels.codegen.ir import I32, I64, Module, Value, as_value, select
 from moorage.plugins.llama.kernels.codegen.matmul import MatMul
+from moorage.plugins.llama.kernels.codegen.rowwise import RowWise
+from moorage.plugins.llama.kernels.codegen.shorts import ShortArithmetic
 from moorage.plugins.llama.kernels.codegen.targets import TARGETS, Target
 from moorage.plugins.llama.kernels.codegen.tiles import arithmetic_for
+from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
 
 
 def compile_kernel(work: str, instructions: str) -> bytes:
@@ -37,6 +40,13 @@ def compile_module(source: Module, target: Target) -> bytes:
 
 
 def _operation(work: str, target: Target) -> Operation:
+    if work == ROW_WISE:
+        return RowWise(target)
+    if work == ENCODER:
+        exact = arithmetic_for(target, FORMATS["F16"])
+        return MatMul(
+            ShortArithmetic(target) if target.multiplies_shorts else exact, "F16", takes_views=False
+        )
     kind, _, attention = work.partition(" ")
     return Attention(target, kind) if attention else MatMul(arithmetic_for(target, FORMATS[kind]), kind)
 

@@ -264,6 +264,10 @@ def fma(left: Value, right: Operand, addend: Operand) -> Value:
     return call(f"llvm.fma.v{left.lanes}f32" if left.lanes else "llvm.fma.f32", left.type, *operands)
 
 
+def sqrt(value: Value) -> Value:
+    return call(f"llvm.sqrt.v{value.lanes}f32" if value.lanes else "llvm.sqrt.f32", value.type, value)
+
+
 def shuffle(left: Value, right: Value, lanes: Sequence[int]) -> Value:
     """`right`'s lanes are numbered on from `left`'s."""
     return Value(_builder.get().shuffle_vector(left.raw, right.raw, vector(I32, len(lanes))(list(lanes))))

@@ -35,8 +35,9 @@ _HINT = 1
 class MatMul:
     """Implements `Operation`."""
 
-    def __init__(self, arithmetic: Arithmetic, weight_type: str) -> None:
-        self._arithmetic, self._type = arithmetic, weight_type
+    def __init__(self, arithmetic: Arithmetic, weight_type: str, *, takes_views: bool = True) -> None:
+        """A KV cache comes as a view, where a file's weights do not."""
+        self._arithmetic, self._type, self._takes_views = arithmetic, weight_type, takes_views
         self._panel_rows = arithmetic.panel_rows
 
     def accepts(self, node: Tensor) -> Value:
@@ -50,6 +51,7 @@ class MatMul:
                 & inputs.strides[0].equals(4)
                 & (weights.shape[0] % self._arithmetic.block_columns).equals(0)
                 & node.parameter(I32, _HINT).equals(0)
+                & (weights.viewed.is_null | int(self._takes_views))
             )
         return accepted
 

@@ -72,11 +72,7 @@ def multiply_rows(
     arithmetic: Arithmetic, rows: PanelRows, inputs: Value, tokens: Value, panel: Value, totals: Matrix
 ) -> None:
     """Add to `totals`. `inputs` is as `prepare_slice` leaves it."""
-    lanes, streamed, all_rows = (
-        arithmetic.target.lanes,
-        arithmetic.target.streamed_tokens,
-        arithmetic.panel_rows,
-    )
+    lanes, streamed, all_rows = arithmetic.target.lanes, arithmetic.streamed_tokens, arithmetic.panel_rows
     row_bytes = rows.columns // arithmetic.block_columns * arithmetic.block_bytes
 
     def from_row(row: Value) -> PanelRows:

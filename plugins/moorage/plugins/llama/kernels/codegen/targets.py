@@ -40,6 +40,7 @@ class Target(ABC):
     streamed_tokens: int
     """The most tokens for which weights are multiplied as they are unpacked, with no panel."""
     multiplies_bfloats = False
+    multiplies_shorts = False
 
     @property
     def floats(self) -> Type:
@@ -76,12 +77,17 @@ class Target(ABC):
         """Add to each lane the products of its two BF16 weights with its two BF16 inputs."""
         raise NotImplementedError
 
+    def dot_shorts(self, total: Value, weights: Value, inputs: Value) -> Value:
+        """The same for 16-bit integers."""
+        raise NotImplementedError
+
 
 class Avx2(Target):
     triple, cpu, features = "x86_64", "x86-64-v3", ""
     lanes = 8
     integer_tile, float_tile, attention_tile = Shape(2, 4), Shape(2, 6), Shape(2, 6)
     streamed_tokens = 6
+    multiplies_shorts = True
 
     def takes_signed(self, largest: int) -> bool:
         return largest > _LARGEST_INPUT  # Two products with such codes would overflow 16 bits.
@@ -100,8 +106,11 @@ class Avx2(Target):
         return max(2**15 // (2 * largest * _LARGEST_INPUT), 1)
 
     def widen(self, total: Value, run: Value) -> Value:
-        ones = constant(vector(I16, 16), 1)
-        return pinned(total + call("llvm.x86.avx2.pmadd.wd", self.words, run.view(I16), ones), "x")
+        return self.dot_shorts(total, run, constant(vector(I16, 16), 1))
+
+    def dot_shorts(self, total: Value, weights: Value, inputs: Value) -> Value:
+        pairs = call("llvm.x86.avx2.pmadd.wd", self.words, weights.view(I16), inputs.view(I16))
+        return pinned(total + pairs, "x")
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return _byte_shuffle("llvm.x86.avx2.pshuf.b", table, indices)
@@ -112,6 +121,11 @@ class AvxVnni(Target):
     lanes = 8
     integer_tile, float_tile, attention_tile = Shape(2, 5), Shape(2, 6), Shape(2, 6)
     streamed_tokens = 6
+    multiplies_shorts = True
+
+    def dot_shorts(self, total: Value, weights: Value, inputs: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}"
+        return call(name, self.words, total, weights.view(I16), inputs.view(I16))
 
     def dot(self, total: Value, weights: Value, inputs: Value, largest: int) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"

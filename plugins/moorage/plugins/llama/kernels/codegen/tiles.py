@@ -39,7 +39,7 @@ from moorage.plugins.llama.kernels.codegen.targets import Shape, Target
 ROUNDER = 1.5 * 2**23
 """Adding this to a small float rounds it to a whole number, which then stands in the sum's lowest bits."""
 
-_Sums = Sequence[Sequence[Variable]]
+Sums = Sequence[Sequence[Variable]]
 Step = Iterator[Value]
 """The vectors that one vector of rows has for a step. Each is loaded, or unpacked, as it is taken."""
 
@@ -86,6 +86,10 @@ class Arithmetic(ABC):
         """Of one token's prepared inputs for a panel's columns."""
         return self.depth // self.step_columns * self.step_input_bytes
 
+    @property
+    def streamed_tokens(self) -> int:
+        return self.target.streamed_tokens
+
     @abstractmethod
     def unpack(self, block: Rows) -> Iterator[Step]:
         """The vectors of each step of a block of weights."""
@@ -95,13 +99,17 @@ class Arithmetic(ABC):
         """Write a block of one token's floats as the steps read them."""
 
     @abstractmethod
-    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: Sums) -> None:
         """Add a step's products to `sums[token][vector]`. `inputs` has the address of each token's."""
 
-    def new_sums(self, tokens: int, vectors: int) -> _Sums:
+    def new_sums(self, tokens: int, vectors: int) -> Sums:
         return [[Variable(constant(self.target.floats, -0.0)) for _ in range(vectors)] for _ in range(tokens)]
 
-    def add_up(self, sums: _Sums, inputs: Sequence[Value], totals: "Matrix") -> None:
+    def scale(self, sums: Sums, following: Callable[[], Sequence[Step]]) -> Sequence[Sequence[Value]]:
+        """A span's sums, with any scales of the weights, which follow its last step in the panel."""
+        return sums
+
+    def add_up(self, sums: Sequence[Sequence[Value]], inputs: Sequence[Value], totals: "Matrix") -> None:
         """Add the sums of a span to the totals in memory.
 
         `inputs` has the address of each token's first step.
@@ -129,7 +137,7 @@ class FloatArithmetic(Arithmetic):
     def prepare(self, source: Value, prepared: Value) -> None:
         prepared.store(source.load(vector(F32, self.block_columns)))
 
-    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: Sums) -> None:
         columns = [next(part).view(F32) for part in weights]
         for pointer, row in zip(inputs, sums, strict=True):
             factor = pointer.load(F32).splat(self.target.lanes)
@@ -207,7 +215,7 @@ class IntegerArithmetic(Arithmetic):
             record.store(total.to(F32) if self.weights.biased else total * -self._zero, self._words)
             record.store(largest * (1 / 127), self._words + 1)
 
-    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: _Sums) -> None:
+    def step(self, weights: Sequence[Step], inputs: Sequence[Value], sums: Sums) -> None:
         dots = self._dots(weights, inputs)
         for index, part in enumerate(weights):
             scale = next(part).view(F32)
@@ -338,7 +346,8 @@ def tile_loop(
         sums = arithmetic.new_sums(tokens, arithmetic.shape.vectors)
         for offset in loop(0, span):
             arithmetic.step(weights_at(first + offset), inputs_at(first + offset), sums)
-        arithmetic.add_up(sums, inputs_at(first), totals)
+        scaled = arithmetic.scale(sums, partial(weights_at, first + span))
+        arithmetic.add_up(scaled, inputs_at(first), totals)
 
 
 def _loads(address: Value, target: Target) -> Step:
