@@ -10,13 +10,15 @@ from benchmarks.kernels import limits
 from benchmarks.peers.__main__ import describe_machine
 from moorage.plugins.llama.bindings import engine_log, ggml
 from moorage.plugins.llama.kernels import linking
-from moorage.plugins.llama.kernels.catalog import WORK
+from moorage.plugins.llama.kernels.catalog import CACHE_TYPES, WEIGHT_TYPES
 from moorage.plugins.llama.kernels.choice import runnable_instruction_sets
 from moorage.plugins.llama.kernels.codegen.compiler import compile_kernel
 from moorage.plugins.llama.kernels.codegen.targets import TARGETS
+from moorage.plugins.llama.loading.cpu_kernels import attention_over
 from moorage.plugins.llama.speed.bench import Bench
 from moorage.sdk import MIB
 
+_WORK = (*WEIGHT_TYPES, *map(attention_over, CACHE_TYPES))
 _BATCHES = (1, 4, 8, 512)
 _BYTES = 512 * MIB
 """What a small batch reads in all, which no cache holds."""
@@ -72,7 +74,7 @@ def measure(work: str, kernels: list[linking.LinkedKernel], arguments: argparse.
 def main() -> None:
     runnable = runnable_instruction_sets()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK, help="only these kernels")
+    parser.add_argument("--work", nargs="+", choices=_WORK, default=_WORK, help="only these kernels")
     parser.add_argument("--instructions", choices=runnable, default=next(iter(runnable), None))
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     parser.add_argument("--width", type=int, default=2048, help="of the square matrices, a multiple of 256")

@@ -61,6 +61,6 @@ ENCODER_WORKLOADS = tuple(
         ("passages", "16 long passages", "embeddings/s", _embed(1, 16, lambda p: p.passage(350)), EMBEDDER),
         ("rerank", "32 paragraphs, reranked", "documents/s", _rerank, RERANKER),
         ("image", "first token after a small image", "ms", _image(320, 240), VISION),
-        ("photo", "first token after a large image", "ms", _image(1920, 1080), VISION),
+        ("photo", "first token after a large image", "ms", _image(4032, 3024), VISION),
     )
 )

@@ -10,9 +10,10 @@ import pytest
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
 from moorage.plugins.llama.kernels.choice import runnable_instruction_sets
-from moorage.plugins.llama.kernels.nodes import Attending, Graph, Product, Stored
-from moorage.plugins.llama.kernels.proof import TOLERANCE, exact_inputs
+from moorage.plugins.llama.kernels.nodes import Attending, Gelu, Graph, Norm, Product, Stored
+from moorage.plugins.llama.kernels.proof import ENCODER_TOLERANCE, TOLERANCE, exact_inputs
 from moorage.plugins.llama.kernels.verdicts import Verdicts
+from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
 from tests.conftest import CACHE
 
 RUNNABLE = [
@@ -46,8 +47,22 @@ def run(kernel, case, threads=1):
         return graph.result(node).copy()
 
 
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
+def assert_close(found, expected, work=None):
+    tolerance = ENCODER_TOLERANCE if work == ENCODER else TOLERANCE
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def random_case(random, work):
+    if work == ROW_WISE:
+        shape = *random.integers(1, 5, 3), 16 * random.integers(1, 30)
+        rows = random.normal(random.normal(), random.choice([0.01, 1, 1e4]), shape)
+        return random.choice([Gelu, Norm])(rows.astype(np.float32))
+    if work == ENCODER:
+        width, rows = 128 * random.integers(1, 5), random.choice([16, 33, 64, 130])
+        inputs = random.standard_normal((1, random.choice([1, 2, 7, 30, 400]), width), np.float32)
+        return Product(random_weights(random, "F16", 1, rows, width), inputs)
+    kind, _, attention = work.partition(" ")
+    return (random_attention if attention else random_product)(random, kind)
 
 
 def random_weights(random, kind, *shape):

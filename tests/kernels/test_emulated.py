@@ -15,7 +15,7 @@ from moorage.plugins.llama.kernels.codegen.compiler import compile_kernel
 from moorage.plugins.llama.kernels.nodes import Graph
 from moorage.plugins.llama.kernels.proof import known_answers
 from moorage.sdk import MIB
-from tests.kernels.cases import assert_close, random_attention, random_product
+from tests.kernels.cases import assert_close, random_case
 
 pytestmark = pytest.mark.slow
 
@@ -33,9 +33,9 @@ def test_against_numpy(instructions, work, tools, tmp_path):
         [compiler, "-static", "-pthread", Path(__file__).with_name("emulated.c"), code, "-o", program],
         check=True,
     )
-    random, (kind, _, attention) = np.random.default_rng(0), work.partition(" ")
+    random = np.random.default_rng(0)
     cases = [case for _, case in known_answers(work, random)]
-    cases += [(random_attention if attention else random_product)(random, kind) for _ in range(10)]
+    cases += [random_case(random, work) for _ in range(10)]
     memory = np.memmap(image, np.uint8, "w+", shape=64 * MIB)
     for case in cases:
         with closing(Graph(memory)) as graph:
@@ -43,4 +43,4 @@ def test_against_numpy(instructions, work, tools, tmp_path):
             graph.result(node)[:] = np.nan
             arguments = image, memory.ctypes.data, memory.nbytes, node, random.integers(1, 17)
             subprocess.run([emulator, "-cpu", processor, program, *map(str, arguments)], check=True)
-            assert_close(graph.result(node), case.answer())
+            assert_close(graph.result(node), case.answer(), work)

@@ -155,15 +155,18 @@ class KeyOrder:
         steps = constant(vector(I32, lanes), range(lanes))
         for offset in loop(0, BLOCK, lanes):
             first = block * BLOCK + offset
-            columns = (self._order + 4 * first).load(steps.type)
-            in_a_row = reduce_lanes(Value.__or__, columns - steps ^ columns.lane(0)).equals(0)
-            whole = select(
-                (first >= self._start) & (first + lanes <= self.end), in_a_row, constant(in_a_row.type, 0)
-            )
+            places, columns = steps + first.to(I32), (self._order + 4 * first).load(steps.type)
+            has_key = (places >= self._start.to(I32)) & (places < self.end.to(I32))
+            # Keys in neighbouring columns take one load, which must stay within the mask's row.
+            start = self._column(first) - maximum(self._start - first, 0)
+            start = maximum(minimum(start, self._count - lanes), 0)
+            strays = select(has_key, columns - steps ^ start.to(I32), 0)
+            whole = reduce_lanes(Value.__or__, strays).equals(0) & (self._count >= lanes)
             for token in loop(0, run.tokens):
                 mask, target = self._mask_of(run.first + token), biases[token] + 4 * offset
                 with when(whole):
-                    target.store((mask + 2 * columns.lane(0).to(I64)).load(vector(F16, lanes)).to(F32))
+                    loaded = (mask + 2 * start).load(vector(F16, lanes)).to(F32)
+                    target.store(select(has_key, loaded, float("-inf")))
                 with when(~whole):
                     for lane in loop(0, lanes):
                         place = first + lane
