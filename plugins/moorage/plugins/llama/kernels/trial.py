@@ -18,7 +18,8 @@ from moorage.sdk import MIB
 
 _BATCHES = (1, 4, 64)
 """One reply, several, and a prompt."""
-_ENCODER_BATCHES = (16, 64)
+_ENCODER_BATCHES = (16, 256)
+"""One short text, and a full pack."""
 _WIDTH, _ROWS, _WEIGHT_BYTES = 2048, 512, 48 * MIB
 _HEAD_WIDTH, _HEADS, _CACHE_HEADS, _CELLS = 128, 8, 4, 1024
 _SECONDS = 0.01
