@@ -22,6 +22,7 @@ from moorage.core.errors import (
     notice,
 )
 from moorage.core.guards import GUARD_HOOKS
+from moorage.core.placement import drafts
 from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.process.child import Child
 from moorage.core.progress import reporting
@@ -161,14 +162,16 @@ class CoreHost:
         kv_cache: CacheType | None = None,
         held: Mapping[str, int] | None = None,
     ) -> Plan:
+        given = {"context": context, "parallel": parallel, "kv_cache": kv_cache}
         with tempfile.TemporaryDirectory(prefix="moorage-plan-") as folder:
             model = await self._catalog.plannable(reference, caller, folder)
-            given = {"context": context, "parallel": parallel, "kv_cache": kv_cache}
             settings = structs.replace(model.settings, **{key: given[key] for key in given if given[key]})
             model = structs.replace(model, settings=settings)
-            load = options.load_request(model, settings.options.over(model.options), self.config, caller)
-            async with self._planning:
-                return without_folders(await self._models.plan(load, held or {}), caller)
+            plan = await self._plan(model, caller, held or {})
+        if held is None and drafts.could_use_draft(model, plan):
+            with suppress(MoorageError):  # another model's fault must not cost this one its plan
+                plan = await self._with_draft_advice(model, plan, caller)
+        return without_folders(plan, caller)
 
     async def inventory(self, *, kernels: bool = False) -> Inventory:
         inventory = await self.runtime.devices.refresh()
@@ -292,6 +295,26 @@ class CoreHost:
             cause = f"The devices could not be read: {describe(error)}."
             remedy = "It is tried again. If this lasts, check the limits on processes, files and memory."
             self.problems["devices"] = [Problem(code="devices_unread", message=cause, remedy=remedy)]
+
+    async def _plan(self, model: Model, caller: Caller, held: Mapping[str, int]) -> Plan:
+        load = options.load_request(model, model.settings.options.over(model.options), self.config, caller)
+        async with self._planning:
+            return await self._models.plan(load, held)
+
+    async def _with_draft_advice(self, model: Model, plan: Plan, caller: Caller) -> Plan:
+        """Only one candidate is planned, in the memory that `plan` leaves and with the model's settings."""
+        if (draft := drafts.best_draft(model, await self.models(caller))) is None:
+            return plan
+        placement = plan.placement
+        settings = structs.replace(
+            model.settings, context=placement.context, gpu_layers=None if placement.gpu_layers else 0
+        )
+        with tempfile.TemporaryDirectory(prefix="moorage-plan-") as folder:
+            draft = await self._catalog.plannable(draft.name, caller, folder)
+            draft = structs.replace(draft, settings=settings, projector=None, adapters=(), draft=None)
+            beside = await self._plan(draft, caller, placement.bytes_by_device)
+        advice = f"{placement.advice} {drafts.draft_advice(draft.name, plan, beside)}".strip()
+        return structs.replace(plan, placement=structs.replace(placement, advice=advice))
 
     async def _result(self, request: Request, caller: Caller, kind: type[_R]) -> _R:
         outcome = await self._requests.handle(request, caller)

@@ -96,7 +96,8 @@ class Resolver:
         if (model := self._ask_plugins(reference, allow_paths)) is None:
             return None
         if settings.draft:
-            if (draft := self._ask_plugins(settings.draft, allow_paths=True)) is None or not draft.files:
+            draft = self._ask_plugins(self.source_of(settings.draft), allow_paths=True)
+            if draft is None or not draft.files:
                 cause = f'The draft model "{settings.draft}" is not on this machine.'
                 raise NotFoundError(cause, "Correct `draft`, or pull it.")
             model = structs.replace(model, draft=draft.files[0])

@@ -160,7 +160,8 @@ class Host(Protocol):
     ) -> Plan:
         """Say where a model would go, even one that is not downloaded. Loads and evicts nothing.
 
-        `held` is bytes by device to count as taken; or, where negative, as free.
+        `held` is bytes by device to count as taken; or, where negative, as free. Without it, the plan's
+        `advice` may name a draft model from among those that the caller may use.
         """
         ...
 

@@ -24,6 +24,8 @@ class ModelDetails(Struct, frozen=True, kw_only=True):
     context_length: int = 0
     embedding_length: int = 0
     capabilities: tuple[Capability, ...] = ()
+    vocabulary: str = ""
+    """A hash that is equal for models which can draft for each other, or empty. Added in 0.3."""
 
 
 class Model(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Literal
@@ -15,9 +16,12 @@ from moorage.sdk.gguf._header import Header, read_header, unreadable
 from moorage.sdk.gguf._infill import fills_in_the_middle
 from moorage.sdk.gguf._kinds import QUANTIZATIONS
 
-_VERSION = 7  # raise it whenever a file would be summarised differently
+_VERSION = 8  # raise it whenever a file would be summarised differently
 _EMBEDDING_POOLINGS, _RANK_POOLING = (1, 2, 3), 4
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_ARRAY_HEAD_BYTES = 16
+_PADDING = re.compile(rb".\x00{7}\[PAD[0-9]+\]", re.DOTALL)
+"""A token that a converter adds to round a vocabulary up. A family's sizes differ in how many they have."""
 
 _TEMPLATE_SIGNS: dict[Capability, tuple[str, ...]] = {
     "thinking": ("<think>", "enable_thinking", "reasoning_content", ".Think", "<|channel|>", "[THINK]"),
@@ -64,6 +68,7 @@ def _read(path: Path) -> Summary:
             context_length=header.number(f"{header.architecture}.context_length"),
             embedding_length=header.number(f"{header.architecture}.embedding_length"),
             capabilities=_capabilities(path, header),
+            vocabulary=_vocabulary(path, header),
         ),
         fingerprint=_fingerprint(path, header),
         shard=header.number("split.no") + 1,
@@ -103,6 +108,17 @@ def _capabilities(path: Path, header: Header) -> tuple[Capability, ...]:
     infill: list[Capability] = ["insert"] if fills_in_the_middle(path, header) else []
     # A template that knows no tools is lent a generic way to call them.
     return ("completion", "tools", *template_capabilities(template), *infill)
+
+
+def _vocabulary(path: Path, header: Header) -> str:
+    if (span := header.spans.get("tokenizer.ggml.tokens")) is None:
+        return ""
+    with path.open("rb") as file:
+        file.seek(span[0])
+        tokens = file.read(span[1])[_ARRAY_HEAD_BYTES:]
+    digest = hashlib.sha256(header.text("tokenizer.ggml.model").encode())
+    digest.update(_PADDING.sub(b"", tokens))
+    return digest.hexdigest()[:16]
 
 
 def _fingerprint(path: Path, header: Header) -> str:
