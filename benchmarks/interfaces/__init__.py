@@ -1,0 +1,1 @@
+"""How long each feature takes through each interface, beside llama-server and Ollama."""
