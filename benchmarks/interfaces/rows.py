@@ -167,12 +167,11 @@ def files(folder: Path, registry: Registry) -> Iterator[Row]:
     yield row(f"`pull`, {_FILE_MIB} MiB", _command("pull", reference), after=_command("rm", reference))
     weights = large_checkpoint(checkpoint := folder / "checkpoint", layers=1)["model.safetensors"]
     (checkpoint / "model.safetensors").write_bytes(weights)
-    sizes = f"a GGUF of {_FILE_MIB} MiB", f"safetensors of {len(weights) // KIB**2} MiB"
+    sizes = f"a GGUF of {_FILE_MIB} MiB", f"safetensors of {len(weights) // KIB**2} MiB, as Q8_0"
     for source, what in zip((gguf, checkpoint), sizes, strict=True):
         (modelfile := folder / f"{source.stem}.Modelfile").write_text(f"FROM {source}")
-        yield row(
-            f"`create` from {what}", _command("create", "new", "-f", modelfile), after=_command("rm", "new")
-        )
+        create = _command("create", "new", "-f", modelfile, *["--quantize", "q8_0"] * source.is_dir())
+        yield row(f"`create` from {what}", create, after=_command("rm", "new"))
 
 
 def starts() -> Iterator[Row]:

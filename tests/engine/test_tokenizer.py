@@ -3,7 +3,8 @@ import unicodedata
 import pytest
 from gguf import TokenType
 
-from moorage.sdk import BadRequestError, Control, MoorageError, Plain
+from moorage.plugins.llama.tokenization.run_cache import RunCache
+from moorage.sdk import MIB, BadRequestError, Control, MoorageError, Plain
 from moorage.sdk.testing.hollow import write_hollow
 from tests.engine import tiny
 from tests.engine.vocabularies import as_the_engine_does, tokenizer_of
@@ -44,6 +45,22 @@ def test_each_kind_of_vocabulary_gives_the_tokens_that_its_reference_gave(engine
     )
     whole = encode(tokenizer, Control(marked), add_special=True)
     assert whole == as_the_engine_does(path, marked, add_special=True)
+    for _ in range(2):
+        assert tokenizer.encode_cached([Control(marked)], add_special=True, scope="") == whole
+
+
+def test_a_run_is_tokenized_once_for_each_scope_until_it_has_long_been_unused():
+    encoded = []
+    cache = RunCache(lambda text, _: encoded.append(text[:4]) or [len(text)])
+    for scope, text in (("a", "used"), ("a", "used"), ("b", "used"), ("a", "left")):
+        assert list(cache.encode(scope, text, False)) == [4]
+    assert encoded == ["used", "used", "left"]
+
+    for number in range(10):
+        cache.encode("a", str(number) * MIB, False)
+        cache.encode("a", "used", False)
+    cache.encode("a", "left", False)
+    assert (encoded.count("used"), encoded.count("left")) == (2, 2)
 
 
 def test_a_control_token_that_a_user_types_stays_text(chat_model):

@@ -35,8 +35,8 @@ def import_without(module: str, optional: str) -> ModuleType:
                 raise ModuleNotFoundError(name=name)
 
     hider = Hider()
-    sys.meta_path = [hider, *sys.meta_path]  # type: ignore[list-item]
+    sys.meta_path = [hider, *sys.meta_path]
     try:
         return importlib.import_module(module)
     finally:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]  # type: ignore[comparison-overlap]
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]

@@ -14,6 +14,7 @@ from moorage.core.config.keys import with_key_file
 from moorage.core.config.loading import Startup, default_path
 from moorage.core.config.tables import File
 from moorage.core.errors import ConfigError, MoorageError, Problem
+from moorage.core.launch import import_without
 from moorage.core.plugins import HOOKS
 from moorage.core.server.preflight import start_problems
 from moorage.core.types.extensions import Route
@@ -98,6 +99,7 @@ def _is_shared(key: Key) -> bool:
 def _client(config: Config) -> "httpx.AsyncClient":
     import httpx
 
+    import_without("httpcore", "h2")  # it imports that again for a connection that needs it
     settings = config.server
     url = server_url(settings.listen, has_tls=settings.tls_certificate is not None)
     key = os.environ.get("MOORAGE_API_KEY", "").strip() or _configured_key(config)

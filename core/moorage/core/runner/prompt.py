@@ -1,6 +1,7 @@
 """Turns a request into the tokens of its prompt."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -16,6 +17,7 @@ from moorage.core.types.requests import Chat, Completion, GenerateRequest, Image
 MAX_TOKEN_CHARACTERS = 64
 """No real text averages more characters a token, so a longer one can be refused without being tokenized."""
 
+_TEXT = (Plain, Control)
 _Seen = Media | Sequence[int | Media]
 
 
@@ -35,9 +37,16 @@ class PromptBuilder:
         self._chat = chat
 
     def build(
-        self, request: GenerateRequest, wanted: Callable[[], bool], source: Chat | Completion
+        self,
+        request: GenerateRequest,
+        wanted: Callable[[], bool],
+        scope: str | None,
+        source: Chat | Completion,
     ) -> Prompt:
-        """The prompt for `request`, with `source` as its input. It stops between images once not `wanted`."""
+        """The prompt for `request`, with `source` as its input. It stops between images once not `wanted`.
+
+        The tokenizer may cache its work under `scope`, if there is one.
+        """
         rendered = self._chat.render(source, request.format)
         if source.grammar and not rendered.grammar:
             raise BadRequestError(
@@ -49,12 +58,17 @@ class PromptBuilder:
         for segment in rendered.segments:
             if not wanted():
                 raise CancelledRequestError("The request was cancelled.")
-            seen = self._see(segment, source, warnings) if isinstance(segment, Image) else segment
-            parts += seen if isinstance(seen, Sequence) else [seen]
+            if isinstance(segment, Image):
+                seen = self._see(segment, source, warnings)
+                parts += seen if isinstance(seen, Sequence) else [seen]
+            else:
+                parts.append(segment)
         items: list[int | Media] = [*request.prefix]
-        for is_text, group in groupby(parts, key=lambda part: isinstance(part, Plain | Control)):
+        cached = getattr(self._tokenizer, "encode_cached", None)
+        encode = partial(cached, scope=scope) if cached and scope is not None else self._tokenizer.encode
+        for is_text, group in groupby(parts, key=lambda part: isinstance(part, _TEXT)):
             run: list[Any] = list(group)
-            items += self._tokenizer.encode(run, add_special=not items) if is_text else run
+            items += encode(run, add_special=not items) if is_text else run
         items = items or [*self._opening()]
         length = sum(1 if isinstance(item, int) else item.tokens for item in items)
         return Prompt(items=items, length=length, rendered=rendered, warnings=tuple(dict.fromkeys(warnings)))

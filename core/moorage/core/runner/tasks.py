@@ -132,7 +132,8 @@ class Preparer:
 
     def _generate(self, number: int, task: protocol.Generate) -> Outcome | Action:
         request, placement = task.request, self._decoder.placement
-        build = self._builder(number, request)
+        may_cache = request.cache_prompt and self._model.settings.prefix_cache
+        build = self._builder(number, request, _scope(task) if may_cache else None)
         most = max(task.max_context * task.may_refuse, placement.context)
         overflow.check_images(request, self._loaded.image_tokens, most)
         fitted = overflow.fit(request, build, placement.context, most)
@@ -167,7 +168,7 @@ class Preparer:
             grammar=rendered.grammar,
             markers=rendered.markers,
             logprobs=request.logprobs,
-            scope=f"{task.scope}\0{request.cache_salt}" if request.cache_salt else task.scope,
+            scope=_scope(task),
             cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
@@ -180,16 +181,22 @@ class Preparer:
                 self._outbox.add(number, warning)
         return generation
 
-    def _builder(self, number: int, request: GenerateRequest) -> overflow.Build:
+    def _builder(self, number: int, request: GenerateRequest, scope: str | None = None) -> overflow.Build:
         self._able(self._loaded.generator, "generate text", "a chat model")
         if self._prompts is None:
             raise self._plugins.missing("moorage_load_chat_format", "write this model's prompts")
-        return partial(self._prompts.build, request, lambda: number in self.wanted)
+        return partial(self._prompts.build, request, lambda: number in self.wanted, scope)
 
     def _able(self, ability: _T | None, verb: str, instead: str) -> _T:
         if ability is None:
             raise BadRequestError(f'Model "{self._model.name}" cannot {verb}.', f"Use {instead}.")
         return ability
+
+
+def _scope(task: protocol.Generate) -> str:
+    """Only requests of one scope share what is cached of their prompts."""
+    salt = task.request.cache_salt
+    return f"{task.scope}\0{salt}" if salt else task.scope
 
 
 def _check_quota(request: Request, tokens: int) -> None:

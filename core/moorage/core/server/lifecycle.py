@@ -79,12 +79,12 @@ class _Lifecycle:
         await asyncio.gather(drained, self._host.drain(0))
 
     async def _start(self) -> None:
+        if self._first.config.server.spare_child:  # first, so that a request that is already waiting gets it
+            self._host.runtime.children.keep_spare()
         for failures in count(1):
             if await self._host.devices_known():
                 break
             await asyncio.sleep(backoff_seconds(failures, _LONGEST_RETRY_SECONDS))
-        if self._first.config.server.spare_child:
-            self._host.runtime.children.keep_spare()
         await self._apply()
 
     def _on_hangup(self) -> None:

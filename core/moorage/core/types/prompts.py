@@ -47,7 +47,11 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
 
 
 class Tokenizer(Protocol):
-    """Called from several threads at once."""
+    """Called from several threads at once.
+
+    It may also have `encode_cached(segments, *, add_special, scope)`, which is then used for a prompt that
+    may be cached. It gives what `encode` would, and may reuse only work that was done for the same `scope`.
+    """
 
     @property
     def vocabulary(self) -> Vocabulary: ...

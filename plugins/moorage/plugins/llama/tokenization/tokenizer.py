@@ -4,11 +4,12 @@ Special tokens are found here, where it is known whose text spells them. The eng
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import groupby
 
 from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.tokenization.run_cache import RunCache
 from moorage.plugins.llama.tokenization.special_tokens import SpecialTokenMatcher
 from moorage.plugins.llama.tokenization.vocabulary import read_specials
 from moorage.plugins.llama.tokenization.wordpiece import WordPiece
@@ -27,6 +28,7 @@ class LlamaTokenizer:
         self._added = SpecialTokenMatcher(self._vocabulary.added)
         self._control_spellings = {token: spelling for spelling, token in self._vocabulary.controls.items()}
         self._pieces: dict[int, bytes] = {}
+        self._runs = RunCache(self._encode_run)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -40,13 +42,27 @@ class LlamaTokenizer:
         return (both[:1], both[1:]) if opens else ([], both)
 
     def encode(self, segments: Sequence[Plain | Control], *, add_special: bool) -> list[int]:
+        return self._encode(segments, self._encode_run, add_special=add_special)
+
+    def encode_cached(
+        self, segments: Sequence[Plain | Control], *, add_special: bool, scope: str
+    ) -> list[int]:
+        return self._encode(segments, partial(self._runs.encode, scope), add_special=add_special)
+
+    def _encode(
+        self,
+        segments: Sequence[Plain | Control],
+        encode_run: Callable[[str, bool], Sequence[int]],
+        *,
+        add_special: bool,
+    ) -> list[int]:
         parts = list(self._parts(segments))
         tokens: list[int] = []
         for index, part in enumerate(parts):
             if isinstance(part, int):
                 tokens.append(part)
             elif text := self._stripped(part, parts, index):
-                tokens += self._encode_run(text, opens_input=index == 0)
+                tokens += encode_run(text, index == 0)
         if not add_special:
             return tokens
         opening, closing = self.affixes
@@ -82,9 +98,15 @@ class LlamaTokenizer:
                 yield from self._added.split("".join(map(str, parts))) if is_text else parts
 
     def _split_controls(self, segments: Iterable[Plain | Control]) -> Iterator[str | int]:
+        controls = self._vocabulary.controls
         for kind, group in groupby((segment for segment in segments if segment.text), key=type):
-            text = "".join(segment.text for segment in group)
-            yield from self._controls.split(text) if kind is Control else (text,)
+            text = "".join([segment.text for segment in group])
+            if kind is not Control:
+                yield text
+            elif text in controls:  # as nearly always, and quicker than a search
+                yield controls[text]
+            else:
+                yield from self._controls.split(text)
 
     def _stripped(self, text: str, parts: Sequence[str | int], index: int) -> str:
         """Some special tokens swallow the whitespace on one side of them."""
@@ -95,7 +117,7 @@ class LlamaTokenizer:
             text = text.rstrip(_WHITESPACE)
         return text
 
-    def _encode_run(self, text: str, *, opens_input: bool) -> list[int]:
+    def _encode_run(self, text: str, opens_input: bool) -> list[int]:
         """Tokenize text that must yield no control token."""
         tokens: list[int] = []
         # The engine would match the controls that it takes for added tokens; it is never shown one whole.
