@@ -29,6 +29,7 @@ from tests.library.sources import Cdn, Registry
 
 _GROUPS = ("apis", "features", "commands", "files", "starts")
 _CONTEXT = 8192
+_LEAST_ROUNDS = 3
 _PAUSE_SECONDS = 0.03
 """For the threads of the server whose turn it was to stop spinning."""
 
@@ -42,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--vision", nargs=2, type=Path, metavar=("MODEL", "PROJECTOR"), help="GGUF files; they add a row")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
     add("--rounds", type=int, default=7, help="the most for each row")
-    add("--row-seconds", type=float, default=1.5, help="a row starts no further round after this long")
+    add("--row-seconds", type=float, default=1, help="after this long, a row ends at three rounds")
     add("--groups", nargs="*", choices=_GROUPS, default=_GROUPS, help="only these rows")
     add("--peers", nargs="*", choices=EVERY[1:], default=EVERY[1:], help="only these other servers")
     add("--llama-server", type=Path, help="otherwise built from the engine's source")
@@ -112,7 +113,7 @@ def measure(row: Row, servers: Sequence[Server], arguments: argparse.Namespace) 
                 print(f"{row.title}: {server.name} failed. {error}", file=sys.stderr)
                 times[server.name].clear()
         deadline = deadline or time.monotonic() + arguments.row_seconds
-        if time.monotonic() > deadline:
+        if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
             break
     return {name: figures[1:] for name, figures in times.items()}
 
