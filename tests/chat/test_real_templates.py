@@ -104,6 +104,63 @@ def test_every_template_shows_all_of_an_agents_conversation(family, chatty):
     assert {name: texts for name, texts in missing.items() if texts} == {}
 
 
+LOOP = (calling(("get_weather", {"city": "argument-1"}), thinking="thought-1"), result("result-1"))
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        (system("system-1"),),
+        (system("system-1"), *LOOP),
+        LOOP,
+        (system("system-1"), result("result-1")),
+        (system("system-1"), assistant("answer-1"), system("system-2")),
+        (system("system-1"), user("user-1"), system("system-2"), *LOOP, system("system-3")),
+        (user("user-1"), LOOP[0], system("system-1"), user("user-2"), LOOP[1]),
+    ],
+    ids=lambda messages: "-".join(message.role for message in messages),
+)
+def test_no_template_refuses_or_loses_a_conversation_of_an_odd_shape(family, chatty, messages):
+    faults = {}
+    for name in chatty:
+        try:
+            prompt = family(name).prompt(*messages, tools=(WEATHER,))
+        except BadRequestError as error:
+            faults[name] = error.cause
+        else:
+            faults[name] = [message.text for message in messages if message.text not in prompt]
+    assert {name: fault for name, fault in faults.items() if fault} == {}
+
+
+def test_a_system_message_after_a_result_costs_the_loop_none_of_its_thinking(family, chatty):
+    def keeps(name, *last):
+        return "thought-1" in family(name).prompt(user("user-1"), *LOOP, *last, tools=(WEATHER,), think=True)
+
+    thinkers = [name for name in chatty if keeps(name)]
+    assert "Qwen3.5-4B" in thinkers
+    assert [name for name in thinkers if not keeps(name, system("system-1"))] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "nearest"),
+    [
+        ("IFM-K2-Horizon", "max", "high"),
+        ("IFM-K2-Horizon", "minimal", "low"),
+        ("tencent-Hy3", "medium", "high"),
+        ("thinkingmachines-Inkling", "xhigh", "max"),
+    ],
+)
+def test_an_effort_that_a_template_refuses_becomes_the_nearest(family, name, asked, nearest):
+    expected = family(name).render(effort=nearest)
+    assert not expected.warnings
+    for given in ({"effort": asked}, {"template_arguments": {"reasoning_effort": asked}}):
+        rendered = family(name).render(**given)
+        assert flat(rendered) == flat(expected)
+        assert [warning.message for warning in rendered.warnings] == [
+            f'This model has no effort "{asked}", so "{nearest}" is used.'
+        ]
+
+
 def test_no_template_turns_a_clients_text_into_control_tokens(family, chatty):
     def conversation(subject, text):
         schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}}

@@ -382,7 +382,6 @@ class TestToolChoice:
         [
             ({"tool_choice": "required"}, "asks for a tool"),
             ({"tools": TOOLS, "tool_choice": "required", "tool_name": "x"}, 'asks for the tool "x"'),
-            ({"tools": (TIME, TIME)}, 'Two tools are named "get_time"'),
             ({"tools": (Tool(name=""),)}, "name is empty"),
         ],
     )

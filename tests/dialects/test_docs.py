@@ -57,6 +57,7 @@ def supported(body):
         (RerankBody, "api.md", ["POST /v1/rerank"]),
         (llama_server.CompletionBody, "api.md", [COMPLETING, "POST /completion"]),
         (llama_server.InfillBody, "api.md", [COMPLETING, "POST /infill"]),
+        (llama_server.EmbeddingBody, "api.md", ["POST /embedding"]),
         (llama_server.TokenizeBody, "api.md", ["POST /tokenize"]),
         (MessagesBody, "api.md", ["POST /v1/messages"]),
     ],

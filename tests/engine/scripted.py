@@ -7,7 +7,7 @@ _WIDTH, _FEED_FORWARD = 256, 32
 _CERTAINTY = 10
 
 
-def write_scripted(path, template, reply, *, added=(), controls=()):
+def write_scripted(path, template, reply, *, added=(), controls=(), context=32768):
     """`reply` is its tokens' spellings, all different. `added` and `controls` spell its special tokens.
 
     Its one layer is all zeros, so a token's embedding reaches the output, which names the token that is next.
@@ -26,7 +26,7 @@ def write_scripted(path, template, reply, *, added=(), controls=()):
         embeddings[ids[piece]] = np.eye(_WIDTH)[position + 1]
 
     writer = GGUFWriter(path, "llama")
-    writer.add_context_length(32768)
+    writer.add_context_length(context)
     writer.add_embedding_length(_WIDTH)
     writer.add_feed_forward_length(_FEED_FORWARD)
     writer.add_block_count(1)

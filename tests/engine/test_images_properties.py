@@ -15,7 +15,7 @@ def saved(kind):
 
 
 @given(
-    data=st.sampled_from([saved(kind) for kind in ("PNG", "JPEG", "WEBP", "GIF", "BMP")]),
+    data=st.sampled_from([saved(kind) for kind in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "TIFF")]),
     at=st.integers(0, 200),
     cut=st.integers(0, 8),
     patch=st.binary(max_size=8),

@@ -110,7 +110,7 @@ def test_a_file_that_is_no_projector_is_left_out_of_the_dry_run(tmp_path, tiny_m
     assert measure(tiny_model, projector=tiny.write_adapter(tmp_path / "adapter.gguf")) == measure(tiny_model)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "TIFF"])
 def test_each_format_is_read(kind):
     assert read_pixels(picture("red", kind=kind).data).getpixel((5, 5)) == pytest.approx((255, 0, 0), abs=3)
 
@@ -121,10 +121,12 @@ def test_an_image_is_read_as_a_person_sees_it():
     assert read_pixels(picture(size=(64, 48), kind="JPEG", exif=sideways).data).size == (48, 64)
     assert read_pixels(picture((0, 0, 0, 0), mode="RGBA").data).getpixel((0, 0)) == (255, 255, 255)
     assert read_pixels(picture(0x8000, mode="I;16").data).getpixel((0, 0)) == (128, 128, 128)
+    assert read_pixels(picture(0x8000, mode="I;16B", kind="TIFF").data).getpixel((0, 0)) == (128, 128, 128)
+    assert read_pixels(picture(0.5, mode="F", kind="TIFF").data).getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"RIFF....WAVEfmt ", picture().data[:60], picture(kind="TIFF").data], ids=len
+    "data", [b"", b"RIFF....WAVEfmt ", picture().data[:60], picture(kind="PPM").data], ids=len
 )
 def test_what_is_not_a_whole_image_is_a_bad_request(data):
     with pytest.raises(BadRequestError, match="Send a whole PNG"):

@@ -4,6 +4,7 @@
 card; `brood` starts a detached process, and `brood-stubborn` one that ignores SIGTERM; `strict` refuses
 fields that OpenAI lacks; `say=LINE` prints a line; `weights=BYTES` is the size that it lists for its model.
 `single` serves one connection at a time, and takes 9 s over audio; `owner=NAME` is its model's `owned_by`.
+`picky` refuses what vLLM would, with a context of 32,768 tokens and a template that wants strict turns.
 A message `hostile KIND` gets one of the streams in `HOSTILE`.
 """
 
@@ -11,6 +12,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -58,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, b'{"data": [{"index": 0, "embedding": [1.0]}]}')
         if self.path != "/v1/chat/completions":
             return self.answer(201, json.dumps(sent).encode())
+        if "picky" in WORDS and (complaint := refusal(json.loads(body))):
+            return self.answer(400, json.dumps({"error": {"message": complaint}}).encode())
         said = json.loads(body)["messages"][-1]["content"]
         if str(said).startswith("ponder"):
             return self.rfile.read()
@@ -84,6 +88,21 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Set-Cookie", "private")
         self.end_headers()
         self.wfile.write(body)
+
+
+def refusal(body):
+    roles = "".join(message["role"][0] for message in body["messages"])
+    if not re.fullmatch("s?u(at+)*(au(at+)*)*", roles):
+        return "Conversation roles must alternate user/assistant/user/assistant/..."
+    if body.get("reasoning_effort", "low") not in ("low", "xhigh"):
+        return f"Unexpected reasoning effort {body['reasoning_effort']}."
+    tokens, limit = len(str(body["messages"])), body.get("max_tokens") or 0
+    if tokens + limit > 32768:
+        return (
+            f"This model's maximum context length is 32768 tokens. However, you requested {limit} output "
+            f"tokens and your prompt contains at least {32769 - limit} input tokens."
+        )
+    return None
 
 
 def event(value):

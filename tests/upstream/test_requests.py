@@ -43,6 +43,7 @@ def server(tmp_path_factory, behind):
 [models.down]\nurl = "http://127.0.0.1:{closed.getsockname()[1]}"
 {standin("echo")}upstream_model = "there"
 options.top_k = 3
+{standin("picky", "picky", "owner=llamacpp")}
 """
     with closed, LiveServer(config, tmp_path_factory.mktemp("home"), toy.env) as live:
         yield live
@@ -192,3 +193,73 @@ def test_nothing_else_passes_through(server, path, body):
     reply = server.http.post(path, json=body)
     assert (reply.status_code, reply.json()["error"]["code"]) == (404, "unknown_route")
     assert server.http.get("/v1/models/echo").json()["id"] == "echo"
+
+
+def passed_on(server, model, messages, **fields):
+    """The body that the stand-in took, and the warnings."""
+    reply = server.http.post("/v1/chat/completions", json={"model": model, "messages": messages, **fields})
+    assert reply.status_code == 200, reply.text
+    sent = json.loads(reply.json()["choices"][0]["message"]["content"])
+    return json.loads(sent["body"]), reply.headers.get("x-moorage-warning", "")
+
+
+def turns(roles):
+    """A message for each letter. `c` is the assistant's, with a call."""
+    names = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}
+    call = {"tool_calls": [{"id": "c1", "function": {"name": "weather"}}]}
+    return [
+        {"role": names[role], "content": f"text-{at}"} | (call if role == "c" else {})
+        for at, role in enumerate(roles)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "sent"),
+    [
+        ("echo", "ssu", "su"),
+        ("echo", "susctsasu", "suatau"),
+        ("echo", "ucst", "uat"),
+        ("echo", "auu", "auu"),
+        ("picky", "s", "su"),
+        ("picky", "sct", "suat"),
+        ("picky", "stuu", "su"),
+        ("picky", "aauctu", "uauatau"),
+    ],
+)
+def test_a_conversation_is_reshaped_for_its_template_and_loses_nothing(server, model, given, sent):
+    body, _ = passed_on(server, model, turns(given))
+    assert "".join(message["role"][0] for message in body["messages"]) == sent
+    assert all(turn["content"] in str(body["messages"]) for turn in turns(given))
+
+
+def test_a_limit_that_its_context_has_no_room_for_is_no_error(server):
+    assert passed_on(server, "picky", HELLO, max_tokens=32000)[0]["max_tokens"] == 32000
+    long = [HELLO[0] | {"content": "x" * 1000}]
+    body, warning = passed_on(server, "picky", long, max_tokens=32000)
+    assert body["max_tokens"] is None and "no room for 32000 tokens" in warning
+    too_long = {"model": "picky", "messages": long * 40, "max_tokens": 32000}
+    assert "too long: 32769 tokens > 32768" in server.http.post("/v1/messages", json=too_long).text
+
+
+def test_an_effort_that_it_refuses_becomes_the_nearest(server):
+    body, warning = passed_on(server, "picky", HELLO, reasoning_effort="high")
+    assert body["reasoning_effort"] == "xhigh" and 'no effort "high", so "xhigh" is used' in warning
+
+
+def test_a_call_that_was_cut_short_is_sent_with_no_arguments(server):
+    messages = turns("uct")
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Os'
+    body, warning = passed_on(server, "echo", messages)
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == "{}"
+    assert "not a JSON object" in warning
+
+
+def test_a_thinking_budget_reaches_llama_server_and_is_warned_of_elsewhere(server):
+    body, warning = passed_on(server, "picky", HELLO, reasoning={"max_tokens": 64}, think=True)
+    assert body["thinking_budget_tokens"] == 64 and "think" not in body and "budget" not in warning
+    body, warning = passed_on(server, "echo", HELLO, reasoning={"max_tokens": 64})
+    assert "thinking_budget_tokens" not in body and "a thinking budget" in warning
+
+
+def test_it_is_sent_a_repeated_tool_once(server):
+    assert len(passed_on(server, "echo", HELLO, tools=[WEATHER_NESTED] * 2)[0]["tools"]) == 1

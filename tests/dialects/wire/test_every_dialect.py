@@ -10,7 +10,7 @@ from moorage import sdk
 from moorage.sdk.web import ReplyReader
 from moorage.sdk.web._body import MOST_CONTAINERS
 from tests.dialects.clients import GENERATING, HELLO
-from tests.dialects.wire.scripted import CRASH, HANG, STARTED, TOO_LONG, ScriptedReply, says, server_events
+from tests.dialects.wire.scripted import CRASH, HANG, STARTED, ScriptedReply, says, server_events
 
 every_route = pytest.mark.parametrize(("path", "body"), GENERATING.items(), ids=list(GENERATING))
 streamed_or_not = pytest.mark.parametrize("stream", [True, False])
@@ -39,10 +39,10 @@ def test_strict_requests_turn_a_warning_into_400_before_any_work(http, host, pat
 @every_route
 @streamed_or_not
 def test_a_refusal_has_its_own_status_even_when_streamed(http, host, path, body, stream):
-    host.script = [sdk.Warned("early", "A word."), TOO_LONG]
+    host.script = [sdk.Warned("early", "A word."), sdk.BadRequestError("It is wrong.").event()]
     response = http.post(path, json=body | {"stream": stream})
     assert response.status_code == 400
-    assert "It is too long." in response.text
+    assert "It is wrong." in response.text
     assert host.replies[0].closed.wait(30)
 
 

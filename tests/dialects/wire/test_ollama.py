@@ -156,7 +156,10 @@ def test_an_option_that_has_no_effect_says_so(http, options, said):
         ({"options": {"temperature": "hot"}}, '"options.temperature" is not valid'),
         ({"options": {"top_p": "high"}}, "top_p"),
         ({"format": "yaml"}, '"format" is "yaml", which is not supported. The choices are "json".'),
-        ({"think": "true"}, 'The choices are "high", "low", "max", "medium", true, false.'),
+        (
+            {"think": "true"},
+            'The choices are "high", "low", "max", "medium", "minimal", "xhigh", true, false.',
+        ),
         ({"keep_alive": True}, "Expected a number or a string, got a boolean."),
         ({"messages": HELLO}, "/api/chat"),
     ],

@@ -76,7 +76,7 @@ class Application:
     ) -> None:
         route = _pick(routes, scope["method"], Request(scope).headers)
         any_size = route is not None and route.uploads
-        with BoundedBody(receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
+        with BoundedBody(scope, receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
             request = Request(scope, body, send)
             request.state.identity, request.state.routes = None, self._routes
             address = client_address(request, self._host.config.server.trusted_proxies)

@@ -1,11 +1,14 @@
-"""Holds a request's body to its limits of size and time."""
+"""Holds a request's body to its limits of size and time, and decompresses it."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
 
-from starlette.types import Message, Receive
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Receive, Scope
 
 from moorage.core.errors import BadRequestError, OverloadedError, TooLargeError
+from moorage.core.server.encodings import Decompressor
 from moorage.core.types.settings import Limits
 from moorage.core.types.units import KIB, format_bytes
 
@@ -18,14 +21,24 @@ class BoundedBody:
     """An ASGI `receive` that raises rather than exceed the limits."""
 
     def __init__(
-        self, receive: Receive, limits: Limits, large: set["BoundedBody"], *, any_size: bool
+        self, scope: Scope, receive: Receive, limits: Limits, large: set["BoundedBody"], *, any_size: bool
     ) -> None:
         """`large` holds the bodies that count towards `limits.bodies`, each until its block ends."""
         self._receive, self._large = receive, large
         self._limit, self._shared_limit = None if any_size else limits.body, limits.bodies
         self._patience = limits.slow_client
-        self._size = 0
+        self._size = self._received = 0
         self._complete = False
+        self._decompressor: Decompressor | None = None
+        self._pieces: Iterator[bytes] | None = None
+        """What is still to be decompressed of the last message."""
+        headers = MutableHeaders(scope=scope)
+        if (encoding := headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
+            self._decompressor = Decompressor(encoding)
+            del (
+                headers["content-encoding"],
+                headers["content-length"],
+            )  # neither is true of what a route reads
 
     def __enter__(self) -> "BoundedBody":
         return self
@@ -41,16 +54,9 @@ class BoundedBody:
             )
 
     async def __call__(self) -> Message:
-        if self._complete:
+        if self._complete and self._pieces is None:
             return await self._receive()
-        try:
-            async with asyncio.timeout(self._patience):
-                message = await self._next()
-        except TimeoutError:
-            self._complete = True
-            raise BadRequestError(
-                f"The request's body stopped arriving for {self._patience:g} s.", "Send it again."
-            ) from None
+        message = await (self._decompressed(self._decompressor) if self._decompressor else self._in_time())
         self._size += len(message.get("body", b""))
         self.check_size(self._size)
         if self._limit is not None and self._size > _SMALL_BYTES:
@@ -69,6 +75,29 @@ class BoundedBody:
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while not self._complete:
                     await self._next()
+
+    async def _decompressed(self, decompressor: Decompressor) -> Message:
+        if self._pieces is None:
+            if (message := await self._in_time())["type"] != "http.request":
+                return message
+            self._received += len(data := message.get("body", b""))
+            self.check_size(self._received)
+            self._pieces = decompressor.feed(data, is_last=self._complete)
+        await asyncio.sleep(0)  # one small message may hold many pieces
+        if (piece := next(self._pieces, None)) is None:
+            self._pieces = None
+        more = piece is not None or not self._complete
+        return {"type": "http.request", "body": piece or b"", "more_body": more}
+
+    async def _in_time(self) -> Message:
+        try:
+            async with asyncio.timeout(self._patience):
+                return await self._next()
+        except TimeoutError:
+            self._complete = True
+            raise BadRequestError(
+                f"The request's body stopped arriving for {self._patience:g} s.", "Send it again."
+            ) from None
 
     async def _next(self) -> Message:
         message = await self._receive()

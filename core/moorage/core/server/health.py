@@ -17,7 +17,8 @@ class Health:
             Route(path="/live", handler=self._live, access="open"),
             Route(path="/ready", handler=self._ready, access="open"),
         ]
-        self.routes = [*self.probes, Route(path="/health", handler=self._health, access="open")]
+        health = (Route(path=path, handler=self._health, access="open") for path in ("/health", "/v1/health"))
+        self.routes = [*self.probes, *health]
 
     async def _live(self, _: Request) -> Response:
         return JSONResponse({"status": "live"})

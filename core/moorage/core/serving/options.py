@@ -77,14 +77,24 @@ def resolve(request: Request, model: Model, caller: Caller) -> Request:
     changes: dict[str, Any] = {"options": asked.over(model.settings.options.over(model.options))}
     if isinstance(request, GenerateRequest):
         changes["overflow"] = overflow or request.overflow
-        if isinstance(chat := request.input, Chat) and (model.system or model.messages):
-            own = chat.messages[:1] if chat.messages and chat.messages[0].role == "system" else ()
-            system = own or ((Message(role="system", content=(model.system,)),) if model.system else ())
-            messages = (*system, *model.messages, *chat.messages[len(own) :])
-            changes["input"] = structs.replace(chat, messages=messages)
+        if isinstance(request.input, Chat):
+            changes["input"] = _resolve_chat(request.input, model, changes["options"])
     elif overflow and isinstance(request, EmbedRequest | RerankRequest):
         changes["truncate"] = overflow == "truncate"
     return structs.replace(request, **changes)
+
+
+def _resolve_chat(chat: Chat, model: Model, options: Options) -> Chat:
+    own = chat.messages[:1] if chat.messages and chat.messages[0].role == "system" else ()
+    system = own or ((Message(role="system", content=(model.system,)),) if model.system else ())
+    think = bool(options.think) if chat.think is None and options.think is not None else chat.think
+    return structs.replace(
+        chat,
+        messages=(*system, *model.messages, *chat.messages[len(own) :]),
+        tools=tuple({tool.name: tool for tool in chat.tools}.values()),
+        think=think,
+        effort=chat.effort or (options.think if think and isinstance(options.think, str) else None),
+    )
 
 
 def load_request(model: Model, options: Options, config: Config, caller: Caller) -> LoadRequest:
@@ -117,6 +127,10 @@ def warnings(
     if isinstance(asked, EmbedRequest | RerankRequest) and _has_own_template(model):
         message = f'The template of model "{model.name}" has no effect: texts are read as they are sent.'
         yield Warned("option_overridden", f"{message} Put any prefix in each text.")
+    if isinstance(asked, GenerateRequest) and isinstance(asked.input, Chat):
+        last = {tool.name: tool for tool in asked.input.tools}
+        if name := next((tool.name for tool in asked.input.tools if tool != last[tool.name]), None):
+            yield Warned("tool_redefined", f'Different tools are named "{name:.80}", so the last is used.')
     wanted, pinned = asked.keep_alive, model.settings.keep_alive
     if pinned is not None and wanted is not None and (wanted > pinned or not wanted):
         yield _overridden("keep_alive", _duration(wanted), _duration(pinned), key="keep_alive")

@@ -128,6 +128,8 @@ class Resolver:
 def _with_settings(model: Model, settings: ModelSettings) -> Model:
     projector, details = settings.projector or model.projector, model.details
     capabilities = [c for c in details.capabilities if c != "vision"]
+    if settings.pooling:
+        capabilities = ["rerank" if settings.pooling == "rank" else "embedding"]
     sees = (projector or "vision" in details.capabilities) and settings.vision
     details = structs.replace(details, capabilities=(*capabilities, *(["vision"] if sees else [])))
     return structs.replace(model, settings=settings, projector=projector, details=details)

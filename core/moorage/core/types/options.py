@@ -12,6 +12,7 @@ _Penalty = Annotated[float, Meta(ge=-100, le=100)]
 _Weight = Annotated[float, Meta(ge=0, le=100)]
 _Token = Annotated[int, Meta(ge=0, le=_INT32)]
 _Limit = Annotated[int, Meta(ge=-2, le=_INT32)]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -42,6 +43,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     stop: tuple[str, ...] | None = None
     num_predict: _Limit | None = None
     """The most tokens to generate. Negative: until the model stops, or the context ends."""
+    think: bool | Effort | None = None
+    """Whether to think, or how hard, in a chat that does not say."""
 
     # These shape a load, and yield to the config.
     num_ctx: Count | None = None

@@ -1,12 +1,12 @@
 """The neutral requests that every dialect is translated into."""
 
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from msgspec import Struct, convert, structs
 
 from moorage.core.types.events import Result, Warned
-from moorage.core.types.options import Options
+from moorage.core.types.options import Effort, Options
 from moorage.core.types.settings import Overflow
 
 _S = TypeVar("_S", bound=Struct)
@@ -80,6 +80,15 @@ class Chat(Struct, frozen=True, kw_only=True, tag="chat"):
     """The most tokens to spend on thinking."""
     grammar: str | None = None
     """What the answer must match, in GBNF. It cannot be combined with a format."""
+
+    @property
+    def other_efforts(self) -> list[str]:
+        """The usual levels to try if a model lacks `effort`: the nearest first, and of two the higher."""
+        levels = get_args(Effort)[::-1]
+        asked = levels.index(self.effort if self.effort in levels else "medium")
+        return sorted(
+            (one for one in levels if one != self.effort), key=lambda one: abs(levels.index(one) - asked)
+        )
 
 
 class Completion(Struct, frozen=True, kw_only=True, tag="completion"):

@@ -153,6 +153,8 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     """Split it over every card that it may use, even where fewer would hold it."""
     vision: bool = True
     """False leaves the vision projector out, and frees its memory."""
+    pooling: Literal["mean", "cls", "last", "rank"] | None = None
+    """Makes it embed by pooling its tokens in this way, or with `rank` rerank. Unset, the file decides."""
     keep_alive: Seconds | None = None
     """How long it stays when idle. Set, it is pinned; `"forever"` is never evicted."""
     preload: bool = False

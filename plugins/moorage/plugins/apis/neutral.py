@@ -1,5 +1,6 @@
 """Small translations to and from the neutral types, which every dialect must make in the same way."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -8,6 +9,9 @@ import msgspec
 from moorage.sdk import Image, Logprob, Message
 
 _MOST_TOKENS = 2**31 - 1
+_BILLING = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(rf"^{_BILLING}(?:(?:[ \t]*[\w.-]+=[^;\s]*;?)+|.*)\s*", re.MULTILINE)
+"""It ends with its last `name=value;`, since a router may join the next block to it with no line break."""
 _ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
     "system": "system",
     "developer": "system",
@@ -22,6 +26,19 @@ def message_from(role: str) -> Message:
     """An empty message with this role. One that no API defines is kept for the templates that read it."""
     known = _ROLES.get(role.lower())
     return Message(role=known or "user", custom_role="" if known else role)
+
+
+def without_billing(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Claude Code's billing line differs in each request, and so would defeat the prefix cache."""
+    kept = []
+    for message in messages:
+        if message.role != "system" or _BILLING not in message.text:
+            kept.append(message)
+            continue
+        images = (part for part in message.content if isinstance(part, Image))
+        if content := paragraphs((_BILLING_LINE.sub("", message.text), *images)):
+            kept.append(msgspec.structs.replace(message, content=content))
+    return tuple(kept)
 
 
 def paragraphs(parts: Iterable[str | Image]) -> tuple[str | Image, ...]:

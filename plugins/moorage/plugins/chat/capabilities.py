@@ -88,8 +88,19 @@ class Capabilities:
         return SYSTEM.content in self.attempt(SYSTEM, QUESTION)
 
     @cached_property
+    def forgets_system(self) -> bool:
+        """Whether it writes the system prompt only into a last turn that is the user's."""
+        prompt = self.attempt(SYSTEM, QUESTION, ANSWER)
+        return bool(prompt) and SYSTEM.content not in prompt
+
+    @cached_property
     def takes_late_system(self) -> bool:
         return self._shows(QUESTION, ANSWER, SYSTEM, FOLLOW_UP) and self._shows(QUESTION, SYSTEM)
+
+    @cached_property
+    def needs_query(self) -> bool:
+        """Whether a conversation must have a turn of the user's."""
+        return not (self._shows(SYSTEM) and self._shows(ANSWER) and self.attempt())
 
     @cached_property
     def must_alternate(self) -> bool:

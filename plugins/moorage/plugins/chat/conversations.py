@@ -36,6 +36,7 @@ _NO_GRAMMAR = Warned(
     "The engine could not take a grammar for these tools, so calls are not held to their schemas.",
 )
 _BUDGET = "thinking_budget"
+_EFFORT = "reasoning_effort"
 
 
 class Renderer:
@@ -72,6 +73,7 @@ class Renderer:
         tools = (structs.replace(tool, parameters=without_blanks(tool.parameters)) for tool in chat.tools)
         chat, capabilities = structs.replace(chat, tools=tuple(tools)), self.capabilities
         escaper, warnings = self.escaper(), self._unsupported(chat)
+        chat = self._with_known_effort(chat, warnings)
         uses_tools = bool(chat.tools) or any(message.tool_calls for message in chat.messages)
         convention = self._convention(uses_tools)
         expected = expect(chat, reply_format, warnings, parallel=uses_tools and capabilities.tools.parallel)
@@ -105,6 +107,24 @@ class Renderer:
             parser=free.parser and Parser(read, streams_calls=True),
             fallback=None if needed else structs.replace(free, warnings=(*warnings, _NO_GRAMMAR)),
         )
+
+    def _with_known_effort(self, chat: Chat, warnings: list[Warned]) -> Chat:
+        """The nearest effort that the template does not refuse. Adds to `warnings`."""
+        arguments = dict(chat.template_arguments)
+        asked = arguments.pop(_EFFORT, chat.effort)
+        takes = partial(self.capabilities.attempt, QUESTION, think=chat.think)
+        if (
+            not (isinstance(asked, str) and self.template.reads(_EFFORT))
+            or takes(effort=asked)
+            or not takes()
+        ):
+            return chat
+        chat = structs.replace(chat, effort=asked, template_arguments=arguments)
+        nearest = next((effort for effort in chat.other_efforts if takes(effort=effort)), None)
+        used = f'"{nearest}"' if nearest else "its default"
+        message = f'This model has no effort "{asked:.40}", so {used} is used.'
+        warnings.append(Warned("effort_unsupported", message))
+        return structs.replace(chat, effort=nearest)
 
     def _write_grammar(self, expectation: bytes, uses_tools: bool) -> str:
         convention, controls = self._convention(uses_tools), self._controls
@@ -175,7 +195,7 @@ class Renderer:
             warnings.append(
                 Warned("thinking_unsupported", "This model's chat template has no thinking to turn on.")
             )
-        elif chat.effort and chat.think is not False and not self.template.reads("reasoning_effort"):
+        elif chat.effort and chat.think is not False and not self.template.reads(_EFFORT):
             warnings.append(Warned("effort_unsupported", "This model has no levels of reasoning effort."))
         warnings += self._unused_arguments(chat)
         roles = (message.custom_role for message in chat.messages if message.custom_role)

@@ -69,9 +69,6 @@ def _callable(chat: Chat) -> list[Tool]:
     names = [tool.name for tool in chat.tools]
     if not all(name and name == name.strip() for name in names):
         raise BadRequestError("A tool's name is empty, or has space around it.", "Correct it.", field="tools")
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise BadRequestError(f'Two tools are named "{twice}".', "Rename one.", field="tools")
     if chat.tool_choice == "none":
         return []
     tools = [tool for tool in chat.tools if chat.tool_name in (None, tool.name)]

@@ -37,7 +37,7 @@ def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabi
     turns: list[Turn] = []
     numbers = count()
     waiting = _OpenCalls([])
-    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
+    for is_result, group in groupby(_results_first(messages), key=lambda message: message.role == "tool"):
         if is_result:
             turns += _results(list(group), waiting, escaper)
             continue
@@ -55,6 +55,15 @@ def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabi
                 content = f"{escaper.text(message.custom_role)}: {content}"
             turns.append(Turn(role, content, escaper.text(message.thinking, trusted=True), calls))
     return turns
+
+
+def _results_first(messages: Sequence[Message]) -> Iterator[Message]:
+    """Whatever was said while a tool ran comes after the tool's result."""
+    has_calls = False
+    for is_reply, run in groupby(messages, key=lambda message: message.role == "assistant"):
+        group = list(run)
+        yield from sorted(group, key=lambda message: message.role != "tool") if has_calls else group
+        has_calls = is_reply and bool(group[-1].tool_calls)
 
 
 def _call(call: ToolCall, number: int, escaper: Escaper, capabilities: Capabilities) -> Call:
@@ -132,6 +141,8 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
     if any(turn.calls for turn in turns):
         turns = _adapt_calls(turns, capabilities.tools)
     turns = _adapt_system(turns, capabilities)
+    if not any(map(_is_query, turns)) and capabilities.needs_query:
+        turns.insert(_count_opening_system(turns), Turn("user"))
     if any(turn.calls for turn in turns) and not capabilities.tools.user_may_follow_result:
         turns = list(_with_filler_replies(turns))
     if not _alternates(turns) and capabilities.must_alternate:
@@ -140,6 +151,10 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
         if turns[opening:] and turns[opening].role == "assistant":
             turns.insert(opening, Turn("user"))
     return turns
+
+
+def _is_query(turn: Turn) -> bool:
+    return turn.role == "user" and not turn.content.lstrip().startswith("<tool_response>")
 
 
 def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn]:
@@ -176,16 +191,20 @@ def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def _adapt_system(turns: list[Turn], capabilities: Capabilities) -> list[Turn]:
-    """A system message that cannot be one joins the user's turn beside it.
+    """A system message that cannot be one joins the tool's result or the user's turn beside it.
 
     It is not moved to the top, which would change the start of the prompt and so defeat the prefix cache.
+    After a result it must not become a user's turn, at which templates drop the thinking of the tool loop.
     """
     adapted: list[Turn] = []
     folded = False
     for turn in _merged(turns, "system"):
         fold = turn.role == "system" and not (
-            capabilities.takes_late_system if adapted else capabilities.takes_system
+            capabilities.takes_late_system if adapted else _takes_opening_system(turns, capabilities)
         )
+        if fold and adapted and adapted[-1].role == "tool":
+            adapted[-1] = replace(adapted[-1], content=_join(adapted[-1].content, turn.content))
+            continue
         if fold:
             turn = replace(turn, role="user")
         if (fold or folded) and adapted and adapted[-1].role == turn.role == "user":
@@ -193,6 +212,10 @@ def _adapt_system(turns: list[Turn], capabilities: Capabilities) -> list[Turn]:
         adapted.append(turn)
         folded = fold
     return adapted
+
+
+def _takes_opening_system(turns: list[Turn], capabilities: Capabilities) -> bool:
+    return capabilities.takes_system and (turns[-1].role == "user" or not capabilities.forgets_system)
 
 
 def _with_filler_replies(turns: list[Turn]) -> Iterator[Turn]:

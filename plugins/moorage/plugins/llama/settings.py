@@ -32,6 +32,8 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     """GPU memory in which the most used of the experts that live in RAM are kept."""
     mtp: bool | None = None
     """Draft with the model's own MTP head. Unset, where it has one of a kind that Moorage knows."""
+    image_min_tokens: Annotated[int, Meta(ge=1, le=65536)] | None = None
+    """Scales a smaller image up to this, if the projector can. Unset, 1,024 for Qwen-VL."""
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
     """How positions are stretched. Unset, as the model's file says."""
     rope_scale: Annotated[float, Meta(ge=1, le=1024)] | None = None

@@ -6,7 +6,7 @@ import math
 import ssl
 import struct
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ import msgspec
 from moorage import sdk
 from moorage.plugins.upstream import requests, wire
 from moorage.plugins.upstream.bodies import OversizedError, read_whole, server_sent_data
+from moorage.plugins.upstream.concessions import Concessions
 from moorage.plugins.upstream.errors import UpstreamError, error_of
 from moorage.plugins.upstream.passthrough import BodyChunk, PassThroughRequest, ResponseHead
 from moorage.plugins.upstream.replies import ReplyTranslator
@@ -34,6 +35,7 @@ _BYTES_PER_BYTE = 64
 """Room for each byte of a text to come back as a token, with its piece."""
 _OBEY_SALTS = ("moorage", "vllm")
 """By `owned_by`, the programs that are known to keep prefixes with different salts apart."""
+_OBEY_BUDGETS = ("moorage", "llamacpp")
 _MISSHAPEN = (msgspec.DecodeError, LookupError, ValueError, ArithmeticError, RecursionError)
 
 
@@ -132,11 +134,15 @@ class Client:
         path, body = requests.generation(request)
         if await self._is_llama_server():
             path, body = requests.for_llama_server(request, path, body)
+        if (await self.listed_model()).owned_by in _OBEY_BUDGETS:
+            body |= requests.thinking_budget(request)
         for warning in requests.warnings(request, body):
             yield warning
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         translator = ReplyTranslator(self._name, request)
-        async with self._post_prompt(path, body, request, caller) as response:
+        async with self._post_prompt(path, body, request, caller) as (response, warnings):
+            for warning in warnings:
+                yield warning
             yield sdk.Started()
             async with aclosing(server_sent_data(self._chunks(response))) as stream:
                 async for data in stream:
@@ -156,7 +162,7 @@ class Client:
         async def call(path: str, body: dict[str, Any], kind: type[_T], inputs: int = 0) -> _T:
             size = len(msgspec.json.encode(body))
             limit = _LARGEST_NOTE + _BYTES_PER_INPUT * inputs + _BYTES_PER_BYTE * size
-            async with self._post_prompt(path, body, request, caller) as response:
+            async with self._post_prompt(path, body, request, caller) as (response, _):
                 return msgspec.json.decode(await read_whole(self._chunks(response), limit), type=kind)
 
         match request:
@@ -218,24 +224,28 @@ class Client:
     @asynccontextmanager
     async def _post_prompt(
         self, path: str, body: dict[str, Any], request: sdk.Request, caller: sdk.Caller
-    ) -> AsyncIterator[httpx.Response]:
-        """Adds the fields that keep keys apart in the prefix cache, less any that the program refuses."""
+    ) -> AsyncIterator[tuple[httpx.Response, Iterable[sdk.Warned]]]:
+        """Adds the fields that keep keys apart in the prefix cache, and amends what the program refuses."""
         added: dict[str, Any] = {}
         if isinstance(request, sdk.GenerateRequest) and (caller.key or request.cache_salt):
             added["cache_salt"] = _salt(caller, request.cache_salt)
             added |= {} if self._may_use_cache(request, caller) else {"cache_prompt": False}
-        refused, response = set(self._refused_fields), None
+        refused, concessions, response = set(self._refused_fields), Concessions(request), None
         while response is None:
             added = {name: value for name, value in added.items() if name not in refused}
             try:
                 response = await self._post(path, body | added, caller)
-            except sdk.BadRequestError as error:
-                if not (named := {name for name in added if name in error.cause}):
+            except (sdk.BadRequestError, UpstreamError) as error:  # llama-server answers 500 for a template
+                named = {name for name in added if name in error.cause}
+                if named and isinstance(error, sdk.BadRequestError):
+                    refused |= named
+                elif amended := concessions.amend(body, error):
+                    body = amended
+                else:
                     raise
-                refused |= named
         self._refused_fields |= refused  # only now: an error may have quoted a client's own words
         async with aclosing(response):
-            yield response
+            yield response, concessions.warnings.values()
 
     async def _post(self, path: str, body: dict[str, Any], caller: sdk.Caller) -> httpx.Response:
         """A successful response, still to be read and closed."""

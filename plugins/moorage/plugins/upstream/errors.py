@@ -6,7 +6,10 @@ from typing import Any
 from moorage import sdk
 
 _LONGEST_MESSAGE = 1000
-_TOO_LONG = re.compile(r"maximum context length is (\d+) tokens.*?(\d+)(?: input)? tokens", re.DOTALL)
+_TOO_LONG = (
+    re.compile(r"maximum context length is (?P<limit>\d+) tokens.*?(?P<tokens>\d+)(?: input)? tokens"),
+    re.compile(r"passed (?P<tokens>\d+) input tokens.*?context length is only (?P<limit>\d+) tokens"),
+)
 
 
 class UpstreamError(sdk.MoorageError):
@@ -19,8 +22,10 @@ def error_of(name: str, status: int, said: Any, retry_after: str = "") -> sdk.Mo
     fields = error if isinstance(error, dict) else {"message": error}
     message = " ".join(str(fields.get("message") or fields.get("detail") or error).split())[:_LONGEST_MESSAGE]
     cause = f'The server of model "{name}" answered {status}: {message.removesuffix(".")}.'
-    found = _TOO_LONG.search(message)
-    limit, tokens = found.groups() if found else (fields.get("n_ctx"), fields.get("n_prompt_tokens"))
+    found = next(filter(None, (pattern.search(message) for pattern in _TOO_LONG)), None)
+    limit, tokens = (
+        found.group("limit", "tokens") if found else (fields.get("n_ctx"), fields.get("n_prompt_tokens"))
+    )
     if limit and tokens:
         remedy = "Shorten it, or give that server a larger context."
         return sdk.PromptTooLongError(cause, remedy, prompt_tokens=int(tokens), limit=int(limit))

@@ -24,7 +24,17 @@ _POLL_SECONDS = 0.05
 _CHECK_SECONDS = 5
 """How often a silent program is asked whether it is well, and how long it has to answer."""
 _REMEDY = "Check that it is running, and read its log."
-_ENGINE_KEYS = ("backend", "context", "kv_cache", "template", "threads", "batch", "projector", "draft")
+_ENGINE_KEYS = (
+    "backend",
+    "context",
+    "kv_cache",
+    "template",
+    "threads",
+    "batch",
+    "projector",
+    "draft",
+    "pooling",
+)
 
 
 class RemoteModel(sdk.ExternalModel):

@@ -1,11 +1,13 @@
 """A neutral request to generate, as the body of one of OpenAI's."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from moorage.plugins.upstream.conversations import with_one_system_turn
 from moorage.sdk import (
     BadRequestError,
     Chat,
@@ -14,11 +16,20 @@ from moorage.sdk import (
     Image,
     Message,
     TokenizeRequest,
+    ToolCall,
     Warned,
 )
+from moorage.sdk.web import json_object
 
 _LOAD_OPTIONS = ("num_ctx", "num_gpu", "num_thread", "num_batch")
-_IMAGE_TYPES = {b"\x89PNG": "png", b"GIF8": "gif", b"RIFF": "webp"}
+_IMAGE_TYPES = {
+    "png": rb"\x89PNG",
+    "gif": b"GIF8",
+    "webp": b"RIFF",
+    "bmp": b"BM",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "avif": b"(?s)....ftypavi[fs]",
+}
 
 
 def generation(request: GenerateRequest) -> tuple[str, dict[str, Any]]:
@@ -26,7 +37,7 @@ def generation(request: GenerateRequest) -> tuple[str, dict[str, Any]]:
     source, options = request.input, msgspec.to_builtins(request.options, str_keys=True)
     if request.prefix:
         raise unsupported("tokens before its prompt")
-    body = {name: value for name, value in options.items() if name not in _LOAD_OPTIONS}
+    body = {name: value for name, value in options.items() if name not in (*_LOAD_OPTIONS, "think")}
     if (limit := body.pop("num_predict", -1)) >= 0 or isinstance(source, Completion):
         body["max_tokens"] = limit if limit >= 0 else None  # left out, a completion gets 16
     if "repeat_penalty" in body:
@@ -65,6 +76,12 @@ def for_llama_server(request: GenerateRequest, path: str, body: dict[str, Any]) 
     return path, body
 
 
+def thinking_budget(request: GenerateRequest) -> dict[str, int]:
+    """As llama-server and Moorage take it."""
+    tokens = request.input.thinking_budget if isinstance(request.input, Chat) else None
+    return {} if tokens is None else {"thinking_budget_tokens": tokens}
+
+
 def tokenization(request: TokenizeRequest) -> dict[str, Any]:
     """In llama-server's spelling, and in vLLM's."""
     return {
@@ -80,11 +97,15 @@ def warnings(request: GenerateRequest, body: dict[str, Any]) -> Iterator[Warned]
     ignored = [name for name in _LOAD_OPTIONS if getattr(request.options, name) is not None]
     if isinstance(request.input, Completion) and request.input.files and "input_extra" not in body:
         ignored.append("the other files")
-    if isinstance(request.input, Chat) and request.input.thinking_budget is not None:
+    if thinking_budget(request).keys() - body.keys():
         ignored.append("a thinking budget")
     if ignored:
         message = f"Another program serves this model, so these have no effect: {', '.join(ignored)}."
         yield Warned("option_overridden", message)
+    messages = request.input.messages if isinstance(request.input, Chat) else ()
+    if any(json_object(call.arguments) is None for past in messages for call in past.tool_calls):
+        message = "An earlier tool call's arguments are not a JSON object, so the model is shown none."
+        yield Warned("arguments_not_shown", message)
     if request.input.grammar:
         message = "The grammar was passed to the program that serves this model. Not every one obeys it."
         yield Warned("option_overridden", message)
@@ -100,7 +121,7 @@ def _completion(source: Completion, logprobs: int | None) -> dict[str, Any]:
 def _chat(chat: Chat, logprobs: int | None) -> dict[str, Any]:
     if chat.template:
         raise unsupported("a template")
-    body: dict[str, Any] = {"messages": list(_messages(chat.messages))}
+    body: dict[str, Any] = {"messages": with_one_system_turn(list(_messages(chat.messages)))}
     if chat.messages and chat.messages[-1].role == "assistant" and not chat.messages[-1].tool_calls:
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     # A named tool is required, and offered alone: not every server takes a name as the choice.
@@ -127,7 +148,7 @@ def _messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
             calls = {call.id or f"c{number:04}{i:04}": call for i, call in enumerate(message.tool_calls)}
             unanswered = {identifier: call.name for identifier, call in calls.items()}
             turn["tool_calls"] = [
-                {"id": identifier, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                {"id": identifier, "type": "function", "function": {"name": c.name, "arguments": _arguments(c)}}
                 for identifier, c in calls.items()
             ]
         if message.role == "tool":
@@ -137,6 +158,11 @@ def _messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
         yield turn
 
 
+def _arguments(call: ToolCall) -> str:
+    """Servers refuse a conversation that holds a call which was cut short."""
+    return call.arguments if json_object(call.arguments) else "{}"
+
+
 def _content(message: Message) -> object:
     if all(isinstance(part, str) for part in message.content):
         return message.text
@@ -144,7 +170,8 @@ def _content(message: Message) -> object:
 
 
 def _image(image: Image) -> object:
-    kind, data = _IMAGE_TYPES.get(image.data[:4], "jpeg"), base64.b64encode(image.data).decode()
+    kind = next((kind for kind, start in _IMAGE_TYPES.items() if re.match(start, image.data)), "jpeg")
+    data = base64.b64encode(image.data).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}
 
 

@@ -17,6 +17,8 @@ def read_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, str]
             faults[name] = "Moorage has no such option"
             continue
         given = [value] if name == "stop" and isinstance(value, str) else value
+        if name == "think" and isinstance(value, str):
+            given = {"true": True, "false": False}.get(value.lower(), value)
         try:
             read = msgspec.convert({name: given}, Options, strict=False)
         except msgspec.ValidationError as error:
@@ -35,7 +37,8 @@ def render_modelfile(model: Model) -> str:
     lines += [f"ADAPTER {_quoted(path)}" for path in model.adapters]
     single = {"DRAFT": model.draft, "TEMPLATE": model.template, "SYSTEM": model.system}
     lines += [f"{word} {_quoted(text)}" for word, text in single.items() if text]
-    lines += [f"PARAMETER {name} {_quoted(str(value))}" for name, value in _parameters(model.options)]
+    for name, value in _parameters(model.options):
+        lines.append(f"PARAMETER {name} {_quoted(str(value).lower() if name == 'think' else str(value))}")
     lines += [f"MESSAGE {message.role} {_quoted(message.text)}" for message in model.messages]
     lines += [f"LICENSE {_quoted(model.license)}"] if model.license else []
     return "".join(f"{line}\n" for line in lines)

@@ -1,5 +1,6 @@
 """From a Messages body to a neutral request."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
@@ -7,8 +8,16 @@ from typing import Any, Literal
 from msgspec import structs
 
 from moorage.plugins.apis.anthropic import wire
+from moorage.plugins.apis.anthropic.tools import Toolbox
 from moorage.plugins.apis.images import inline_image
-from moorage.plugins.apis.neutral import arguments_text, message_from, paragraphs, placeholder, token_limit
+from moorage.plugins.apis.neutral import (
+    arguments_text,
+    message_from,
+    paragraphs,
+    placeholder,
+    token_limit,
+    without_billing,
+)
 from moorage.sdk import (
     BadRequestError,
     Chat,
@@ -22,7 +31,7 @@ from moorage.sdk import (
 )
 from moorage.sdk.web import Exchange, FieldReader, quoted
 
-_BILLING = "x-anthropic-billing-header:"
+_REMINDER = re.compile(r"\s*<system-reminder>.*</system-reminder>\s*", re.DOTALL)
 _CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
     "none": "none",
@@ -42,24 +51,30 @@ def read_body(exchange: Exchange) -> wire.MessagesBody:
 
 
 def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
-    tools = tuple(_tools(exchange.fields, body.tools))
-    turns = (
+    toolbox = Toolbox(exchange.fields, body.tools)
+    turns = [
         message
         for at, turn in enumerate(body.messages)
-        for message in _messages(exchange.fields, turn, f"messages[{at}]", last=turn is body.messages[-1])
-    )
+        for message in _messages(
+            exchange.fields, toolbox, turn, f"messages[{at}]", last=turn is body.messages[-1]
+        )
+    ]
+    toolbox.load(body.tool_choice.name)
+    tools = toolbox.offered
+    configs = [*(turn.output_config for turn in reversed(body.messages)), body.output_config]
+    effort = next((config.effort for config in configs if config.effort), None)
     chat = Chat(
-        messages=(*_system(body.system), *turns),
+        messages=without_billing((*_system(body.system), *turns)),
         tools=tools,
         tool_choice=_CHOICES[body.tool_choice.type],
         tool_name=_tool_name(body.tool_choice, tools),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         think=_THINK.get(body.thinking.type) if body.thinking else False,
         # "high" is this API's default, which Claude Code always spells out.
-        effort=None if body.output_config.effort == "high" else body.output_config.effort,
+        effort=None if effort == "high" else effort,
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
     )
-    shape = body.output_config.format or body.output_format
+    shape = next((config.format for config in configs if config.format), body.output_format)
     return GenerateRequest(
         model=body.model,
         input=chat,
@@ -84,26 +99,34 @@ def _options(fields: FieldReader, body: wire.MessagesBody) -> Options:
 
 def _system(given: str | tuple[wire.TextBlock, ...]) -> list[Message]:
     texts = [given] if isinstance(given, str) else [block.text for block in given]
-    # Claude Code's billing line differs in each request, and would defeat the prefix cache from token one.
-    kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-    text = "\n\n".join(text for text in kept if text)
+    text = "\n\n".join(filter(None, texts))
     return [Message(role="system", content=(text,))] if text else []
 
 
-def _messages(fields: FieldReader, turn: wire.MessageParam, path: str, *, last: bool) -> Iterator[Message]:
+def _messages(
+    fields: FieldReader, toolbox: Toolbox, turn: wire.MessageParam, path: str, *, last: bool
+) -> Iterator[Message]:
     """Here tool results are blocks of a user's turn. Templates want each as a turn, ahead of the rest."""
     message = message_from(turn.role)
     if isinstance(turn.content, str):
         yield structs.replace(message, content=(turn.content,))
         return
-    blocks = _blocks(fields, wire.AnyBlock, turn.content, path, message.role, last=last)
+    blocks = _blocks(fields, toolbox, wire.AnyBlock, turn.content, path, message.role, last=last)
     results = [block for block in blocks if isinstance(block, wire.ToolResultBlock)]
+    others = [block for block in blocks if not isinstance(block, wire.ToolResultBlock)]
+    # Claude Code's reminders are not the user speaking, at which templates drop the thinking of a tool loop.
+    only_reminds = all(isinstance(block, str) and _REMINDER.fullmatch(block) for block in others)
     for result in results:
         given = result.content
-        content = [given] if isinstance(given, str) else _blocks(fields, wire.Material, given, path, "tool")
+        content = (
+            [given]
+            if isinstance(given, str)
+            else _blocks(fields, toolbox, wire.Material, given, path, "tool")
+        )
+        content += others if only_reminds and result is results[-1] else []
         failed = ("Error: ",) if result.is_error else ()
         yield Message(role="tool", content=failed + paragraphs(content), tool_call_id=result.tool_use_id)
-    if results and len(results) == len(blocks):
+    if results and only_reminds:
         return
     yield structs.replace(
         message,
@@ -118,12 +141,23 @@ def _messages(fields: FieldReader, turn: wire.MessageParam, path: str, *, last: 
 
 
 def _blocks(
-    fields: FieldReader, kind: Any, given: Iterable[wire.Json], path: str, role: str, *, last: bool = False
+    fields: FieldReader,
+    toolbox: Toolbox,
+    kind: Any,
+    given: Iterable[wire.Json],
+    path: str,
+    role: str,
+    *,
+    last: bool = False,
 ) -> list[Any]:
     """Texts and images, and the blocks that are more than those."""
 
     def read(block: wire.Json, place: str) -> list[Any]:
         known = fields.read(kind, block, place)
+        if isinstance(known, wire.ToolChange):
+            return [toolbox.change(known, place)]
+        if isinstance(known, wire.ToolReferenceBlock | wire.ToolUseBlock):
+            toolbox.load(known.name if isinstance(known, wire.ToolUseBlock) else known.tool_name)
         return _parts(known, place) if isinstance(known, wire.Material) else [known]
 
     return [
@@ -149,18 +183,6 @@ def _parts(block: wire.Material, path: str) -> list[str | Image]:
     inner = block.source.data if isinstance(block.source, wire.TextSource) else block.source.content
     parts = [inner] if isinstance(inner, str) else [part for each in inner for part in _parts(each, path)]
     return [block.title, block.context, *parts]
-
-
-def _tools(fields: FieldReader, given: Iterable[wire.Json]) -> Iterator[Tool]:
-    for at, entry in enumerate(given):
-        if (kind := entry.get("type") or "custom") != "custom":
-            message = f"The tool of type {quoted(kind)} was left out: only Anthropic's models know it."
-            fields.warn("hosted_tool", message)
-            continue
-        tool = fields.read(wire.ClientTool, entry, f"tools[{at}]")
-        examples = (f"Example input: {arguments_text(each)}" for each in tool.input_examples)
-        description = "\n".join((tool.description, *examples))
-        yield Tool(name=tool.name, description=description, parameters=tool.input_schema, strict=tool.strict)
 
 
 def _tool_name(choice: wire.ToolChoice, tools: tuple[Tool, ...]) -> str | None:

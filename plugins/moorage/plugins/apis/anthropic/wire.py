@@ -90,14 +90,53 @@ class RedactedThinkingBlock(Block, kw_only=True, tag="redacted_thinking"):
     data: Harmless = None
 
 
-AnyBlock = Material | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
+class NamedTool(Wire, kw_only=True, tag="tool_reference"):
+    name: str
+
+
+class DefinedTool(Wire, kw_only=True, tag="tool_definition"):
+    definition: Json
+
+
+class ToolChange(Block, kw_only=True):
+    tool: NamedTool | DefinedTool
+
+
+class ToolAdditionBlock(ToolChange, tag="tool_addition"):
+    pass
+
+
+class ToolRemovalBlock(ToolChange, tag="tool_removal"):
+    pass
+
+
+AnyBlock = (
+    Material
+    | ToolUseBlock
+    | ToolResultBlock
+    | ThinkingBlock
+    | RedactedThinkingBlock
+    | ToolAdditionBlock
+    | ToolRemovalBlock
+)
+
+
+class OutputFormat(Wire, kw_only=True, tag="json_schema"):
+    schema: Json
+
+
+class OutputConfig(Wire, kw_only=True):
+    effort: str | None = None
+    format: OutputFormat | None = None
 
 
 class MessageParam(Wire, kw_only=True):
     """Its blocks are read one at a time, so that one which cannot be taken costs only itself."""
 
     role: str
-    content: str | tuple[Json, ...]
+    content: str | tuple[Json, ...] = ()
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    """Holds from this message on."""
 
 
 class ClientTool(Block, kw_only=True, tag="custom"):
@@ -107,7 +146,7 @@ class ClientTool(Block, kw_only=True, tag="custom"):
     input_schema: Json = field(default_factory=dict)
     strict: bool = False
     input_examples: tuple[Json, ...] = ()
-    defer_loading: Harmless = None
+    defer_loading: bool = False
     eager_input_streaming: Harmless = None
     allowed_callers: Harmless = None
 
@@ -122,15 +161,6 @@ class Thinking(Wire, kw_only=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: Harmless = None
-
-
-class OutputFormat(Wire, kw_only=True, tag="json_schema"):
-    schema: Json
-
-
-class OutputConfig(Wire, kw_only=True):
-    effort: str | None = None
-    format: OutputFormat | None = None
 
 
 class MessagesBody(Wire, kw_only=True):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from moorage.plugins.apis.llama_server import generation, properties, tokens, wire
+from moorage.plugins.apis.llama_server import embeddings, generation, properties, tokens, wire
 from moorage.plugins.apis.llama_server.errors import error_response
 from moorage.sdk import Host, Route
 from moorage.sdk.web import json_route
@@ -14,6 +14,8 @@ def routes(host: Host) -> list[Route]:
         post("/completion", generation.complete, body=wire.CompletionBody, plugin_fields=True),
         post("/completions", generation.complete, body=wire.CompletionBody, plugin_fields=True),
         post("/infill", generation.infill, body=wire.InfillBody, plugin_fields=True),
+        post("/embedding", embeddings.embed, body=wire.EmbeddingBody, plugin_fields=True),
+        post("/embeddings", embeddings.embed, body=wire.EmbeddingBody, plugin_fields=True),
         post("/tokenize", tokens.tokenize, body=wire.TokenizeBody),
         post("/detokenize", tokens.detokenize, body=wire.DetokenizeBody),
         Route(path="/props", handler=partial(properties.properties, host), on_error=error_response),

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from moorage.sdk.web import Harmless, NoLora, Wire, ignored, refused
+from moorage.sdk.web import Harmless, NoLora, NoTemplate, Wire, ignored, refused
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 MOST_COMPLETIONS = 128
@@ -96,6 +96,16 @@ class InfillBody(Generating, kw_only=True):
     input_suffix: str
     input_extra: tuple[Chunk, ...] = ()
     prompt: str = ""
+
+
+class EmbeddingBody(Wire, kw_only=True):
+    model: str = ""
+    content: str | tuple[str, ...] = ()
+    input: str | tuple[str, ...] = ()
+    embd_normalize: Annotated[int, Meta(ge=-1, le=64)] = 2
+    encoding_format: Harmless = None
+    lora: NoLora = None
+    template: NoTemplate = None
 
 
 class TokenizeBody(Named, kw_only=True):

@@ -26,7 +26,7 @@ def gather_options(exchange: Exchange) -> None:
         return
     options = {name.lower(): value for name, value in options.items()}
     for name in Options.__struct_fields__:
-        if (value := exchange.body.pop(name, None)) in (None, "", [], {}):
+        if name == "think" or (value := exchange.body.pop(name, None)) in (None, "", [], {}):
             continue
         outcome = "was applied" if options.get(name) is None else "yielded to the one there"
         exchange.fields.warn("misplaced_option", f'"{name}" belongs in "options". It {outcome}.')

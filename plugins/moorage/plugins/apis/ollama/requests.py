@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from moorage.plugins.apis.images import inline_image
-from moorage.plugins.apis.neutral import arguments_text, message_from, placeholder
+from moorage.plugins.apis.neutral import arguments_text, message_from, placeholder, without_billing
 from moorage.plugins.apis.ollama import wire
 from moorage.plugins.apis.ollama.options import gather_options
 from moorage.sdk import (
@@ -68,11 +68,12 @@ def prompt_of(fields: FieldReader, body: wire.GenerateBody) -> Chat | Completion
         )
     system = [Message(role="system", content=(body.system,))] if body.system else []
     user = Message(role="user", content=(*images, body.prompt))
-    return _with_thinking(Chat(messages=(*system, user), template=body.template, grammar=body.grammar), body)
+    messages = without_billing((*system, user))
+    return _with_thinking(Chat(messages=messages, template=body.template, grammar=body.grammar), body)
 
 
 def conversation_of(fields: FieldReader, body: wire.ChatBody) -> Chat:
-    messages = tuple(
+    messages = without_billing(
         _message(fields, turn, f"messages[{at}]", last=turn is body.messages[-1])
         for at, turn in enumerate(body.messages)
     )

@@ -30,7 +30,6 @@ class WireOptions(Options, frozen=True, kw_only=True):
     keep_alive: _TopLevel = None
     format: _TopLevel = None
     grammar: _TopLevel = None
-    think: _TopLevel = None
 
 
 class Named(Wire, kw_only=True):
@@ -49,7 +48,7 @@ class Generating(Loading, kw_only=True):
     stream: bool = True
     format: Literal["json"] | dict[str, Any] | None = None
     grammar: str | None = None
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     shift: Annotated[Any, ignored('A reply that fills the context stops with "length".')] = None

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moorage.plugins.apis.neutral import describe_token, token_limit
+from moorage.plugins.apis.neutral import describe_token, token_limit, without_billing
 from moorage.plugins.apis.openai.formats import Constraining
 from moorage.sdk import Chat, Logprob, Message, Options
 from moorage.sdk.web import Exchange, Harmless, NoLora, Wire, ignored, refused
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent"]
 NoFiles = Annotated[Any, refused("Moorage stores no files. Send the content itself.")]
 
 
@@ -103,10 +103,10 @@ def chat_of(
         think = arguments.pop("enable_thinking")
     budgets = (body.reasoning_budget_tokens, body.thinking_budget_tokens, body.reasoning.max_tokens)
     return Chat(
-        messages=messages,
+        messages=without_billing(messages),
         parallel_tool_calls=body.parallel_tool_calls,
         think=think if effort is None else effort != "none",
-        effort={"none": None, "ultra": "max"}.get(effort or "none", effort),
+        effort={"none": None, "ultra": "max", "persistent": "max"}.get(effort or "none", effort),
         thinking_budget=next(
             (token_limit(tokens) for tokens in budgets if tokens is not None and tokens >= 0), None
         ),

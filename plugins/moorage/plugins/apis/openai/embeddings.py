@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from starlette.responses import Response
 
+from moorage.plugins.apis.implied import implied_model
 from moorage.sdk import BadRequestError, EmbedRequest
 from moorage.sdk.web import Exchange, Harmless, NoLora, NoTemplate, Wire, floats, json_response, reply_headers
 
 
 class EmbeddingsBody(Wire, kw_only=True):
-    model: str
+    model: str = ""
     input: str | tuple[Any, ...]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
@@ -23,7 +24,7 @@ class EmbeddingsBody(Wire, kw_only=True):
 async def embed(exchange: Exchange) -> Response:
     body = exchange.read(EmbeddingsBody)
     request = EmbedRequest(
-        model=body.model,
+        model=body.model or await implied_model(exchange.host, exchange.caller, "embedding"),
         inputs=_texts(exchange, body.input),
         dimensions=body.dimensions,
         warnings=exchange.warnings(),
@@ -36,7 +37,7 @@ async def embed(exchange: Exchange) -> Response:
         for index, vector in enumerate(result.vectors)
     ]
     usage = {"prompt_tokens": result.usage.prompt_tokens, "total_tokens": result.usage.prompt_tokens}
-    reply = {"object": "list", "model": body.model, "data": data, "usage": usage}
+    reply = {"object": "list", "model": request.model, "data": data, "usage": usage}
     return json_response(reply, reply_headers(result.placement, result.warnings))
 
 

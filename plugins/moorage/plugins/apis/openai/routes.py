@@ -17,13 +17,17 @@ def routes(host: Host) -> list[Route]:
     stored, store = partial(Route, path="/v1/responses/{id}", on_error=error_response), Store(host)
     listing = partial(Route, handler=partial(models.list_all, host), on_error=error_response)
     chats = ("/v1/chat/completions", "/chat/completions")
+    responding = ("/v1/responses", "/responses")
     return [
         *(post(path, chat.complete, body=ChatBody) for path in chats),
         *(post(f"{path}/input_tokens", chat.count_tokens, body=ChatBody) for path in chats),
         post("/apply-template", chat.apply_template, body=TemplateBody),
         post("/v1/completions", completions.complete, body=completions.CompletionsBody),
-        post("/v1/responses", partial(responses.respond, store), body=ResponsesBody),
-        post("/v1/responses/input_tokens", partial(responses.count_tokens, store), body=ResponsesBody),
+        *(post(path, partial(responses.respond, store), body=ResponsesBody) for path in responding),
+        *(
+            post(f"{path}/input_tokens", partial(responses.count_tokens, store), body=ResponsesBody)
+            for path in responding
+        ),
         stored(handler=partial(responses.retrieve, store)),
         stored(handler=partial(responses.delete, store), methods=("DELETE",)),
         post("/v1/embeddings", embeddings.embed, body=embeddings.EmbeddingsBody),

@@ -2,6 +2,7 @@
 
 A custom tool takes free text: the model sees a function with the one parameter `input`.
 A namespace holds tools: the model sees each as `NAMESPACE__NAME`.
+A search that the client runs is the function `tool_search`. A deferred tool is hidden until that finds it.
 """
 
 import json
@@ -16,6 +17,7 @@ from moorage.plugins.apis.openai.common import Json
 from moorage.sdk import BadRequestError, Chat, Tool
 from moorage.sdk.web import FieldReader, Harmless, Wire, ignored, quoted
 
+SEARCH = "tool_search"
 _INPUT_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _WHOLE_CHARACTERS = re.compile(
     r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
@@ -26,7 +28,7 @@ _WHOLE_CHARACTERS = re.compile(
 class Definition(Wire, kw_only=True):
     name: str
     description: str = ""
-    defer_loading: Harmless = None
+    defer_loading: bool = False
     allowed_callers: Harmless = None
 
 
@@ -38,6 +40,11 @@ class Function(Definition, kw_only=True):
 
 class Custom(Definition, kw_only=True):
     format: Json = field(default_factory=dict)
+
+
+class Search(Function, kw_only=True):
+    name: str = SEARCH
+    execution: Harmless = None
 
 
 class Namespace(Wire, kw_only=True):
@@ -52,6 +59,7 @@ class Origin(Struct, frozen=True):
     name: str
     namespace: str = ""
     custom: bool = False
+    search: bool = False
 
 
 class Toolbox:
@@ -60,22 +68,60 @@ class Toolbox:
     def __init__(self, fields: FieldReader, given: Sequence[Json]) -> None:
         self._fields = fields
         self._tools: list[Tool] = []
+        self._deferred: dict[str, Tool] = {}
+        self._removed: set[str] = set()
         self._origins: dict[str, Origin] = {}
-        for at, tool in enumerate(given):
-            self._add(tool, f"tools[{at}]", None)
+        self._first_in_namespace: dict[str, str] = {}
+        self.add(given, "tools")
+
+    def add(self, given: Sequence[Json], path: str, namespace: Namespace | None = None) -> list[str]:
+        """Returns the names that the model knows these tools by."""
+        return [name for at, tool in enumerate(given) for name in self._add(tool, f"{path}[{at}]", namespace)]
+
+    def load(self, name: str) -> None:
+        if name in self._deferred:
+            self._tools.append(self._deferred.pop(name))
+
+    def update(self, entries: Sequence[Json], path: str) -> None:
+        """An entry defines a tool, or with only a known name brings one back."""
+        for at, entry in enumerate(entries):
+            if entry.keys() <= {"type", "name", "namespace"} and (names := self._named(entry)):
+                self._removed -= names
+            else:
+                self._add(entry, f"{path}[{at}]", None)
+
+    def remove(self, references: Sequence[Json] | None) -> None:
+        """None removes them all."""
+        self._removed.update(*([self._origins] if references is None else map(self._named, references)))
+
+    def _named(self, reference: Json) -> set[str]:
+        kind, name = _kind(reference), str(reference.get("name") or _kind(reference))
+        if kind == "namespace":
+            return {flat for flat, origin in self._origins.items() if origin.namespace == name}
+        return self._origins.keys() & {flat_name(name, str(reference.get("namespace") or ""))}
 
     def origin(self, name: str) -> Origin:
         return self._origins.get(name) or Origin(name)
 
     def offer(self, chat: Chat, choice: Literal["auto", "none", "required"] | Json) -> Chat:
         """`chat`, with these tools and the `tool_choice`."""
-        tools, name = self._tools, None
+        name = names = None
+        if self._deferred and not any(origin.search for origin in self._origins.values()):
+            message = "No tool that the client runs can find the deferred tools, so all are in the prompt."
+            self._fields.warn("tools_not_deferred", message)
+            for deferred in list(self._deferred):
+                self.load(deferred)
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = self._fields.read(_Allowed, *_unwrap(choice, "allowed_tools", "tool_choice"))
             names = {self._chosen(tool) for tool in allowed.tools if _kind(tool) in ("function", "custom")}
-            tools, choice = [tool for tool in tools if tool.name in names], allowed.mode
+            choice = allowed.mode
         elif isinstance(choice, dict):
             name, choice = self._chosen(choice), "required"
+        tools = [
+            tool
+            for tool in self._tools
+            if tool.name not in self._removed and (names is None or tool.name in names)
+        ]
         if choice == "required" and not tools:
             raise BadRequestError(
                 '"tool_choice" requires a call, but the request has no function or custom tool.',
@@ -98,35 +144,42 @@ class Toolbox:
                 "Name one of them.",
                 field="tool_choice",
             )
+        self.load(name)
         return name
 
-    def _add(self, given: Json, path: str, namespace: Namespace | None) -> None:
+    def _add(self, given: Json, path: str, namespace: Namespace | None) -> list[str]:
         kind = _kind(given)
         value, path = _unwrap(given, kind, path)
-        if kind == "function":
-            function = self._fields.read(Function, value, path)
-            self._keep(function, namespace, function.parameters, strict=function.strict)
-        elif kind == "custom":
+        if kind == "function" or (kind == SEARCH and value.get("execution") == "client"):
+            function = self._fields.read(Search if kind == SEARCH else Function, value, path)
+            return [self._keep(function, namespace, function.parameters, strict=function.strict)]
+        if kind == "custom":
             custom = self._fields.read(Custom, value, path)
-            self._keep(custom, namespace, self._free_text(custom), strict=False)
-        elif kind == "namespace" and namespace is None:
+            return [self._keep(custom, namespace, self._free_text(custom), strict=False)]
+        if kind == "namespace" and namespace is None:
             namespace = self._fields.read(Namespace, value, path)
-            for at, tool in enumerate(namespace.tools):
-                self._add(tool, f"{path}.tools[{at}]", namespace)
-        else:
-            message = f"The tool of type {quoted(kind)} was left out: only OpenAI's servers run it."
-            self._fields.warn("hosted_tool", message)
+            return self.add(namespace.tools, f"{path}.tools", namespace)
+        message = f"The tool of type {quoted(kind)} was left out: only OpenAI's servers run it."
+        self._fields.warn("hosted_tool", message)
+        return []
 
-    def _keep(self, tool: Definition, namespace: Namespace | None, parameters: Json, *, strict: bool) -> None:
-        origin = Origin(tool.name, namespace.name if namespace else "", isinstance(tool, Custom))
-        name = flat_name(origin.name, origin.namespace)
-        # A namespace's description goes with its first tool only: it may be long, and they may be many.
-        first = namespace and all(other.namespace != namespace.name for other in self._origins.values())
-        description = f"{namespace.description}\n\n{tool.description}".strip() if namespace and first else ""
-        self._origins[name] = origin
-        self._tools.append(
-            Tool(name=name, description=description or tool.description, parameters=parameters, strict=strict)
+    def _keep(self, given: Definition, namespace: Namespace | None, parameters: Json, *, strict: bool) -> str:
+        origin = Origin(
+            given.name,
+            namespace.name if namespace else "",
+            isinstance(given, Custom),
+            isinstance(given, Search),
         )
+        name, description = flat_name(origin.name, origin.namespace), given.description
+        # A namespace's description goes with its first tool only: it may be long, and they may be many.
+        if namespace and self._first_in_namespace.setdefault(namespace.name, name) == name:
+            description = f"{namespace.description}\n\n{description}".strip()
+        self._origins[name] = origin
+        self._removed.discard(name)
+        self._deferred[name] = Tool(name=name, description=description, parameters=parameters, strict=strict)
+        if not given.defer_loading:
+            self.load(name)
+        return name
 
     def _free_text(self, tool: Custom) -> Json:
         description = "The tool's whole input, as plain text."

@@ -197,7 +197,9 @@ def _check_head(target: Weights, head: Weights) -> None:
 
 def pooling_of(model: Model, weights: Weights) -> int | None:
     """How the model makes one row of a whole input; None if it generates text instead."""
-    stated = weights.hparam("pooling_type")
+    stated, chosen = weights.hparam("pooling_type"), model.settings.pooling
+    if chosen:
+        stated = str(getattr(llama, f"LLAMA_POOLING_TYPE_{chosen.upper()}"))
     if "rerank" in model.details.capabilities or stated == str(llama.LLAMA_POOLING_TYPE_RANK):
         if not any(tensor.name in _HEADS for file in model.files for tensor in tensors_of(file)):
             raise BadRequestError(

@@ -4,13 +4,14 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from PIL import Image, ImageOps
 
 from moorage.sdk import BadRequestError
 
 MAX_PIXELS = 64_000_000
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF", "TIFF")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limit here is lower.
 
@@ -41,14 +42,17 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Exception as error:  # Pillow's decoders raise all manner of things.
         raise BadRequestError(
             "An image is damaged, or is not in a known format.",
-            "Send a whole PNG, JPEG, WebP, GIF or BMP file.",
+            "Send a whole PNG, JPEG, WebP, GIF, BMP, AVIF or TIFF file.",
             field="images",
         ) from error
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode == "I;16":  # Converting would clip it to white, not scale it.
-        image = image.point(lambda value: value / 256)
+    if image.mode.startswith("I;16"):  # Converting would clip it to white, not scale it.
+        image = image.convert("I").point(lambda value: value / 256)
+    elif image.mode in ("I", "F"):  # These have no fixed range, so the brightest pixel is white.
+        brightest = cast("float", image.getextrema()[1]) or 1
+        image = image.point(lambda value: value * (255 / brightest))
     if not image.has_transparency_data:
         return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -15,6 +15,7 @@ from moorage.plugins.llama.loading.device_map import ProjectorPlacement
 from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session, batch_size, flash_attention
 from moorage.plugins.llama.loading.weights import Weights
+from moorage.plugins.llama.settings import EngineSettings
 from moorage.plugins.llama.vision.tiles import Tile, Tiler
 from moorage.sdk import (
     Layout,
@@ -24,6 +25,7 @@ from moorage.sdk import (
     OutOfMemoryError,
     format_bytes,
 )
+from moorage.sdk.gguf import read_header
 
 if TYPE_CHECKING:
     from llama_cpp import mtmd_cpp as mtmd
@@ -34,6 +36,8 @@ mtmd.mtmd_helper_log_set(engine_log.callback, ctypes.c_void_p())
 
 _KV_CACHE_FULL = 1
 _OWN_LIMIT = -1
+_QWEN_VL = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger", "qwen2.5o")
+_QWEN_VL_LEAST_TOKENS = 1024
 _REMEDY = "Use the projector that came with this model, or set `vision = false`."
 
 
@@ -44,6 +48,7 @@ class Projector:
         self._placement = placement
         self._batch = batch_size(layout)
         params = _parameters(placement, self._batch, flash_attention(settings))
+        params.image_min_tokens = _least_tokens(placement.file, params, settings)
         params.n_threads = layout.threads
         _check_room(placement)
         with engine_log.capture() as self._log:
@@ -161,6 +166,20 @@ def _parameters(placement: ProjectorPlacement, batch: int, flash: int) -> mtmd.m
     params.print_timings = False
     params.image_min_tokens, params.image_max_tokens = _token_limits(placement.file, batch)
     return params
+
+
+def _least_tokens(path: str, params: mtmd.mtmd_context_params, settings: ModelSettings) -> int:
+    """Qwen-VL needs more tokens than its own minimum to locate things. The maximum still holds."""
+    header, least = read_header(path), EngineSettings.of(settings).image_min_tokens
+    limits = [params.image_max_tokens]
+    if (header.text("clip.projector_type") or header.text("clip.vision.projector_type")) in _QWEN_VL:
+        least, side = least or _QWEN_VL_LEAST_TOKENS, 2 * (header.number("clip.vision.patch_size") or 1)
+        limits.append(header.number("clip.vision.image_max_pixels") // side**2)
+    if least is None:
+        return int(params.image_min_tokens)
+    if own := _usage(path, _OWN_LIMIT):
+        limits.append(own.image_max_tokens)
+    return int(min([least, *(limit for limit in limits if limit > 0)]))
 
 
 @cache

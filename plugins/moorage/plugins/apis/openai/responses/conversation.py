@@ -6,11 +6,11 @@ from functools import partial
 from msgspec import structs
 
 from moorage.plugins.apis.images import inline_image
-from moorage.plugins.apis.neutral import message_from, paragraphs, placeholder
+from moorage.plugins.apis.neutral import arguments_text, message_from, paragraphs, placeholder
 from moorage.plugins.apis.openai.common import Json
 from moorage.plugins.apis.openai.responses import wire
 from moorage.plugins.apis.openai.responses.store import Store
-from moorage.plugins.apis.openai.tools import custom_arguments, flat_name
+from moorage.plugins.apis.openai.tools import SEARCH, Toolbox, custom_arguments, flat_name
 from moorage.sdk import BadRequestError, Image, Message, ToolCall
 from moorage.sdk.web import Exchange, FieldReader, quoted
 
@@ -44,48 +44,78 @@ def items_of(exchange: Exchange, body: wire.ResponsesBody, store: Store) -> list
     return items
 
 
-def messages_of(fields: FieldReader, instructions: str | None, items: Sequence[Json]) -> tuple[Message, ...]:
-    """Here an assistant's reasoning, text and calls are separate items. Templates want them as one turn."""
-    messages = [Message(role="system", content=(instructions,))] if instructions else []
+def messages_of(
+    fields: FieldReader, body: wire.ResponsesBody, toolbox: Toolbox, items: Sequence[Json]
+) -> tuple[Message, ...]:
+    """Here an assistant's reasoning, text and calls are separate items. Templates want them as one turn.
+
+    An item that brings tools or settings changes `toolbox` or `body`.
+    """
+
+    def read(given: Json, path: str) -> list[Message]:
+        item: wire.InputItem = fields.read(wire.InputItem, given, path)  # type: ignore[arg-type]
+        if isinstance(item, wire.AdditionalTools):
+            toolbox.add(item.tools, f"{path}.tools")
+        elif isinstance(item, wire.ConfigurationUpdate):
+            if (given.get("tools") or {}).get("replace") is not None:  # an empty list leaves no tool
+                toolbox.remove(None)
+            toolbox.remove(item.tools.remove)
+            toolbox.update((*item.tools.replace, *item.tools.add), f"{path}.tools")
+            body.reasoning.effort = item.reasoning.effort or body.reasoning.effort
+            body.text.format = item.text.format or body.text.format
+        else:
+            return [_message(fields, toolbox, item, path, last=given is items[-1])]
+        return []
+
+    messages = [Message(role="system", content=(body.instructions,))] if body.instructions else []
     for at, item in enumerate(items):
-        last, kind = item is items[-1], str(item.get("type"))
+        kind = str(item.get("type"))
         is_result = kind.endswith("_output")
-        read = partial(_message, fields, item, f"input[{at}]", last=last)
-        if (message := fields.salvage(read, latest=last and not is_result)) is None:
-            if not is_result:
-                continue
-            message = Message(role="tool", content=(placeholder("tool", kind),))
-        if messages and messages[-1].role == message.role == "assistant":
-            message = _joined(messages.pop(), message)
-        messages.append(message)
+        found = fields.salvage(
+            partial(read, item, f"input[{at}]"), latest=item is items[-1] and not is_result
+        )
+        if found is None and is_result:
+            found = [Message(role="tool", content=(placeholder("tool", kind),))]
+        for message in found or ():
+            continues = messages and messages[-1].role == message.role == "assistant"
+            messages.append(_joined(messages.pop(), message) if continues else message)
     if not messages:
         raise BadRequestError('"input" is required.', "Give a text, or a list of items.", field="input")
     return tuple(messages)
 
 
-def _message(fields: FieldReader, given: Json, path: str, *, last: bool) -> Message:
-    item: wire.InputItem = fields.read(wire.InputItem, given, path)  # type: ignore[arg-type]
+def _message(fields: FieldReader, toolbox: Toolbox, item: wire.Item, path: str, *, last: bool) -> Message:
     match item:
         case wire.InputMessage():
             message = message_from(item.role)
             latest = last and message.role == "user"
             parts = _parts(fields, item.content, f"{path}.content", message.role, latest=latest)
             return structs.replace(message, content=paragraphs(parts))
+        case wire.AgentMessage():
+            parts = _parts(fields, item.content, f"{path}.content", "user", latest=False)
+            return Message(role="user", content=paragraphs((f"From the agent {item.author}:", *parts)))
         case wire.ReasoningItem():
             thoughts = item.content or item.summary
             return Message(role="assistant", thinking="\n\n".join(thought.text for thought in thoughts))
-        case wire.FunctionCall():
-            return _calling(item, item.arguments)
-        case wire.CustomCall():
-            return _calling(item, custom_arguments(item.input))
+        case wire.FunctionCall() | wire.CustomCall():
+            toolbox.load(name := flat_name(item.name, item.namespace))
+            arguments = custom_arguments(item.input) if isinstance(item, wire.CustomCall) else item.arguments
+            return _calling(item.call_id, name, arguments)
+        case wire.SearchCall():
+            return _calling(item.call_id, SEARCH, arguments_text(item.arguments))
+        case wire.SearchOutput():
+            for name in (names := toolbox.add(item.tools, f"{path}.tools")):
+                toolbox.load(name)
+            text = f"These tools are now available: {', '.join(names)}." if names else "No tool was found."
+            return Message(role="tool", content=(text,), tool_call_id=item.call_id, name=SEARCH)
+    assert isinstance(item, wire.Output)
     content = paragraphs(_parts(fields, item.output, f"{path}.output", "tool", latest=False))
     name = flat_name(item.name, item.namespace) if item.name else ""
     return Message(role="tool", content=content, tool_call_id=item.call_id, name=name)
 
 
-def _calling(item: wire.Call, arguments: str) -> Message:
-    call = ToolCall(id=item.call_id, name=flat_name(item.name, item.namespace), arguments=arguments)
-    return Message(role="assistant", tool_calls=(call,))
+def _calling(call_id: str, name: str, arguments: str) -> Message:
+    return Message(role="assistant", tool_calls=(ToolCall(id=call_id, name=name, arguments=arguments),))
 
 
 def _parts(

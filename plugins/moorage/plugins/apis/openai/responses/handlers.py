@@ -10,7 +10,7 @@ from moorage.plugins.apis.openai.responses.store import Store
 from moorage.plugins.apis.openai.responses.wire import ResponsesBody
 from moorage.plugins.apis.openai.responses.writer import ResponseWriter
 from moorage.plugins.apis.openai.tools import Toolbox
-from moorage.sdk import GenerateRequest, NotFoundError
+from moorage.sdk import GenerateRequest, NotFoundError, PromptTooLongError
 from moorage.sdk.web import SSE, Exchange, Stream, caller_of, json_response, quoted, reply_headers
 
 
@@ -29,7 +29,12 @@ async def respond(store: Store, exchange: Exchange) -> Response:
 
     writer = ResponseWriter(body, exchange.body, toolbox, keep if body.store and store.capacity else None)
     if body.stream:
-        await reader.open(heartbeats=True)
+        try:
+            await reader.open(heartbeats=True)
+        except (
+            PromptTooLongError
+        ) as error:  # Codex compacts its conversation on this event, and not on a 400.
+            return Response(writer.failure(error), headers=reader.headers, media_type=SSE)
         return Stream(reader.chunks(writer.encode), SSE, writer.failure, reader.headers)
     whole = writer.whole(await reader.collect())
     return json_response(whole, reader.headers)
@@ -63,8 +68,8 @@ def _stored(store: Store, request: Request) -> Json:
 
 
 def _request(exchange: Exchange, body: ResponsesBody, items: list[Json], toolbox: Toolbox) -> GenerateRequest:
+    messages = messages_of(exchange.fields, body, toolbox, items)
     constraint = constraint_of(body, body.text.format)
-    messages = messages_of(exchange.fields, body.instructions, items)
     chat = chat_of(messages, body, body.reasoning.effort, constraint.grammar)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     return GenerateRequest(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from moorage.plugins.apis.openai.common import Json, new_id, token_logprob
 from moorage.plugins.apis.openai.tools import CustomInput, Origin, custom_input
 from moorage.sdk import Logprob
+from moorage.sdk.web import json_object
 
 Events = list[tuple[str, Json]]
 """Each is a name, less its `response.`, and the fields that it has beside the item's id and index."""
@@ -125,6 +126,29 @@ class CustomCallItem(Item):
 
     def _fields(self) -> Json:
         return {"type": "custom_tool_call", **self._call, "input": custom_input(self.text)}
+
+
+class SearchCallItem(Item):
+    """Its arguments are an object, so they are not streamed."""
+
+    def __init__(self, call_id: str) -> None:
+        super().__init__("tsc_")
+        self._call_id = call_id
+
+    def closing(self) -> Events:
+        return []
+
+    def _delta(self, text: str, logprobs: list[Json]) -> Events:
+        return []
+
+    def _fields(self) -> Json:
+        arguments = json_object(self.text) or {}
+        return {
+            "type": "tool_search_call",
+            "call_id": self._call_id,
+            "execution": "client",
+            "arguments": arguments,
+        }
 
 
 def _call_fields(call_id: str, origin: Origin) -> Json:

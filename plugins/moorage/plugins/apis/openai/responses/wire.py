@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import field
 
-from moorage.plugins.apis.openai.common import Conversing, Json, NoFiles
+from moorage.plugins.apis.openai.common import Conversing, Json, NoFiles, Reasoning
 from moorage.plugins.apis.openai.formats import Format
 from moorage.sdk.web import Harmless, Wire, ignored, refused
 
@@ -50,6 +50,7 @@ Content = str | tuple[Json, ...]
 class Item(Wire, kw_only=True):
     id: Harmless = None
     status: Harmless = None
+    internal_chat_message_metadata_passthrough: Harmless = None
 
 
 class InputMessage(Item, kw_only=True, tag="message"):
@@ -57,6 +58,14 @@ class InputMessage(Item, kw_only=True, tag="message"):
     role: str
     content: Content = ()
     phase: Harmless = None
+
+
+class AgentMessage(Item, kw_only=True, tag="agent_message"):
+    """What one of Codex's agents says to another."""
+
+    author: str = ""
+    recipient: Harmless = None
+    content: Content = ()
 
 
 class Call(Item, kw_only=True):
@@ -90,6 +99,25 @@ class CustomOutput(Output, tag="custom_tool_call_output"):
     pass
 
 
+class SearchCall(Item, kw_only=True, tag="tool_search_call"):
+    call_id: str = ""
+    arguments: str | Json = "{}"
+    execution: Harmless = None
+    created_by: Harmless = None
+
+
+class SearchOutput(Item, kw_only=True, tag="tool_search_output"):
+    call_id: str = ""
+    tools: tuple[Json, ...] = ()
+    execution: Harmless = None
+    created_by: Harmless = None
+
+
+class AdditionalTools(Item, kw_only=True, tag="additional_tools"):
+    tools: tuple[Json, ...] = ()
+    role: Harmless = None
+
+
 class Thought(Wire, kw_only=True):
     text: str
     type: Harmless = None
@@ -106,7 +134,31 @@ class TextSettings(Wire, kw_only=True):
     verbosity: Harmless = None
 
 
-InputItem = InputMessage | FunctionCall | CustomCall | FunctionOutput | CustomOutput | ReasoningItem
+class ToolUpdate(Wire, kw_only=True):
+    add: tuple[Json, ...] = ()
+    remove: tuple[Json, ...] = ()
+    replace: tuple[Json, ...] = ()
+
+
+class ConfigurationUpdate(Item, kw_only=True, tag="configuration_update"):
+    reasoning: Reasoning = field(default_factory=Reasoning)
+    text: TextSettings = field(default_factory=TextSettings)
+    tools: ToolUpdate = field(default_factory=ToolUpdate)
+
+
+InputItem = (
+    InputMessage
+    | AgentMessage
+    | FunctionCall
+    | CustomCall
+    | SearchCall
+    | FunctionOutput
+    | CustomOutput
+    | SearchOutput
+    | ReasoningItem
+    | AdditionalTools
+    | ConfigurationUpdate
+)
 
 
 class ResponsesBody(Conversing, kw_only=True):

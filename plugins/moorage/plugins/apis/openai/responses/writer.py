@@ -12,6 +12,7 @@ from moorage.plugins.apis.openai.responses.items import (
     Item,
     MessageItem,
     ReasoningItem,
+    SearchCallItem,
 )
 from moorage.plugins.apis.openai.responses.wire import ResponsesBody
 from moorage.plugins.apis.openai.tools import Toolbox
@@ -103,6 +104,8 @@ class ResponseWriter:
 
     def _call_item(self, call_id: str, name: str) -> Item:
         origin = self._toolbox.origin(name)
+        if origin.search:
+            return SearchCallItem(call_id)
         return CustomCallItem(call_id, origin) if origin.custom else FunctionCallItem(call_id, origin)
 
     def _continue(self, kind: type[MessageItem] | type[ReasoningItem]) -> bytes:
