@@ -56,7 +56,7 @@ def test_an_image_counts_its_markers_and_is_known_by_its_bytes(load, tiny_model,
 def test_an_image_with_rows_and_columns_takes_fewer_positions_than_tokens(load, tmp_path, size):
     model = tiny.write_model(tmp_path / "model.gguf", architecture="qwen2vl")
     projector = tiny.write_projector(tmp_path / "projector.gguf", kind="qwen2vl_merger")
-    loaded = load(model, projector=projector, batch=32)
+    loaded = load(model, projector=projector, batch=32, extra={"image_min_tokens": 8})
     assert np.isfinite(logits_after(loaded, picture(size=size), 0)).all()
     tile = tile_of(loaded, picture(size=(280, 140)))
     assert (tile.tokens, loaded.session.decode_media(tile, 1, 0)) == (10 * 5, 10)
