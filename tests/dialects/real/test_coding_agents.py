@@ -25,7 +25,7 @@ DONE = "The answer is written."
 CODEX_CONFIG = """
 model = "gpt-5.5"  # one for which Codex defers tools
 model_provider = "moorage"
-model_context_window = 1000000  # overstated, so that Codex learns of the overflow from the server
+model_context_window = {context}
 model_reasoning_effort = "xhigh"
 web_search = "disabled"
 check_for_update_on_startup = false
@@ -141,22 +141,20 @@ def check(server, scratch, finished):
     assert requests[-1]["cached_tokens"] > 0.9 * requests[-1]["prompt_tokens"]
 
 
-def test_codex_finds_a_tool_and_compacts_in_the_turn_after_an_overflow(
+def test_codex_finds_a_tool_and_compacts_a_conversation_that_has_overflowed(
     installed, server, agent, scratch, tmp_path
 ):
+    """One note is so long that even the request for a summary overflows, which Codex must then shorten."""
+    (scratch / "note-3.txt").write_text("This line says nothing that matters.\n" * 800 + f"CUE-{PARTS - 1}\n")
     replies = [call("exec_command", cmd=f"cat note-{part}.txt") for part in range(PARTS)]
     replies[0] += "\n" + call("tool_search", query="get the goal")
     replies[1] += "\n" + call("goals__get_goal")
     replies += [call("exec_command", cmd=f"echo 42 > answer.txt && echo CUE-$(({PARTS} + 1))"), DONE]
     (tmp_path / "coder.json").write_text(json.dumps(replies))
     (tmp_path / "home/.codex").mkdir()
-    (tmp_path / "home/.codex/config.toml").write_text(CODEX_CONFIG.format(url=server.url))
+    (tmp_path / "home/.codex/config.toml").write_text(CODEX_CONFIG.format(url=server.url, context=CONTEXT))
     codex = (installed / ".bin/codex", "exec", "--skip-git-repo-check", "--strict-config")
-    assert "Codex ran out of room" in agent(*codex, TASK).stderr
-    for _ in range(PARTS):
-        if "Codex ran out of room" not in (finished := agent(*codex, "resume", "--last", "Go on.")).stderr:
-            break
-    check(server, scratch, finished)
+    check(server, scratch, agent(*codex, TASK))
     (session,) = (tmp_path / "home/.codex/sessions").rglob("*.jsonl")
     assert '"name":"get_goal","namespace":"goals"' in session.read_text()
 

@@ -148,7 +148,11 @@ def _messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
             calls = {call.id or f"c{number:04}{i:04}": call for i, call in enumerate(message.tool_calls)}
             unanswered = {identifier: call.name for identifier, call in calls.items()}
             turn["tool_calls"] = [
-                {"id": identifier, "type": "function", "function": {"name": c.name, "arguments": _arguments(c)}}
+                {
+                    "id": identifier,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": _arguments(c)},
+                }
                 for identifier, c in calls.items()
             ]
         if message.role == "tool":

@@ -31,9 +31,7 @@ async def respond(store: Store, exchange: Exchange) -> Response:
     if body.stream:
         try:
             await reader.open(heartbeats=True)
-        except (
-            PromptTooLongError
-        ) as error:  # Codex compacts its conversation on this event, and not on a 400.
+        except PromptTooLongError as error:  # Codex knows an overflow by this event, and not by a 400.
             return Response(writer.failure(error), headers=reader.headers, media_type=SSE)
         return Stream(reader.chunks(writer.encode), SSE, writer.failure, reader.headers)
     whole = writer.whole(await reader.collect())
