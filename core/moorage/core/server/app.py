@@ -115,7 +115,11 @@ class Application:
             route for known, routes in self._routes.items() if known.startswith(folder) for route in routes
         ]
         fitting = [route for route in beside if route.when is None or route.when(headers)]
-        return max(fitting, key=lambda route: (route.path == path, route.when is not None), default=None)
+        return max(
+            fitting,
+            key=lambda route: (route.path == path, route.when is not None, bool(route.on_error)),
+            default=None,
+        )
 
     def _gather_routes(self) -> dict[str, list[Route]]:
         plugins = self._host.plugins
