@@ -57,6 +57,7 @@ class Projector:
         if context and (limits := _learnt_limits(context, placement.file, self._batch)):
             mtmd.mtmd_free(context)
             params.image_min_tokens, params.image_max_tokens = limits
+            params.image_min_tokens = _least_tokens(placement.file, params, settings)
             with engine_log.capture() as self._log:
                 context = mtmd.mtmd_init_from_file(os.fsencode(placement.file), weights.model, params)
         if context and ran_out_of_memory(self._log):  # Only the log tells that it has no compute buffer.
