@@ -76,7 +76,7 @@ class Application:
     ) -> None:
         route = _pick(routes, scope["method"], Request(scope).headers)
         any_size = route is not None and route.uploads
-        with BoundedBody(receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
+        with BoundedBody(scope, receive, self._host.config.limits, self._bodies, any_size=any_size) as body:
             request = Request(scope, body, send)
             request.state.identity, request.state.routes = None, self._routes
             address = client_address(request, self._host.config.server.trusted_proxies)
@@ -115,7 +115,11 @@ class Application:
             route for known, routes in self._routes.items() if known.startswith(folder) for route in routes
         ]
         fitting = [route for route in beside if route.when is None or route.when(headers)]
-        return max(fitting, key=lambda route: (route.path == path, route.when is not None), default=None)
+        return max(
+            fitting,
+            key=lambda route: (route.path == path, route.when is not None, bool(route.on_error)),
+            default=None,
+        )
 
     def _gather_routes(self) -> dict[str, list[Route]]:
         plugins = self._host.plugins
