@@ -37,6 +37,7 @@ CHATML = (
 )
 _CONTROL = re.compile(
     r"<[|｜][^<>\s{}'+]+[|｜]>|｜DSML｜|\[/?[A-Z_]{3,}\]|<(?:start|end)_of_turn>|<\|turn>|<turn\|>"
+    r"|\]<\]minimax\[>\["
 )
 
 WEATHER = Tool(
@@ -202,6 +203,12 @@ def parse(parser, *chunks):
         with suppress(ValueError):
             reply.calls[at] = name, json.loads(arguments)
     return reply
+
+
+def as_shown(subject, rendered, reply):
+    """What the engine shows a parser of a reply: it leaves out the control tokens that are no markers."""
+    parts = Controls(subject.tokenizer.vocabulary.controls).split(reply)
+    return "".join(part for part, token in parts if token is None or part in rendered.markers)
 
 
 def every_split(text):

@@ -1,6 +1,6 @@
 """Passes one generation through its parser, on the way to the server."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import msgspec
@@ -10,6 +10,7 @@ from moorage.core.errors import Failed
 from moorage.core.process.context import failure
 from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.prompt import Prompt
+from moorage.core.stop_strings import StopStrings
 from moorage.core.types.events import (
     Finished,
     Logprob,
@@ -38,6 +39,7 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         outbox: Outbox,
         *,
+        stops: Sequence[str],
         return_tokens: bool,
         on_end: Callable[[], None],
     ) -> None:
@@ -45,6 +47,11 @@ class OutputProcessor:
         self._prompt = prompt
         self._parser = prompt.rendered.parser
         self._tokenizer = tokenizer
+        controls, markers = tokenizer.vocabulary.controls, prompt.rendered.markers
+        anywhere = [stop for stop in stops if not self._parser or (stop in controls and stop not in markers)]
+        self.engine_stops = (*anywhere, *prompt.rendered.stop)
+        """A control token that means nothing to the parser ends the turn, even amid thinking."""
+        self._answer_stops = StopStrings(stop for stop in stops if stop not in anywhere)
         self._fed_bytes = self._parsed_bytes = 0
         self._thinking: list[range] = []
         """The bytes of the reply that the parser has taken for thinking."""
@@ -66,13 +73,30 @@ class OutputProcessor:
             if isinstance(event, Text):
                 self._logprobs += event.logprobs
                 self._fed_bytes += len(event.text.encode())
-                self._pass(self._parser.feed(event.text) if self._parser else (event,))
+                self._pass(self._until_stop(self._parser.feed(event.text)) if self._parser else (event,))
             elif isinstance(event, Warned):
                 self._outbox.add(self._task, event)
             else:
                 self._end(self._finish(event) if isinstance(event, Finished) else event)
         except Exception as error:  # a parser's fault costs this reply, not the batch
             self._end(failure(error))
+
+    def stopped(self) -> bool:
+        return self._answer_stops.stop is not None
+
+    def _until_stop(self, pieces: Iterable[Piece | Warned]) -> Iterator[Piece | Warned]:
+        for piece in pieces:
+            if self.stopped():
+                return
+            is_text = isinstance(piece, Text)
+            if (
+                text := self._answer_stops.feed(piece.text)
+                if isinstance(piece, Text)
+                else self._answer_stops.finish()
+            ):
+                yield Text(text)
+            if not is_text:
+                yield piece
 
     def _pass(self, pieces: Iterable[Piece | Warned]) -> None:
         for piece in pieces:
@@ -117,8 +141,12 @@ class OutputProcessor:
 
     def _finish(self, finished: Finished) -> Finished:
         if self._parser:
-            self._pass(self._parser.finish())
-        if self._logprobs and self._in_text:
+            self._pass(self._until_stop(self._parser.finish()))
+        if held := self._answer_stops.finish():
+            self._pass([Text(held)])
+        if self.stopped():
+            finished = structs.replace(finished, reason="stop", stop=self._answer_stops.stop)
+        elif self._logprobs and self._in_text:
             self._pass([Text("")])
         tokens: tuple[int, ...] = ()
         if self._return_tokens:

@@ -157,13 +157,20 @@ class Preparer:
         request, rendered = task.request, prompt.rendered
         on_end = partial(self._decoder.post, partial(self._decoder.cancel, number))
         output = OutputProcessor(
-            number, prompt, self._tokenizer, self._outbox, return_tokens=request.return_tokens, on_end=on_end
+            number,
+            prompt,
+            self._tokenizer,
+            self._outbox,
+            stops=request.options.stop or (),
+            return_tokens=request.return_tokens,
+            on_end=on_end,
         )
         job = Job(
             prompt=prompt.items,
             tokenizer=self._tokenizer,
-            options=structs.replace(request.options, stop=(*(request.options.stop or ()), *rendered.stop)),
+            options=structs.replace(request.options, stop=output.engine_stops),
             emit=output.emit,
+            stopped=output.stopped,
             grammar=rendered.grammar,
             markers=rendered.markers,
             logprobs=request.logprobs,

@@ -73,6 +73,11 @@ class Job(Struct, frozen=True, kw_only=True):
     options: Options
     emit: Callable[[Text | Warned | Finished | Failed], None]
     """Takes whole characters, less any stop string; then `Finished`, with the reply's tokens, or `Failed`."""
+    stopped: Callable[[], bool] = lambda: False
+    """Ask after each `emit`, and finish with `stop` once it is true. Added in 0.3.
+
+    Where a reply is parsed, core looks for stop strings in the answer, and leaves them out of `options`.
+    """
     grammar: str | None = None
     markers: frozenset[str] = frozenset()
     """Control tokens to spell out in the reply. Others are left out."""

@@ -22,6 +22,7 @@ class JsonEnvelope(Struct, frozen=True, kw_only=True, tag=True):
     """The name and the arguments are in one JSON object: `{"name": "weather", "arguments": {...}}`."""
 
     name_key: str = "name"
+    """If it is empty, the name is the object's only key: `{"weather": {...}}`."""
     arguments_key: str = "arguments"
 
     def __post_init__(self) -> None:
@@ -53,12 +54,24 @@ class TaggedArguments(Struct, frozen=True, kw_only=True, tag=True):
     padding: str = ""
     """White space on each side of a value that is no part of it."""
     before_json: str = ""
-    """Replaces `before_value` for what is not a string, in a syntax that tells the two apart."""
+    """Replaces `before_value` for what is not a string, in a syntax that tells the two apart.
+
+    `{type}` in it stands for the value's type, as JSON Schema names it.
+    """
+    cdata: bool = False
+    """Whether a string may be wrapped in `<![CDATA[` and `]]>`."""
 
     def __post_init__(self) -> None:
         for name in ("before_key", "before_value", "after_value"):
             _require(getattr(self, name).strip(), f"{name} must be more than white space.")
         _require(not self.padding.strip(), "padding must be white space.")
+
+
+class ElementArguments(Struct, frozen=True, kw_only=True, tag=True):
+    """The arguments follow the name, as nested elements: `<city>Oslo</city><days><item>1</item></days>`."""
+
+    prefix: str = ""
+    """Comes before every tag."""
 
 
 class CallSyntax(Struct, frozen=True, kw_only=True, tag=True):
@@ -73,7 +86,7 @@ class CallSyntax(Struct, frozen=True, kw_only=True, tag=True):
     opening: str = ""
     before: str = ""
     after_name: str = ""
-    arguments: JsonEnvelope | BracketedArguments | TaggedArguments = JsonEnvelope()
+    arguments: JsonEnvelope | BracketedArguments | TaggedArguments | ElementArguments = JsonEnvelope()
     after: str = ""
     separator: str = ""
     closing: str = ""
@@ -81,6 +94,8 @@ class CallSyntax(Struct, frozen=True, kw_only=True, tag=True):
     """The last tag of `before`, if the models sometimes begin a call with only that."""
     before_id: str = ""
     """Comes between the name and a call's id, if the models write one. `after_name` then follows the id."""
+    after_id: str = ""
+    """Comes between a call's id and the name, if the models write the id first."""
     id_pattern: str = "[0-9]{1,4}"
     """A regular expression for that id."""
     id_format: str = "call{number:05}"
@@ -90,10 +105,13 @@ class CallSyntax(Struct, frozen=True, kw_only=True, tag=True):
 
     def __post_init__(self) -> None:
         if isinstance(self.arguments, JsonEnvelope):
-            _require(not (self.after_name or self.before_id), "after_name and before_id need `arguments`.")
-        if self.match_by_tag or not isinstance(self.arguments, JsonEnvelope):
+            _require(
+                not (self.after_name or self.before_id or self.after_id),
+                "after_name, before_id and after_id need `arguments`.",
+            )
+        if self.match_by_tag or not (isinstance(self.arguments, JsonEnvelope) and self.arguments.name_key):
             _require((self.opening + self.before).strip(), "opening or before must have a tag.")
-        if isinstance(self.arguments, TaggedArguments):
+        if isinstance(self.arguments, TaggedArguments | ElementArguments):
             _require(self.after.strip(), "after must have a tag, to end the tagged arguments.")
         if self.before_id:
             _require(self.after_name.strip(), "after_name must have a tag, to end the id.")
@@ -112,6 +130,8 @@ class ThinkingSyntax(Struct, frozen=True, kw_only=True, tag=True):
     closing: str
     wrappers: tuple[str, ...] = ()
     """Tags that the model puts around its answer, and that are no part of it."""
+    anywhere: bool = False
+    """Whether thinking may also come amid the answer. Set it only for tags that prose does not contain."""
 
     def __post_init__(self) -> None:
         _require_tags(opening=self.opening, closing=self.closing)
@@ -147,5 +167,32 @@ class ChannelSyntax(Struct, frozen=True, kw_only=True, tag=True):
             _require_tags(other_ends=end)
 
 
-Syntax = CallSyntax | ThinkingSyntax | ChannelSyntax
+class MessageSyntax(Struct, frozen=True, kw_only=True, tag=True):
+    """A reply is a series of messages, each `turn HEADER TEXT end`, whose headers are fixed text.
+
+    A model has this syntax if its template writes an answer after `turn` and the first of `answers`.
+    """
+
+    family: str
+    turn: str
+    end: str = ""
+    thinking: str = ""
+    """The header of thinking, if the models think."""
+    answers: tuple[str, ...]
+    """The headers of text for the user."""
+    calls: tuple[str, ...]
+    """The headers of tool calls. `{name}` stands for the tool's name."""
+    body: CallSyntax | None = None
+    """How calls are written after their header. With None, the message is the arguments, as JSON."""
+
+    def __post_init__(self) -> None:
+        _require_tags(turn=self.turn)
+        headers = *self.answers, *self.calls
+        _require(
+            self.answers and self.calls and all(map(str.strip, headers)), "answers and calls need headers."
+        )
+        _require(self.body or all("{name}" in one for one in self.calls), "calls need {name}, or a body.")
+
+
+Syntax = CallSyntax | ThinkingSyntax | ChannelSyntax | MessageSyntax
 """Anything that `moorage_register_syntaxes` may give."""

@@ -11,7 +11,7 @@ from msgspec import structs
 from moorage.plugins.chat.recognition import GENERIC, Syntaxes
 from moorage.plugins.chat.replies.calls import CallCodec
 from moorage.plugins.chat.templates.base import Call, Conversation, Json, Template, TemplateError, Turn
-from moorage.sdk import ChannelSyntax, ThinkingSyntax, Vocabulary
+from moorage.sdk import ChannelSyntax, MessageSyntax, ThinkingSyntax, Vocabulary
 
 SYSTEM = Turn("system", "Probe-system")
 QUESTION = Turn("user", "Probe-question")
@@ -96,14 +96,23 @@ class Capabilities:
         return not (self._shows(QUESTION, FOLLOW_UP) and self._shows(ANSWER, FOLLOW_UP))
 
     @cached_property
-    def channels(self) -> ChannelSyntax | None:
-        found = (syntax for syntax in self.syntaxes.channels if syntax.channel in self.template.source)
-        return next((syntax for syntax in found if self.attempt(QUESTION).endswith(syntax.turn)), None)
+    def channels(self) -> ChannelSyntax | MessageSyntax | None:
+        """The syntax of a model whose reply is a series of messages."""
+        for channels in self.syntaxes.channels:
+            if channels.channel in self.template.source and self.attempt(QUESTION).endswith(channels.turn):
+                return channels
+        exchange = self.attempt(QUESTION, ANSWER, FOLLOW_UP)
+        found = (
+            one for one in self.syntaxes.messages if one.turn + one.answers[0] + ANSWER.content in exchange
+        )
+        return next(found, None)
 
     @cached_property
     def thinks(self) -> bool:
         """Whether the template itself knows of thinking."""
-        return bool(self.channels or self.syntaxes.thinking_in(self.template.source))
+        return bool(
+            self.channels.thinking if self.channels else self.syntaxes.thinking_in(self.template.source)
+        )
 
     @cached_property
     def tags(self) -> ThinkingSyntax | None:

@@ -18,10 +18,21 @@ from moorage.plugins.chat.grammars.normalizing import without_blanks
 from moorage.plugins.chat.recognition import Syntaxes
 from moorage.plugins.chat.replies.channels import ChannelConvention
 from moorage.plugins.chat.replies.convention import Convention, Expectation, TagConvention
+from moorage.plugins.chat.replies.messages import MessageConvention
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.replies.stream import atoms
 from moorage.plugins.chat.templates.base import Json, Template, TemplateError, Turn
-from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, ThinkingBudget, Tool, Vocabulary, Warned
+from moorage.sdk import (
+    BadRequestError,
+    ChannelSyntax,
+    Chat,
+    JsonFormat,
+    Rendered,
+    ThinkingBudget,
+    Tool,
+    Vocabulary,
+    Warned,
+)
 
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _TAG = re.compile(r"[^\w\s].*\w.*", re.DOTALL)
@@ -108,8 +119,7 @@ class Renderer:
 
     def _write_grammar(self, expectation: bytes, uses_tools: bool) -> str:
         convention, controls = self._convention(uses_tools), self._controls
-        wrappers = convention.tags.wrappers if convention.tags else ()
-        meaningful = controls.within(*convention.literals) - {*wrappers}
+        meaningful = controls.within(*convention.literals)
         ignored_controls = {
             token for name, token in controls.tokens.items() if name not in meaningful
         } - self._ends
@@ -117,8 +127,12 @@ class Renderer:
         return lark.finish(convention.grammar(msgspec.json.decode(expectation, type=Expectation), lark))
 
     def _convention(self, uses_tools: bool) -> Convention:
-        if self.capabilities.channels:
-            return ChannelConvention(self.capabilities.channels)
+        if channels := self.capabilities.channels:
+            return (
+                ChannelConvention(channels)
+                if isinstance(channels, ChannelSyntax)
+                else MessageConvention(channels)
+            )
         return TagConvention(self.capabilities.tags, self.capabilities.tools.codec if uses_tools else None)
 
     def _turns(self, chat: Chat, expected: Expectation, escaper: Escaper) -> tuple[list[Turn], Turn]:

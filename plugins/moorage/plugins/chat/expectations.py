@@ -38,7 +38,13 @@ def expect(chat: Chat, wanted: JsonFormat | None, warnings: list[Warned], *, par
         tools[tool.name], loss = _enforce(arguments_schema(tool.parameters), what, strict=tool.strict)
         if loss:
             warnings.append(Warned("tool_schema_not_enforced", loss))
-    expected = replace(expected, tools=tools, must_call=chat.tool_choice == "required")
+    expected = replace(
+        expected,
+        tools=tools,
+        strict=tuple(tool.name for tool in chat.tools if tool.strict),
+        must_call=chat.tool_choice == "required",
+        has_budget=chat.template_arguments.get("thinking_budget", chat.thinking_budget) is not None,
+    )
     if not chat.parallel_tool_calls or chat.tool_name:
         return replace(expected, most_calls=1)
     return expected if expected.is_free else replace(expected, most_calls=MOST_CALLS if parallel else 1)

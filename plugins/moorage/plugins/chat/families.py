@@ -9,13 +9,22 @@ from moorage.sdk import (
     BracketedArguments,
     CallSyntax,
     ChannelSyntax,
+    ElementArguments,
     JsonEnvelope,
+    MessageSyntax,
     TaggedArguments,
     ThinkingSyntax,
 )
 
 THINKING_SYNTAXES = (
-    ThinkingSyntax(opening="<|channel>thought", closing="<channel|>"),
+    ThinkingSyntax(opening="<|channel>thought", closing="<channel|>", anywhere=True),
+    ThinkingSyntax(opening="<|inner_prefix|>", closing="<|inner_suffix|>", anywhere=True),
+    ThinkingSyntax(
+        opening="<|open|>think<|sep|>",
+        closing="<|close|>think<|sep|>",
+        wrappers=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        anywhere=True,
+    ),
     ThinkingSyntax(opening="<seed:think>", closing="</seed:think>"),
     ThinkingSyntax(opening="<mm:think>", closing="</mm:think>"),
     ThinkingSyntax(opening="<ifm|think>", closing="</ifm|think>"),
@@ -138,6 +147,10 @@ _DSML_ARGUMENTS = TaggedArguments(
     after_value=f"</{_DSML}parameter>\n",
     before_json='" string="false">',
 )
+_QUOTED_NAMES = TaggedArguments(
+    before_key='<parameter name="', before_value='">', after_value="</parameter>\n"
+)
+_MINIMAX = "]<]minimax[>["
 _COHERE = JsonEnvelope(name_key="tool_name", arguments_key="parameters")
 
 CALL_SYNTAXES = (
@@ -190,12 +203,51 @@ CALL_SYNTAXES = (
     ),
     _json_list("Apriel", "<tool_calls>", "</tool_calls>"),
     CallSyntax(family="MiniMax M1", opening="<tool_calls>\n", after="\n", closing="</tool_calls>"),
-    _invoke_tags(
-        "MiniMax M2",
-        "minimax:tool_call",
-        "",
-        TaggedArguments(before_key='<parameter name="', before_value='">', after_value="</parameter>\n"),
+    _invoke_tags("MiniMax M2", "minimax:tool_call", "", _QUOTED_NAMES),
+    CallSyntax(
+        family="MiniMax M3",
+        opening=_MINIMAX + "<tool_call>\n",
+        before=_MINIMAX + '<invoke name="',
+        after_name='">',
+        arguments=ElementArguments(prefix=_MINIMAX),
+        after=_MINIMAX + "</invoke>\n",
+        closing=_MINIMAX + "</tool_call>",
     ),
+    CallSyntax(
+        family="MiniCPM5",
+        before='<function name="',
+        after_name='">',
+        arguments=TaggedArguments(
+            before_key='<param name="', before_value='">', after_value="</param>", cdata=True
+        ),
+        after="</function>",
+        separator="\n",
+    ),
+    CallSyntax(
+        family="Kimi K3",
+        opening="<|open|>tools<|sep|>",
+        before='<|open|>call tool="',
+        before_id='" index="',
+        after_name='"<|sep|>',
+        arguments=TaggedArguments(
+            before_key='<|open|>argument key="',
+            before_value='" type="string"<|sep|>',
+            before_json='" type="{type}"<|sep|>',
+            after_value="<|close|>argument<|sep|>",
+        ),
+        after="<|close|>call<|sep|>",
+        closing="<|close|>tools<|sep|>",
+    ),
+    replace(
+        _key_value_tags("Hunyuan 3", "\n", suffix=":opensource"),
+        opening="<tool_calls:opensource>\n",
+        after_name="<tool_sep:opensource>\n",
+        closing="\n</tool_calls:opensource>",
+    ),
+    replace(
+        _json_list("Apertus", "<|tools_prefix|>", "<|tools_suffix|>"), arguments=JsonEnvelope(name_key="")
+    ),
+    CallSyntax(family="GigaChat 3.0", before="<|message_sep|>\n\nfunction call<|role_sep|>\n"),
     _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     CallSyntax(family="Nemotron Mini", before="<toolcall> ", after=" </toolcall>"),
     _json_list("FireFunction", "functools"),
@@ -218,4 +270,48 @@ CALL_SYNTAXES = (
     LLAMA,
 )
 
-SYNTAXES = (*CALL_SYNTAXES, *THINKING_SYNTAXES, HARMONY)
+MESSAGE_SYNTAXES = (
+    MessageSyntax(
+        family="Muse",
+        turn="<|start|>assistant",
+        end="<|eom|>",
+        thinking=" to=self<|message|>",
+        answers=(" to=user<|message|>", " to=commentary<|message|>", "<|message|>"),
+        calls=(" to={name}<|message|>",),
+        body=_invoke_tags(
+            "Muse",
+            "atem:function_calls",
+            "atem:",
+            replace(_QUOTED_NAMES, before_key='<atem:parameter name="', after_value="</atem:parameter>\n"),
+        ),
+    ),
+    MessageSyntax(
+        family="Inkling",
+        turn="<|message_model|>",
+        end="<|end_message|>",
+        thinking="<|content_thinking|>",
+        answers=("<|content_text|>",),
+        calls=("{name}<|content_invoke_tool_json|>", "<|content_invoke_tool_json|>"),
+        body=CallSyntax(family="Inkling", arguments=JsonEnvelope(arguments_key="args")),
+    ),
+    MessageSyntax(
+        family="Solar Open",
+        turn="<|begin|>assistant",
+        end="<|end|>",
+        thinking="<|think|>",
+        answers=("<|content|>",),
+        calls=("<|tool_calls|>",),
+        body=CallSyntax(
+            family="Solar Open",
+            before="<|tool_call:begin|>",
+            id_pattern="[A-Za-z0-9_-]{1,40}",
+            after_id="<|tool_call:name|>",
+            after_name="<|tool_call:args|>",
+            arguments=_JSON,
+            after="<|tool_call:end|>",
+        ),
+    ),
+    MessageSyntax(family="Functionary 3.2", turn=">>>", answers=("all\n",), calls=("{name}\n",)),
+)
+
+SYNTAXES = (*CALL_SYNTAXES, *THINKING_SYNTAXES, *MESSAGE_SYNTAXES, HARMONY)

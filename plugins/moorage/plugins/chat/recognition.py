@@ -11,7 +11,15 @@ from moorage.plugins.chat.replies.convention import Expectation, TagConvention
 from moorage.plugins.chat.replies.notations import dump
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.templates.base import Call, Json
-from moorage.sdk import CallSyntax, ChannelSyntax, Syntax, ThinkingSyntax, ToolArguments, ToolCallStarted
+from moorage.sdk import (
+    CallSyntax,
+    ChannelSyntax,
+    MessageSyntax,
+    Syntax,
+    ThinkingSyntax,
+    ToolArguments,
+    ToolCallStarted,
+)
 
 _S = TypeVar("_S")
 
@@ -25,6 +33,7 @@ class Syntaxes:
         self._by_plugin = by_plugin
         self.thinking = [syntax for _, syntax in self._of_kind(ThinkingSyntax)]
         self.channels = [syntax for _, syntax in self._of_kind(ChannelSyntax)]
+        self.messages = [syntax for _, syntax in self._of_kind(MessageSyntax)]
         formats = (syntax.id_format for _, syntax in self._of_kind(CallSyntax))
         self.id_formats = tuple(dict.fromkeys((HERMES.id_format, *formats)))
         """Each is tried in a probe, because some templates write a call's id in place of its name."""

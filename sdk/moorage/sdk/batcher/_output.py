@@ -32,7 +32,7 @@ class Reply:
                 self._logprobs.append(logprob)
         if token not in self._silent:
             self._emit(self._text.feed(self._job.tokenizer.piece(token)))
-        if ends or self._text.stop is not None:
+        if ends or self._text.stop is not None or self._job.stopped():
             return "stop"
         return "length" if self.count >= self.limit else None
 

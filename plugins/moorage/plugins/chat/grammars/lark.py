@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
 
 from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.grammars.schemas import is_scalar
+from moorage.plugins.chat.grammars.strings import string_rules
 from moorage.plugins.chat.templates.base import Json
 
 ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"[ \t]{1,8}|[ \t]?(\r?\n){1,2}( {0,64}|\t{0,16})"
 """Allows any usual indentation, but is bounded so that a model cannot write white space for ever."""
-_PHRASE = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|<?[^<\s]+(?: \w[^<\s]*)*|<")
+TAG = r"<\|\w+\|>\w+<\|\w+\|>|\]<\]\w+\[>\[<[^<>\s]*>?|<[^<>\s]*>|\[[A-Z_/]+\]"
+"""The shapes of a tag: a word between two tokens, `<tag>` after a namespace's token or alone, and `[TAG]`."""
+_PHRASE = re.compile(rf"{TAG}|<?[^<\s]+(?: \w[^<\s]*)*|<")
 
 
 class Lark:
@@ -23,6 +26,7 @@ class Lark:
         self._ignored_controls = ignored_controls
         self._options = ""
         self._names: dict[tuple[str, str], str] = {}
+        self._recursive: dict[str, str] = {}
 
     def finish(self, start: str) -> str:
         rules = (f"{name}{options}: {body}\n" for (body, options), name in self._names.items())
@@ -30,6 +34,13 @@ class Lark:
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
+
+    def recursive(self, key: str, body: Callable[[str], str]) -> str:
+        """A rule that refers to itself: `body` is given its name. It is defined once for each `key`."""
+        if key not in self._recursive:
+            name = self._recursive[key] = f"recursive_{len(self._recursive)}"
+            self._names[f"({body(name)})", ""] = name
+        return self._recursive[key]
 
     def terminal(self, body: str) -> str:
         return self._define("TEXT", body)
@@ -57,26 +68,30 @@ class Lark:
         """The white space before and after an answer."""
         return self.terminal(r"/[ \r\n]{1,3}/") + "?"
 
-    def text(self, without: str = "") -> str:
-        """Free text."""
-        return f"{self.passages(without)} {self._characters(without)}"
+    def text(self, without: str = "", tags: Sequence[str] = ()) -> str:
+        """Free text. It may hold `tags`, even where they have control tokens."""
+        return f"{self.passages(without, tags)} {self._characters(without)}"
 
-    def passages(self, without: str = "") -> str:
+    def passages(self, without: str = "", tags: Sequence[str] = ()) -> str:
         """Free text, as far as its last control token."""
-        return (
-            f"({self._characters(without)} {_ranges(self._ignored_controls)})*"
-            if self._ignored_controls
-            else ""
-        )
+        ends = [self.literal(tag) for tag in tags if self.has_control(tag)]
+        ends += [_ranges(self._ignored_controls)] if self._ignored_controls else []
+        return f"({self._characters(without)} ({' | '.join(ends)}))*" if ends else ""
 
-    def text_through(self, marker: str, body: str = ANY_TEXT) -> str:
-        """Characters that match the terminal `body`, and then `marker`, which they do not hold."""
+    def has_control(self, text: str) -> bool:
+        return bool(self._controls.within(text))
+
+    def text_through(self, marker: str, body: str = ANY_TEXT, *, exact: bool = False) -> str:
+        """Characters that match the terminal `body`, and then `marker`, which they do not hold.
+
+        Unless it is `exact`, the white space in `marker` is the model's own.
+        """
         (first, token), *rest = self._controls.split(marker)
         if token is not None:
             return f"{self.terminal(body)} {self.literal(marker)}"
         if rest:  # the control token that follows ends the text
             return f"{self.terminal(f'{body} {quote(first)}')} {self.literal(marker.removeprefix(first))}"
-        return self.trigger(f"{body} {self.spaced(marker)}")
+        return self.trigger(f"{body} {quote(marker) if exact else self.spaced(marker)}")
 
     def opening_with(self, marker: str) -> str:
         """`marker` at the start of a reply, even of one that might otherwise be free text."""
@@ -84,10 +99,9 @@ class Lark:
         return body if self._controls.within(marker) else self.trigger(body)
 
     def string(self, schema: Json, without: str) -> str:
-        """A terminal for the characters of a string that has no quotes, and no rule but its length."""
-        if not schema.keys() & {"minLength", "maxLength"}:
-            return ANY_TEXT
-        return self.terminal(f"/(?s:.{lengths(schema)})/ & {self._characters(without)}")
+        """A terminal for the characters of a string that has no quotes, where `is_bare_string`."""
+        rules = [f"/{rule}/" for rule in string_rules(schema) or ()]
+        return self.terminal(" & ".join([*rules, self._characters(without)])) if rules else ANY_TEXT
 
     def quoted_name(self, without: Collection[str]) -> str:
         taken = "".join(f" & ~{quote(json.dumps(name, ensure_ascii=False))}" for name in without)
@@ -145,13 +159,6 @@ def with_options(schema: Json) -> Json:
     """The compiler's options, in place of any that the client's schema has."""
     layout = {"whitespace_flexible": False} if is_scalar(schema) else {"whitespace_pattern": _SPACE}
     return {**schema, "x-guidance": {**layout, "lenient": True, "json_allow_general_unicode_escapes": True}}
-
-
-def lengths(schema: Json) -> str:
-    """A string's bounds, as a regular expression counts."""
-    return (
-        f"{{{int(schema.get('minLength', 0))},{int(schema['maxLength']) if 'maxLength' in schema else ''}}}"
-    )
 
 
 def quote(text: str) -> str:

@@ -24,6 +24,7 @@ _CONSTRAINTS = {
     *("type", "enum", "const", "required", "pattern", "format", "uniqueItems"),
     *("dependencies", "dependentRequired", "$ref", "$dynamicRef", "$recursiveRef"),
 } - {*DEFINITIONS}
+_MOST_VARIANTS = 16
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
@@ -80,11 +81,6 @@ def is_scalar(schema: Json) -> bool:
     return schema.get("type") in ("string", "number", "integer", "boolean", "null")
 
 
-def is_bare_string(schema: Json) -> bool:
-    """Whether a grammar can hold a string to `schema` with no JSON quotes around it."""
-    return schema.get("type") == "string" and constraints(schema).keys() <= {"type", "minLength", "maxLength"}
-
-
 def choices_of(schema: Json) -> list[Any]:
     """Every value that `schema` allows, if it only lists values, as `enum` does."""
     rules = constraints(schema)
@@ -113,6 +109,73 @@ def members_of(schema: Json) -> Members | None:
         {key: value for key, value in properties.items() if key not in required},
         schema.get("additionalProperties", True),
     )
+
+
+def variants(schema: Json, root: Json) -> list[Json]:
+    """Schemas, each free of `anyOf` and its kin, that together allow what an object's `schema` does.
+
+    It is `schema` alone if they would be too many, or if its parts do more than list properties.
+    """
+    found: list[Json] = []
+    pending: list[tuple[list[Json], list[Any]]] = [([], [schema])]
+    for _ in range(_MOST_VARIANTS * 16):
+        if not pending:
+            return found if 0 < len(found) <= _MOST_VARIANTS else [schema]
+        parts, (node, *rest) = pending.pop()
+        if node is False:
+            continue
+        rules = constraints(node) if isinstance(node, dict) else {}
+        rest += [follow(str(rules.pop("$ref")), root)] if "$ref" in rules else []
+        rest += rules.pop("allOf", [])
+        for key, needed in rules.pop("dependentRequired", {}).items():
+            rest.append({"anyOf": [{"properties": {key: False}}, {"required": needed}]})
+        if keyword := next((key for key in ("anyOf", "oneOf") if key in rules), None):
+            options = rules.pop(keyword)
+            pending += [(parts, [rules, option, *rest]) for option in options]
+        elif rules.keys() - _PLAIN_OBJECT or rules.get("type", "object") != "object":
+            break
+        elif rest:
+            pending.append(([*parts, rules], rest))
+        else:
+            found.append(_intersection([*parts, rules]))
+    return [schema]
+
+
+def _intersection(parts: list[Json]) -> Json:
+    """The plain object that satisfies each of `parts`."""
+
+    def value(key: str | None) -> Any:
+        given = (
+            part.get("properties", {}).get(key, part.get("additionalProperties", True)) for part in parts
+        )
+        schemas = [one for one in given if one is not True]
+        if False in schemas:
+            return False
+        merged = {keyword: rule for one in schemas for keyword, rule in constraints(one).items()}
+        agree = all(merged[keyword] == rule for one in schemas for keyword, rule in constraints(one).items())
+        holds_others = len(schemas) > 1 and merged.keys() & {*HOLDS_ONE, *HOLDS_NAMED}
+        return merged if agree and not holds_others else {"allOf": schemas}
+
+    required = [key for part in parts for key in part.get("required", [])]
+    names = [*(key for part in parts for key in part.get("properties", {})), *required]
+    return {
+        "type": "object",
+        "properties": {key: value(key) for key in names},
+        "required": required,
+        "additionalProperties": value(None),
+    }
+
+
+def member_options(schema: Json, key: str, root: Json) -> list[Json]:
+    """The alternatives for the value of an object's property."""
+    found: list[Json] = []
+    for variant in variants(schema, root):
+        declared = variant.get("properties")
+        is_listed = isinstance(declared, dict) and key in declared
+        found += branches(
+            variant["properties"][key] if is_listed else variant.get("additionalProperties"), root
+        )
+    return found
 
 
 def branches(schema: Any, root: Json) -> list[Json]:

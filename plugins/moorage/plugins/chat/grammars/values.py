@@ -10,18 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from moorage.plugins.chat.grammars.enforcing import compiles
-from moorage.plugins.chat.grammars.lark import Lark, lengths, quote
+from moorage.plugins.chat.grammars.lark import Lark, quote
 from moorage.plugins.chat.grammars.schemas import (
     DEFINED,
     DEFINITIONS,
     Members,
     branches,
     choices_of,
-    is_bare_string,
     is_scalar,
     members_of,
+    variants,
     walk,
 )
+from moorage.plugins.chat.grammars.strings import is_bare_string, string_rules
 from moorage.plugins.chat.templates.base import Json
 
 _MOST_MEMBERS = 64
@@ -35,10 +36,16 @@ _LOOSE_STRING = (
 _BARE_NAME = re.compile(r"[\w.$+-]+")
 
 
+def names_in(forms: list[Members]) -> list[str]:
+    return list(dict.fromkeys(name for members in forms for name in (*members.required, *members.optional)))
+
+
 class JsonValues:
     """For one tool's arguments, whose whole schema is `root`."""
 
     _required_in_order = False
+    _is_json = True
+    """If not, alternatives are laid out here too, as the compiler would take them only as JSON."""
 
     def __init__(self, lark: Lark, root: Json) -> None:
         self.lark = lark
@@ -49,7 +56,11 @@ class JsonValues:
 
     def value(self, schema: Any) -> str:
         options = self.options(schema)
-        if len([option for option in options if not is_scalar(option)]) > 1:  # they may begin alike
+        containers = [option for option in options if not is_scalar(option)]
+        if len(containers) > 1:  # they may begin alike, and the compiler's part cannot run beside another
+            if not self._is_json and all(laid_out := [self._container(option) for option in containers]):
+                scalars = (one for option in options if is_scalar(option) for one in self._spellings(option))
+                return self.lark.rule(" | ".join([*laid_out, *scalars]))
             return self.lark.json(self._with_definitions({"anyOf": options}))
         return self.lark.rule(" | ".join(one for option in options for one in self._spellings(option)))
 
@@ -57,8 +68,14 @@ class JsonValues:
         """The branches of `schema` that some value satisfies."""
         return [option for option in branches(schema, self.root) if compiles(self._with_definitions(option))]
 
-    def plain(self, schema: Json) -> Members | None:
-        """The members of an object that can be laid out here, less those that no value satisfies."""
+    def plain(self, schema: Json) -> list[Members]:
+        """The forms of an object that can be laid out here; none if it cannot."""
+        forms = [schema] if self._is_json or members_of(schema) else variants(schema, self.root)
+        found = [self._members(form) for form in forms if len(forms) == 1 or self.options(form)]
+        return [] if None in found else [members for members in found if members]
+
+    def _members(self, schema: Json) -> Members | None:
+        """Less those that no value satisfies."""
         members = members_of(schema) if self._divisible else None
         if members is None or len(members.required) + len(members.optional) > _MOST_MEMBERS:
             return None
@@ -67,21 +84,34 @@ class JsonValues:
         optional = {key: value for key, value in members.optional.items() if self.options(value)}
         return Members(members.required, optional, bool(self.options(members.others)) and members.others)
 
-    def members(self, members: Members, member: Callable[[str | None, Any], str], separator: str) -> str:
+    def members(self, forms: list[Members], member: Callable[[str | None, Any], str], separator: str) -> str:
         """`member` writes one property, given its schema and its name; None for one that is not listed."""
-        required, optional = (
-            [self.lark.rule(member(*one)) for one in group.items()] for group in members[:2]
-        )
-        extra = "" if members.others is False else self.lark.rule(member(None, members.others))
-        return self.lark.any_order(required, optional, extra, separator, in_order=self._required_in_order)
+        lark, choices = self.lark, []
+        written: dict[str, str] = {}
+
+        def rule(name: str | None, schema: Any) -> str:
+            if (key := json.dumps([name, schema])) not in written:
+                written[key] = lark.rule(member(name, schema))
+            return written[key]
+
+        for members in forms:
+            required, optional = ([rule(*one) for one in group.items()] for group in members[:2])
+            extra = "" if members.others is False else rule(None, members.others)
+            choices.append(
+                lark.any_order(required, optional, extra, separator, in_order=self._required_in_order)
+            )
+        return choices[0] if len(choices) == 1 else lark.rule(" | ".join(one or '""' for one in choices))
 
     def arguments(self) -> str:
         return self._object(self.root) or self.lark.json(self.root)
 
     def _spellings(self, schema: Json) -> list[str]:
-        if is_scalar(schema) or not (container := self._array(schema) or self._object(schema)):
+        if is_scalar(schema) or not (container := self._container(schema)):
             return [self.lark.json(self._with_definitions(schema)), *self._extra_scalars(schema)]
         return [container]
+
+    def _container(self, schema: Json) -> str:
+        return self._array(schema) or self._object(schema)
 
     def _extra_scalars(self, schema: Json) -> list[str]:
         """The notation's ways to write a scalar, beside JSON's."""
@@ -94,23 +124,26 @@ class JsonValues:
         return self.lark.quoted_name(listed)
 
     def _object(self, schema: Json) -> str:
-        if not self._containers or (members := self.plain(schema)) is None:
+        if not (self._containers and schema and (forms := self.plain(schema))):
             return ""
-        other = self._other_key([*members.required, *members.optional])
-        return self._bracketed("{}", members, ":", lambda name: other if name is None else self._key(name))
+        other = self._other_key(names_in(forms))
+        return self._bracketed("{}", forms, ":", lambda name: other if name is None else self._key(name))
 
-    def _bracketed(self, brackets: str, members: Members, sign: str, key: Callable[[str | None], str]) -> str:
+    def _bracketed(
+        self, brackets: str, forms: list[Members], sign: str, key: Callable[[str | None], str]
+    ) -> str:
         self._containers -= 1
         space = self.lark.space
 
         def member(name: str | None, schema: Any) -> str:
             return f'{key(name)} {space} "{sign}" {space} {self.value(schema)} {space}'
 
-        inside = self.members(members, member, f'"," {space}')
+        inside = self.members(forms, member, f'"," {space}')
         return f'"{brackets[0]}" {space} {inside} "{brackets[1]}"'
 
     def _array(self, schema: Json) -> str:
         least, most, items = schema.get("minItems", 0), schema.get("maxItems"), schema.get("items")
+        items = items if self._is_json or isinstance(items, dict) else {} if items in (None, True) else None
         is_plain = schema.get("type") == "array" and schema.keys() <= {
             "type",
             "items",
@@ -156,26 +189,22 @@ class AnswerValues(JsonValues):
 class PythonValues(JsonValues):
     """`city='Oslo', metric=True`"""
 
+    _is_json = False
+
     def arguments(self) -> str:
         """What is more than a list of named arguments goes in `(**{...})`, which means the same."""
-        members = self.plain(self.root)
-        if members is None or not all(
-            map(_BARE_NAME.fullmatch, names := [*members.required, *members.optional])
-        ):
+        forms = self.plain(self.root)
+        if not (forms and all(map(_BARE_NAME.fullmatch, names := names_in(forms)))):
             return f'"(**" {super().arguments()} ")"'
-        return self._bracketed(
-            "()", members, "=", lambda name: quote(name) if name else self.lark.name(names)
-        )
+        return self._bracketed("()", forms, "=", lambda name: quote(name) if name else self.lark.name(names))
 
     def _extra_scalars(self, schema: Json) -> list[str]:
+        if rules := string_rules(schema):
+            unescaped = " & ".join(f"/{rule}/" for rule in (*rules, r"[^'\\\x00-\x09\x0b-\x1f]*"))
+            return [self.lark.terminal(f""" "'" ({unescaped}) "'" """)]
         if not schema or is_bare_string(schema):
             words = [] if schema else ['"True" | "False" | "None"']
-            character = (
-                r"""([^'\\\x00-\x09\x0b-\x1f]|\\['"\\nrt])"""
-                if schema.keys() - {"type"}
-                else r"([^'\\]|\\[^u])"
-            )
-            return [f"/'{character}{lengths(schema)}'/", *words, *super()._extra_scalars(schema)]
+            return [r"/'([^'\\]|\\[^u])*'/", *words, *super()._extra_scalars(schema)]
         spellings = (repr(choice) for choice in choices_of(schema) if not isinstance(choice, dict | list))
         return [quote(spelling) for spelling in spellings if "\\" not in spelling]
 
@@ -186,9 +215,25 @@ class PythonValues(JsonValues):
 class BareKeysValues(JsonValues):
     """`{city:<|"|>Oslo<|"|>}`, where `mark` is the quote, and a string has no escapes."""
 
+    _is_json = False
+
     def __init__(self, lark: Lark, root: Json, mark: str) -> None:
         super().__init__(lark, root)
         self._mark = mark
+
+    def _spellings(self, schema: Json) -> list[str]:
+        return super()._spellings(schema) if schema else [self.lark.recursive("any value", self._any_value)]
+
+    def _any_value(self, value: str) -> str:
+        space = self.lark.space
+        item = f"{value} {space}"
+        member = f'{self._other_key([])} {space} ":" {space} {item}'
+        scalars = (self.value({"type": kind}) for kind in ("string", "number", "boolean", "null"))
+        containers = (
+            f'"{start}" {space} ({one} ("," {space} {one})*)? "{end}"'
+            for start, one, end in (("[", item, "]"), ("{", member, "}"))
+        )
+        return " | ".join([*scalars, *containers])
 
     def _extra_scalars(self, schema: Json) -> list[str]:
         lark, mark = self.lark, self._mark

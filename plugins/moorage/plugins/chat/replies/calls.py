@@ -6,6 +6,7 @@ from typing import Any
 from moorage.plugins.chat.grammars.lark import Lark, quote
 from moorage.plugins.chat.grammars.schemas import DEFINITIONS
 from moorage.plugins.chat.grammars.values import JsonValues
+from moorage.plugins.chat.replies.elements import ElementNotation
 from moorage.plugins.chat.replies.notations import (
     BareKeysNotation,
     JsonNotation,
@@ -20,13 +21,13 @@ from moorage.plugins.chat.replies.parser import Output
 from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, atoms
 from moorage.plugins.chat.replies.tagged import TaggedNotation
 from moorage.plugins.chat.templates.base import Call, Json
-from moorage.sdk import BracketedArguments, CallSyntax, JsonEnvelope, TaggedArguments
+from moorage.sdk import BracketedArguments, CallSyntax, ElementArguments, JsonEnvelope, TaggedArguments
 
 Schemas = Mapping[str, Json]
 """The tools' parameters, by the tools' names."""
 
 UNKNOWN_TOOL = "names no tool of this request"
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _METADATA_KEYS = ("type", "id", "tool_call_id")
 
 
@@ -37,7 +38,7 @@ class Envelope:
 
     def __init__(self, envelope: JsonEnvelope) -> None:
         self.name_key, self.arguments_key = envelope.name_key, envelope.arguments_key
-        self._argument_keys = tuple(dict.fromkeys((self.arguments_key, *_ARGUMENT_KEYS)))
+        self._argument_keys = tuple(dict.fromkeys((self.arguments_key, *ARGUMENT_KEYS)))
 
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return ("{",)
@@ -109,6 +110,32 @@ class Envelope:
         return f"{lark.terminal(self.head(lark, name))} {self.rest(lark, schema)}"
 
 
+class Keyed:
+    """The name is an object's only key: `{"weather": {...}}`."""
+
+    literals: tuple[str, ...] = ()
+
+    def starts(self, tools: Schemas) -> tuple[str, ...]:
+        return ("{",)
+
+    def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
+        names = {dump(name): name for name in tools}
+        if not ((yield from stream.accept("{")) and (key := (yield from stream.accept(*names)))):
+            raise stream.fault(UNKNOWN_TOOL, *names)
+        yield from stream.skip(":")
+        output.begin_call(names[key])
+        yield from copy_bracketed(stream, output.arguments)
+        output.end_call()
+        yield from stream.skip("}")
+
+    def write(self, call: Call) -> str:
+        return dump({call.name: call.arguments})
+
+    def grammar(self, lark: Lark, name: str, schema: Json) -> str:
+        parts = '"{"', quote(dump(name)), '":"', JsonValues(lark, schema).arguments(), '"}"'
+        return f" {lark.space} ".join(("", *parts, ""))
+
+
 def _metadata(lark: Lark) -> str:
     """An extra member that some families add to a call, such as its id. The parser ignores it."""
     keys = " | ".join(quote(dump(key)) for key in _METADATA_KEYS)
@@ -131,18 +158,17 @@ class Named:
     """The name, some fixed text, then the arguments."""
 
     def __init__(self, syntax: CallSyntax, notation: Notation) -> None:
-        self.after_name, self.before_id, self.id_pattern = (
-            syntax.after_name,
-            syntax.before_id,
-            syntax.id_pattern,
-        )
+        self.after_name, self.id_pattern = syntax.after_name, syntax.id_pattern
+        self.before_id, self.after_id = syntax.before_id, syntax.after_id
         self.notation = notation
-        self.literals = self.after_name, self.before_id, *notation.literals
+        self.literals = self.after_name, self.before_id, *notation.literals, self.after_id
 
     def starts(self, tools: Schemas) -> tuple[str, ...]:
         return tuple(tools)
 
     def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
+        if self.after_id:
+            yield from stream.until(self.after_id)
         name = yield from stream.accept(*tools)
         follows = [*(tag for text in (*self.literals, end) for tag in atoms(text)[:1]), "{", "(", "<"]
         if name is None or not (yield from stream.peek(*follows)):
@@ -159,18 +185,22 @@ class Named:
 
     def write(self, call: Call) -> str:
         call_id = self.before_id and self.before_id + call.id.rpartition(":")[2]
-        return call.name + call_id + self.after_name + self.notation.write(call.arguments)
+        first = self.after_id and call.id + self.after_id
+        return first + call.name + call_id + self.after_name + self.notation.write(call.arguments)
 
     def grammar(self, lark: Lark, name: str, schema: Json) -> str:
         call_id = self.before_id and f"{lark.literal(self.before_id)} /{self.id_pattern}/"
         arguments = self.notation.grammar(lark, schema)
-        return f"{lark.literal(name)} {call_id} {lark.spaced(self.after_name)} {arguments}"
+        first = self.after_id and f"/{self.id_pattern}/ {lark.literal(self.after_id)}"
+        return f"{first} {lark.literal(name)} {call_id} {lark.spaced(self.after_name)} {arguments}"
 
 
-def _body(syntax: CallSyntax) -> Envelope | Named:
+def _body(syntax: CallSyntax) -> Envelope | Keyed | Named:
     match arguments := syntax.arguments:
         case JsonEnvelope():
-            return Envelope(arguments)
+            return Envelope(arguments) if arguments.name_key else Keyed()
+        case ElementArguments():
+            return Named(syntax, ElementNotation(arguments))
         case TaggedArguments():
             return Named(syntax, TaggedNotation(arguments))
         case BracketedArguments(notation="bare_keys"):
@@ -210,13 +240,32 @@ class CallCodec:
             if not more:
                 return
 
+    @property
+    def has_tag(self) -> bool:
+        """If not, the trigger is a word, such as `Action:`, which also occurs in prose."""
+        return self.trigger.startswith(("<", "[", "]"))
+
+    def begins(self, stream: Stream, tools: Schemas) -> Step[bool]:
+        """Whether the trigger that comes next goes on as a call does. Nothing is read."""
+        start = stream.at
+        yield from stream.skip(self.syntax.opening + self.syntax.before)
+        found = yield from stream.peek(*self.body.starts(tools))
+        stream.at = start
+        return found is not None
+
     def write(self, calls: Sequence[Call]) -> str:
         syntax = self.syntax
         written = (syntax.before + self.body.write(call) + syntax.after for call in calls)
         return syntax.opening + syntax.separator.join(written) + syntax.closing
 
-    def grammar(self, lark: Lark, tools: Schemas, most: int | None, *, amid_text: bool) -> str:
-        """An expression for one call up to `most`. With `amid_text`, free text may come before them."""
+    def grammar(
+        self, lark: Lark, tools: Schemas, most: int | None, *, amid_text: bool, amid_thinking: bool = False
+    ) -> str:
+        """An expression for one call up to `most`. With `amid_text`, free text may come before them.
+
+        With `amid_thinking` too, that text may mention the trigger. The expression is then empty if
+        nothing tells a mention from a call.
+        """
         syntax = self.syntax
         body = lark.rule(" | ".join(self.body.grammar(lark, name, schema) for name, schema in tools.items()))
         after = lark.spaced(syntax.after)
@@ -234,8 +283,9 @@ class CallCodec:
                 for name, schema in tools.items()
             )
             return f"({' | '.join(firsts)}) {rest}"
-        # A trigger that is a word, such as `Action:`, also occurs in prose.
-        marker = self.trigger if self.trigger[0] in "<[" else syntax.opening.strip() or start.strip()
+        if amid_thinking and not lark.has_control(self.trigger):
+            return "" if start == self.trigger else f"{lark.text_through(start, exact=True)} {body} {rest}"
+        marker = self.trigger if self.has_tag else syntax.opening.strip() or start.strip()
         starts = [
             f"{lark.text_through(marker)} {lark.space} {lark.spaced(start.removeprefix(marker).lstrip())}"
         ]

@@ -74,6 +74,13 @@ class Output:
             self._send(dump(arguments), first=True)
         self._arguments = []
 
+    def warn(self, code: str, message: str) -> None:
+        self.events.append(Warned(code, message))
+
+    def whole_call(self, name: str, arguments: str) -> None:
+        self._name = name
+        self._send(arguments, first=True)
+
     def broken_call(self, text: str, error: MalformedError) -> None:
         """`text` is what the model wrote of it."""
         sent, self._arguments = self._streams_calls and self._arguments, []

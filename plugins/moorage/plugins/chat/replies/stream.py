@@ -9,11 +9,13 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
+from moorage.plugins.chat.grammars.lark import TAG
+
 _T = TypeVar("_T")
 Step: TypeAlias = Generator[None, None, _T]
 
 _SPACE = re.compile(r"\s*")
-_ATOM = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|<?[^<\s]+|<")
+_ATOM = re.compile(rf"{TAG}|<?[^<\s]+|<")
 
 
 Sink: TypeAlias = Callable[[str], None]
@@ -104,6 +106,13 @@ class Stream:
             if self.ended or not any(len(one) > len(ahead) and one.startswith(ahead) for one in options):
                 return max(filter(ahead.startswith, options), key=len, default=None)
             yield
+
+    def starts_with(self, *options: str) -> Step[str | None]:
+        """Like `peek`, but if none of `options` comes next, the white space is left unread too."""
+        start = self.at
+        if not (found := (yield from self.peek(*options))):
+            self.at = start
+        return found
 
     def accept(self, *options: str) -> Step[str | None]:
         found = yield from self.peek(*options)

@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from moorage.plugins.chat.grammars.lark import ANY_TEXT, Lark
-from moorage.plugins.chat.grammars.schemas import branches, choices_of, is_bare_string
-from moorage.plugins.chat.grammars.values import JsonValues, PythonValues
+from moorage.plugins.chat.grammars.lark import ANY_TEXT, Lark, quote
+from moorage.plugins.chat.grammars.schemas import choices_of, member_options
+from moorage.plugins.chat.grammars.strings import is_bare_string
+from moorage.plugins.chat.grammars.values import JsonValues, PythonValues, names_in
 from moorage.plugins.chat.replies.notations import copy_bracketed, dump, escaping, python_to_json
 from moorage.plugins.chat.replies.stream import MalformedError, Sink, Step, Stream, atoms
 from moorage.plugins.chat.templates.base import Json
@@ -19,6 +20,8 @@ _JSON_TYPES = {
     float: {"number"},
     type(None): {"null"},
 }
+_TYPE_NAMES = sorted(set().union(*_JSON_TYPES.values()))
+_CDATA, _CDATA_END = "<![CDATA[", "]]>"
 
 
 class TaggedNotation:
@@ -26,6 +29,10 @@ class TaggedNotation:
 
     def __init__(self, tags: TaggedArguments) -> None:
         self.before_key, self.before_json = tags.before_key, tags.before_json.rstrip()
+        self._before_json = tuple(
+            dict.fromkeys(self.before_json.replace("{type}", one) for one in _TYPE_NAMES)
+        )
+        self._cdata = tags.cdata
         self.before_value, self.after_value = tags.before_value.rstrip(), tags.after_value.lstrip()
         self.leading = tags.before_value.removeprefix(self.before_value) + tags.padding
         self.trailing = tags.padding + tags.after_value.removesuffix(self.after_value)
@@ -49,7 +56,7 @@ class TaggedNotation:
             yield from stream.skip(self.before_key)
             key, is_string = yield from self._key(stream)
             sink(f"{separator}{dump(key)}: ")
-            separator, options = ", ", _options(schema, key)
+            separator, options = ", ", member_options(schema, key, schema)
             if is_string or (options and all(map(is_bare_string, options))):
                 sink('"')
                 yield from self._value(stream, follows, escaping(sink))
@@ -57,12 +64,12 @@ class TaggedNotation:
             else:
                 pieces: list[str] = []
                 yield from self._value(stream, follows, pieces.append)
-                sink(dump(_typed("".join(pieces), options)))
+                sink(dump(typed("".join(pieces), options)))
         sink("}")
 
     def _key(self, stream: Stream) -> Step[tuple[str, bool]]:
         if self.before_json:
-            key, after = yield from stream.until(self.before_value, self.before_json)
+            key, after = yield from stream.until(self.before_value, *self._before_json)
             return key, after == self.before_value
         first, *rest = atoms(self.before_value)
         key, _ = yield from stream.until(first)
@@ -74,6 +81,9 @@ class TaggedNotation:
         for space in self.leading:
             if (yield from stream.character()) == space:
                 stream.at += 1
+        if self._cdata and (yield from stream.starts_with(_CDATA)):
+            stream.at += len(_CDATA)
+            yield from stream.copy_until(sink, _CDATA_END)
         closing = self.after_value.strip()
         while True:
             found = yield from stream.copy_until(sink, self.trailing + closing, closing)
@@ -84,36 +94,43 @@ class TaggedNotation:
 
     def write(self, arguments: Json) -> str:
         return "".join(
-            self._opening(key, isinstance(value, str))
-            + (value if isinstance(value, str) else dump(value))
-            + self.trailing
-            + self.after_value
+            self._opening(key, value) + self._spelling(value) + self.trailing + self.after_value
             for key, value in arguments.items()
         )
 
-    def _opening(self, key: str, is_string: bool) -> str:
-        after_key = self.before_value if is_string else self.before_json or self.before_value
-        return self.before_key + key + after_key + self.leading
+    def _opening(self, key: str, value: Any) -> str:
+        before_json = (
+            ""
+            if isinstance(value, str)
+            else self.before_json.replace("{type}", max(_JSON_TYPES[type(value)]))
+        )
+        return self.before_key + key + (before_json or self.before_value) + self.leading
+
+    def _spelling(self, value: Any) -> str:
+        if not isinstance(value, str):
+            return dump(value)
+        return _CDATA + value + _CDATA_END if self._cdata and "<" in value else value
 
     def grammar(self, lark: Lark, schema: Json) -> str:
         """A schema that is more than a list of properties is enforced on a JSON object instead."""
         values = PythonValues(lark, schema)
-        if (members := values.plain(schema)) is None:
+        if not (forms := values.plain(schema)):
             return f"{JsonValues(lark, schema).arguments()} {lark.space}"
 
         def member(name: str | None, value: Any) -> str:
-            key = lark.name([*members.required, *members.optional]) if name is None else lark.literal(name)
+            key = lark.name(names_in(forms)) if name is None else lark.literal(name)
             return f"{lark.spaced(self.before_key)} {key} ({self._argument(values, value)}) {lark.space}"
 
-        return values.members(members, member, "")
+        return values.members(forms, member, "")
 
     def _argument(self, values: JsonValues, schema: Any) -> str:
-        """What follows its name. A string with a pattern or a format is held to it inside JSON's quotes."""
+        """What follows its name. A string that no regular expression can check goes in JSON's quotes."""
         lark, options, tag = values.lark, values.options(schema), self.after_value.strip()
         leading, trailing = lark.literal(self.leading), lark.literal(self.trailing)
-        as_string = f"{lark.spaced(self.before_value)} {leading}"
+        spell = lark.literal if self.before_json else lark.spaced  # `_key` looks for these two whole
+        as_string = f"{spell(self.before_value)} {leading}"
         closing = f"{lark.space} {lark.literal(tag)}"
-        as_json = f"{lark.spaced(self.before_json or self.before_value)} {leading}"
+        as_json = f"({' | '.join(spell(one or self.before_value) for one in self._before_json)}) {leading}"
         bare = next((option for option in options if not option or is_bare_string(option)), None)
         if bare is not None:
             body = lark.string(bare, tag)
@@ -121,7 +138,11 @@ class TaggedNotation:
                 if [option for option in options if option is not bare] != [{"type": "null"}]:
                     return f"{as_json} {values.value(schema)} {closing}"
                 body = f'({body} | "null" | "None")'
-            text = lark.text_through(tag, body if body == ANY_TEXT else f"{body} {trailing}")
+            body = body if body == ANY_TEXT else f"{body} {trailing}"
+            if self._cdata:
+                wrapped = f"{quote(_CDATA)} ({lark.string(bare, _CDATA_END)}) {quote(_CDATA_END)}"
+                body = f"(({body}) & ~({lark.space} {quote(_CDATA)} {ANY_TEXT}) | {wrapped})"
+            text = lark.text_through(tag, body)
             choices = [f"{as_string} {text}"]
             if not self.before_json or (bare and len(options) == 1):
                 return choices[0]
@@ -131,15 +152,7 @@ class TaggedNotation:
         return " | ".join([*choices, f"{as_json} {values.value(schema)} {closing}"])
 
 
-def _options(parameters: Json, key: str) -> list[Json]:
-    declared = parameters.get("properties")
-    is_listed = isinstance(declared, dict) and key in declared
-    return branches(
-        parameters["properties"][key] if is_listed else parameters.get("additionalProperties"), parameters
-    )
-
-
-def _typed(text: str, options: list[Json]) -> Any:
+def typed(text: str, options: list[Json]) -> Any:
     """The value that `text` spells, where the schema allows it; else the text itself."""
     if any(text in choices_of(option) for option in options):
         return text
