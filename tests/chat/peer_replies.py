@@ -4,7 +4,10 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
+from itertools import pairwise
+from unittest.mock import ANY
 
 from moorage.sdk import Tool
 
@@ -150,7 +153,7 @@ _NOT_A_WHOLE_REPLY = {"is_partial", "continue_final_message", "chat_template_kwa
 def _cpp_sample(statement, names):
     steps = {
         name: group
-        for name, group in zip(statement, statement[1:], strict=False)
+        for name, group in pairwise(statement)
         if isinstance(name, str) and isinstance(group, list)
     }
     keeps_thinking = "COMMON_REASONING_FORMAT_NONE" in steps.get(
@@ -224,6 +227,8 @@ def _go_fields(group):
 def _go_value(items):
     last = items[-1]
     if isinstance(last, list) and last[0] == "(":
+        if items[0] not in ("testArgs", "float64", "int64", "int32", "api"):
+            raise UnreadableError(items[0])
         return _go_value(_split(last)[0]) if last[1:] else {}
     if isinstance(last, list):
         if "map" in items[:1] or (_go_fields(last) and len(items) == 1):
@@ -253,6 +258,17 @@ def _go_sample(template, fields, around_call):
     if call := first("rawToolCall"):
         reply, calls = around_call.format(_string(call, {})), _go_calls(first("wantToolCall"))
         return Sample(template, reply, calls=calls, think=False) if calls else None
+    if steps := first("steps"):
+        rows = [_go_fields(group) for group in _groups(steps[-1])]
+        reply, text = ("".join(_string(row.get(key, []), {}) for row in rows) for key in ("input", "content"))
+        calls = [
+            (_string(row["name"], {}), _arguments(_string(row["args"], {}))) for row in rows if "args" in row
+        ]
+        return Sample(template, reply, text, calls=calls, think=False) if calls else None
+    if "inputs" in fields and isinstance(template, dict):
+        reply, text = "".join(_go_value(fields["inputs"])), _string(first("content"), {})
+        name = template.get(fields["tmpl"][0])
+        return name and Sample(name, reply, text, calls=_go_calls(first("calls")), think=False)
     expected = (
         first("expectedContent", "expectedText", "wantContent"),
         first("expectedThinking", "wantThinking"),
@@ -266,20 +282,52 @@ def _go_sample(template, fields, around_call):
     return Sample(template, reply, text, thinking, _go_calls(expected[2]), think=think)
 
 
+def _go_function_sample(template, body):
+    """A test that feeds one reply and compares the results. Only the names of its calls are followed."""
+    feeds = [
+        group
+        for block in _groups(body)
+        for name, group in pairwise(block)
+        if isinstance(name, str) and re.fullmatch(r"Add|\w+AddAll", name)
+    ]
+    if len(feeds) != 1 or "for" in body or "Message" in str(body):
+        return None
+    wanted = {"content": [], "thinking": [], "Name": []}
+    for name, *signs, value in zip(body, body[1:], body[2:], body[3:], strict=False):
+        if signs == ["!", "="] and isinstance(value, Literal) and str(name) in wanted:
+            wanted[name].append(value)
+    if not any(map(any, wanted.values())):
+        return None
+    arguments = _split(feeds[0])
+    fed = arguments[-1 if arguments[0] == ["t"] else 0]
+    reply = "".join(_go_value(fed)) if isinstance(fed[-1], list) else _string(fed, {})
+    text, thinking = ("".join(wanted[key][:1]) for key in ("content", "thinking"))
+    return Sample(
+        template, reply, text, thinking, [(name, ANY) for name in wanted["Name"]], think=bool(thinking)
+    )
+
+
 _GO_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 def ollama_samples(path, template, around_call="{}"):
-    """The rows of a file's tables. Each is offered the tools that its calls imply."""
-    for group in _groups(_tree(path.read_text("utf-8"))):
+    """The rows of a file's tables, and its simpler tests. Each is offered the tools that its calls imply."""
+    tree = _tree(path.read_text("utf-8"))
+    readers = [partial(_go_sample, template, _go_fields(group), around_call) for group in _groups(tree)]
+    if isinstance(template, str):
+        readers += (partial(_go_function_sample, template, body) for body in tree if isinstance(body, list))
+    for read in readers:
         with suppress(UnreadableError):
-            if sample := _go_sample(template, _go_fields(group), around_call):
-                properties = {name: {} for name, _ in sample.calls}
-                for name, arguments in sample.calls:
-                    properties[name] |= {
-                        key: {"type": _GO_TYPES.get(type(one), "null")} for key, one in arguments.items()
-                    }
-                sample.tools = tuple(
-                    Tool(name=name, parameters={"properties": one}) for name, one in properties.items()
-                )
+            if sample := read():
+                sample.tools = _implied_tools(sample.calls)
                 yield sample
+
+
+def _implied_tools(calls):
+    properties = {name: {} for name, _ in calls}
+    for name, arguments in calls:
+        if isinstance(arguments, dict):
+            properties[name] |= {
+                key: {"type": _GO_TYPES.get(type(one), "null")} for key, one in arguments.items()
+            }
+    return tuple(Tool(name=name, parameters={"properties": one}) for name, one in properties.items())

@@ -126,6 +126,8 @@ def test_whatever_the_grammar_allows_parses_as_valid_calls(name):
         "}",
         "<|end|>",
         "<escape>",
+        ">",
+        "]<]minimax[>[</",
         *(text.strip() for text in convention.literals if text.strip().startswith(("</", ";;", "@@"))),
     ]
     for seed in range(12):

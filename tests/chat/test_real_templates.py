@@ -31,6 +31,7 @@ NOT_FOR_CHAT = {
     "fireworks-ai-llama-3-firefunction-v2": "needs the template arguments `functions` and `datetime`",
 }
 NOT_AS_JINJA2 = {
+    "thinkingmachines-Inkling-2-Small": "does not open the model's turn, so that is added",
     "IFM-K2-Horizon": "refuses a turn with no thinking, so it is given an empty one",
     "CohereForAI-c4ai-command-r-plus-tool_use": "reads a schema's `.items`, which in Jinja2 is a method",
     "meetkai-functionary-medium-v3.1": "shows JSON with its quotes, which Jinja2 escapes as for HTML",

@@ -71,6 +71,41 @@ def test_a_call_follows_thinking(family):
     assert parse(rendered.parser, reply) == Reply(thinking="Use <tool_call>.", calls=[("get_time", {})])
 
 
+CALL = "<tool_call>\n<function=get_time>\n</function>\n</tool_call>"
+CALLED = [("get_time", {})]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (f"Now.\n\n{CALL}\n{CALL}", Reply(thinking="Now.", calls=CALLED * 2)),
+        (f"Now.{CALL}\n</think>\n", Reply(thinking="Now.", calls=CALLED)),
+        (f"Now.{CALL} Wait.", Reply(thinking="Now.", text="Wait.", calls=CALLED)),
+        (f"Say {CALL}? No.</think>Noon.", Reply(thinking=f"Say {CALL}? No.", text="Noon.")),
+        (f"Say {CALL}.</think>{CALL}", Reply(thinking=f"Say {CALL}.", calls=CALLED)),
+        ("A <tool_call> tag", Reply(thinking="A <tool_call> tag")),
+    ],
+)
+def test_a_call_in_the_thinking_counts_only_if_no_answer_follows(family, reply, expected):
+    subject = family("Qwen3.5-4B")
+    fresh = subject.parsers(tools=(TIME,))
+    assert subject.allows(subject.render(tools=(TIME,)), reply)
+    for chunks in every_split(reply):
+        assert parse(fresh(), *chunks) == expected, chunks
+
+
+def test_a_call_in_the_thinking_is_held_to_its_schema_and_to_the_limit_on_calls(family):
+    subject = family("Qwen3.5-4B")
+    assert not subject.allows(subject.render(tools=(TIME,)), CALL.replace("time", "lost"))
+    assert parse(subject.render(tools=(TIME,), parallel_tool_calls=False).parser, CALL * 2).calls == CALLED
+
+
+def test_a_model_may_think_though_it_was_told_not_to(family):
+    for reply in ("<think>Hm.</think>Hi", "</think>\n\nHi"):
+        got = parse(family("Qwen3.5-4B").render(think=False).parser, reply)
+        assert got == Reply(thinking="Hm." * ("Hm." in reply), text="Hi")
+
+
 def test_the_tags_around_an_answer_are_dropped(family):
     parser = family("CohereForAI-c4ai-command-r7b-12-2024-tool_use").render().parser
     assert parse(parser, "<|START_RESPONSE|>Hello.<|END_RESPONSE|>") == Reply(text="Hello.")

@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 
-from moorage.plugins.chat.families import CALL_SYNTAXES
+from moorage.plugins.chat.families import CALL_SYNTAXES, MESSAGE_SYNTAXES
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.sdk import BadRequestError, JsonFormat, Tool
+from tests.chat.stand_ins import INVENTED
 from tests.chat.support import TIME, WEATHER, Reply, Subject, calling, every_split, flat, parse, result, user
 
 # The template, its family, and the text at which its calls begin.
@@ -47,6 +48,16 @@ FAMILIES = [
     ("ibm-granite-granite-3.3-2B-Instruct", "Granite 3", "<|tool_call|>"),
     ("LFM2.5-8B-A1B", "LFM", "<|tool_call_start|>"),
     ("Kimi-K2-Thinking", "Kimi K2", "<|tool_calls_section_begin|>"),
+    ("Apertus-8B-Instruct", "Apertus", "<|tools_prefix|>"),
+    ("GigaChat3-10B-A1.8B", "GigaChat 3.0", "<|message_sep|>\n\nfunction call"),
+    ("Kimi-K3", "Kimi K3", "<|open|>tools"),
+    ("MiniMax-M3", "MiniMax M3", "]<]minimax[>[<tool_call>"),
+    ("openbmb-MiniCPM5-1B", "MiniCPM5", "<function "),
+    ("tencent-Hy3", "Hunyuan 3", "<tool_calls:opensource>"),
+    ("meetkai-functionary-medium-v3.2", "Functionary 3.2", "get_weather\n"),
+    ("muse-glimmer", "Muse", " to=get_weather"),
+    ("thinkingmachines-Inkling", "Inkling", "get_weather<|content_invoke"),
+    ("upstage-Solar-Open-100B", "Solar Open", "<|tool_calls|>"),
     ("by-id", "Kimi K2", "<|tool_calls_section_begin|>"),
     ("phi-4-mini", "Phi-4-mini", "<|tool_call|>"),
     ("nemotron-mini", "Nemotron Mini", "<toolcall>"),
@@ -55,12 +66,18 @@ FAMILIES = [
     ("olmo-3", "Olmo 3", "<function_calls>"),
     ("functiongemma", "FunctionGemma", "<start_function_call>"),
 ]
-ONE_AT_A_TIME = {"Llama 3", "gpt-oss", "GigaChat"}
+ONE_AT_A_TIME = {"Llama 3", "gpt-oss", "GigaChat", "GigaChat 3.0"}
 END_OF_TURN = re.compile(
-    r"\s*(<\|(im_end|eot_id|eom_id|end_of_text|call|end|observation|message_sep|ifm\|im_end|END_OF_TURN_TOKEN"
-    r"|START_OF_TURN_TOKEN)\|>|</s>|<seed:eos>|<\|tool_response>|<end_of_(turn|sentence)>|<｜end▁of▁sentence｜>"
-    r"|\[e~\[|<SPECIAL_12>)"
+    r"\s*(<\|(im_end|eot_id|eom_id|end_of_text|call|observation|ifm\|im_end|(END|START)_OF_TURN_TOKEN|eot"
+    r"|calls|flush|assistant_end|end_of_msg|content_model_end_sampling|role_end)\|>"
+    r"|<\|end\|>(?!<\|(begin|start)\|>assistant)|<\|message_sep\|>(?!\s+function call)"
+    r"|</s>|<seed:eos>|<\|tool_response>|<end_of_(turn|sentence)>|<｜end▁of▁sentence｜>|<｜hy_eos"
+    r"|\[e~\[|<SPECIAL_12>|(?<=<\|tools_suffix\|>)\[|<sep>|</assistant>)"
 )
+ANSWER_HEADERS = {
+    "gpt-oss": "<|channel|>final<|message|>",
+    **{syntax.family: syntax.answers[0] for syntax in MESSAGE_SYNTAXES},
+}
 TOOLS = (WEATHER, TIME)
 CALLS = [
     ("get_weather", {"city": 'São "Paulo" {<b>\\\n  [7]', "days": 0, "metric": False, "tags": ["a, b", "é"]}),
@@ -79,7 +96,9 @@ def as_written(subject, start, calls):
 
 
 def test_every_family_is_tested_on_a_template():
-    assert {name for _, name, _ in FAMILIES} == {syntax.family for syntax in CALL_SYNTAXES} | {"gpt-oss"}
+    assert {name for _, name, _ in FAMILIES} == {
+        syntax.family for syntax in (*CALL_SYNTAXES, *MESSAGE_SYNTAXES)
+    } | {"gpt-oss"}
 
 
 @pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
@@ -119,7 +138,7 @@ def test_a_grammar_takes_the_familys_own_calls_in_any_order_and_no_wrong_one(
 @pytest.mark.parametrize(("template", "name", "start"), FAMILIES)
 def test_text_is_free_while_tools_are_on_offer(family, template, name, start):
     subject = family(template)
-    opening = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    opening = ANSWER_HEADERS.get(name, "")
     for text in ('{"name": "Ada", "parameters": 1}', "Action: run.\n<b> <s>é", ""):
         assert subject.allows(subject.render(tools=TOOLS, think=False), opening + text)
     assert not subject.allows(
@@ -163,6 +182,9 @@ def test_a_required_call_that_is_cut_anywhere_leaves_no_text(family, template, n
         ({"$ref": "#/properties/hours"}, {}),
         ({"type": "integer"}, {"additionalProperties": True}),
         ({"type": "integer"}, {"dependentRequired": {"days": ["city"]}}),
+        ({"type": "integer"}, {"anyOf": [{"required": ["days"]}, {"required": ["hours"]}]}),
+        ({"type": "integer"}, {"oneOf": [{"required": ["days"]}, {"required": ["hours"]}]}),
+        ({}, {"allOf": [{"properties": {"days": {"type": "integer"}}}, {"required": ["tags"]}]}),
     ],
 )
 def test_what_generators_write_costs_neither_the_order_nor_the_notation(family, template, days, beside):
@@ -179,6 +201,63 @@ def test_what_generators_write_costs_neither_the_order_nor_the_notation(family, 
     assert subject.allows(rendered, reply), reply
     assert not subject.allows(rendered, reply.replace("3", "x"))
     assert parse(rendered.parser, reply).calls == calls
+
+
+OWN_NOTATIONS = [
+    "Qwen3.5-4B",
+    "GLM-4.7-Flash",
+    "google-gemma-4-31B-it",
+    "MiniMax-M3",
+    "Kimi-K3",
+    "LFM2.5-8B-A1B",
+]
+
+
+def allows_and_reads(family, template, parameters, arguments):
+    """Whether the grammar takes a call as the template writes it. If it does, the call must parse back."""
+    subject, start = family(template), next(start for name, _, start in FAMILIES if name == template)
+    calls = [("get_weather", arguments)]
+    reply = as_written(subject, start, calls)
+    rendered = subject.render(tools=(Tool(name="get_weather", parameters=parameters),), think=False)
+    allowed = subject.allows(rendered, reply)
+    assert not allowed or parse(rendered.parser, reply) == Reply(calls=calls)
+    return allowed
+
+
+@pytest.mark.parametrize("template", OWN_NOTATIONS)
+def test_a_string_with_a_format_or_a_pattern_is_checked_in_the_familys_notation(family, template):
+    for rule, good, bad in [
+        ({"format": "uri"}, "https://example.com/a%20b?c=[1]#d", "no scheme"),
+        ({"format": "date-time"}, "2028-02-29T12:00:00.5+01:00", "2027-02-29T12:00:00Z"),
+        ({"format": "email"}, "a.b+c@example.com", "a@"),
+        ({"format": "uuid"}, "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        ({"format": "ipv6"}, "fd00::1:2", "1::2::3"),
+        ({"format": "duration"}, "P1Y2DT3M", "PT"),
+        ({"pattern": r"^\d{2}/(a|b)$|end$", "maxLength": 7}, "12/a", "12/ab"),
+        ({"pattern": "[$^]x"}, "a$xb", "ax"),
+    ]:
+        parameters = {"properties": {"city": {"type": "string", **rule}}}
+        assert allows_and_reads(family, template, parameters, {"city": good}), good
+        assert not allows_and_reads(family, template, parameters, {"city": bad}), bad
+
+
+@pytest.mark.parametrize("template", OWN_NOTATIONS)
+def test_alternatives_are_checked_in_the_familys_notation(family, template):
+    text = {"type": "string"}
+    either = {"properties": {"a": text, "b": text}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    union = {
+        "oneOf": [
+            {"properties": {"kind": {"const": key}, key: text}, "required": ["kind", key]} for key in "ab"
+        ]
+    }
+    nested = {"properties": {"inner": {"type": "object", **either}, "any": {"type": "array"}}}
+    for parameters, good, bad in [
+        (either, {"b": "7"}, {}),
+        (union, {"b": "7", "kind": "b"}, {"kind": "b", "a": "7"}),
+        (nested, {"inner": {"b": "x"}, "any": ["y", 1]}, {"inner": {}}),
+    ]:
+        assert allows_and_reads(family, template, parameters, good), good
+        assert not allows_and_reads(family, template, parameters, bad), bad
 
 
 def hermes(name, arguments="{}"):
@@ -253,6 +332,54 @@ def test_llama_may_answer_in_json(family, reply):
     assert read(family("meta-llama-Llama-3.1-8B-Instruct"), reply) == Reply(text=reply)
 
 
+BARE = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "reply"),
+    [
+        *(("Qwen-Qwen2.5-7B-Instruct", form.format(BARE)) for form in ("{}", "\n```json\n{}\n```\n", "[{}]")),
+        ("Qwen3-Coder", '{"arguments": {"city": "Oslo"}, "name": "get_weather"}'),
+        ("GLM-4.6", f"<tool_call>\n{BARE}\n</tool_call>"),
+        ("LFM2.5-8B-A1B", '[get_weather(city="Oslo")]'),
+    ],
+)
+def test_a_call_in_another_syntax_or_with_no_tags_is_read(family, template, reply):
+    assert read(family(template), reply) == Reply(calls=[("get_weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"{BARE} is a call.",
+        f"Write {BARE}",
+        BARE.replace("weather", "tide"),
+        BARE[:-2],
+        '{"name": "get_time"}',
+    ],
+)
+def test_other_json_stays_text(reply):
+    assert read(Subject(), reply) == Reply(text=reply)
+
+
+def test_a_bare_call_of_a_strict_tool_counts_only_if_it_is_valid():
+    fresh = Subject().parsers(tools=(Tool(name="get_weather", parameters=WEATHER.parameters, strict=True),))
+    wrong = BARE.replace('"Oslo"', "7")
+    assert parse(fresh(), BARE).calls and parse(fresh(), wrong) == Reply(text=wrong)
+
+
+def test_an_answer_in_json_streams_while_tools_are_on_offer():
+    assert Subject().render(tools=TOOLS).parser.feed('{"name": "Ada"')
+
+
+@pytest.mark.parametrize(
+    ("template", "header"), [("firefunction", ""), ("meetkai-functionary-medium-v3.2", "all\n")]
+)
+def test_a_trigger_that_prose_has_too_stays_text(family, template, header):
+    text = "Try:\n>>> import functools\n>>> "
+    assert read(family(template), header + text) == Reply(text=text)
+
+
 def test_gpt_oss_thinks_announces_and_calls(family):
     reply = (
         "<|channel|>analysis<|message|>Need it.<|end|>"
@@ -297,8 +424,8 @@ def test_a_schema_reaches_the_template_whole(family):
     )
 
 
-def test_an_unknown_syntax_falls_back_with_a_warning(family):
-    rendered = family("Apertus-8B-Instruct").render(tools=TOOLS)
+def test_an_unknown_syntax_falls_back_with_a_warning():
+    rendered = Subject(next(iter(INVENTED.values()))).render(tools=TOOLS)
     assert [warning.code for warning in rendered.warnings] == ["generic_tool_calls"]
     assert parse(rendered.parser, hermes("get_time")).calls == [("get_time", {})]
 

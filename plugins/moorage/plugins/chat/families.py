@@ -34,6 +34,7 @@ THINKING_SYNTAXES = (
         opening="<|START_THINKING|>",
         closing="<|END_THINKING|>",
         wrappers=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+        anywhere=True,
     ),
     ThinkingSyntax(
         opening="Here are my reasoning steps:",
@@ -199,6 +200,7 @@ CALL_SYNTAXES = (
         before_id=":",
         after="<|tool_call_end|>",
         closing="<|tool_calls_section_end|>",
+        shortcut="<|tool_call_begin|>functions.",
         id_format="functions.{name}:{number}",
     ),
     _json_list("Apriel", "<tool_calls>", "</tool_calls>"),
@@ -236,7 +238,7 @@ CALL_SYNTAXES = (
             after_value="<|close|>argument<|sep|>",
         ),
         after="<|close|>call<|sep|>",
-        closing="<|close|>tools<|sep|>",
+        closing="<|close|>tools<|sep|><|close|>message<|sep|>",
     ),
     replace(
         _key_value_tags("Hunyuan 3", "\n", suffix=":opensource"),

@@ -70,7 +70,7 @@ class JsonValues:
 
     def plain(self, schema: Json) -> list[Members]:
         """The forms of an object that can be laid out here; none if it cannot."""
-        forms = [schema] if self._is_json or members_of(schema) else variants(schema, self.root)
+        forms = [schema] if self._required_in_order or members_of(schema) else variants(schema, self.root)
         found = [self._members(form) for form in forms if len(forms) == 1 or self.options(form)]
         return [] if None in found else [members for members in found if members]
 

@@ -110,6 +110,9 @@ class Envelope:
         return f"{lark.terminal(self.head(lark, name))} {self.rest(lark, schema)}"
 
 
+ENVELOPE = Envelope(JsonEnvelope())
+
+
 class Keyed:
     """The name is an object's only key: `{"weather": {...}}`."""
 
@@ -167,6 +170,9 @@ class Named:
         return tuple(tools)
 
     def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
+        if (yield from stream.peek("{")):  # many families fall back on the commonest syntax
+            yield from ENVELOPE.read(stream, output, tools, end)
+            return
         if self.after_id:
             yield from stream.until(self.after_id)
         name = yield from stream.accept(*tools)
@@ -177,6 +183,8 @@ class Named:
             )
         if self.before_id and (yield from stream.accept(self.before_id)):
             yield from stream.until(self.after_name)
+        elif self.before_id and stream.ends_within(self.before_id):
+            raise stream.fault("has no arguments", self.before_id)
         else:
             yield from stream.skip(self.after_name)
         output.begin_call(name)
@@ -192,7 +200,10 @@ class Named:
         call_id = self.before_id and f"{lark.literal(self.before_id)} /{self.id_pattern}/"
         arguments = self.notation.grammar(lark, schema)
         first = self.after_id and f"/{self.id_pattern}/ {lark.literal(self.after_id)}"
-        return f"{first} {lark.literal(name)} {call_id} {lark.spaced(self.after_name)} {arguments}"
+        after_name = (
+            f"{lark.literal(self.after_name)} {lark.space}" if call_id else lark.spaced(self.after_name)
+        )
+        return f"{first} {lark.literal(name)} {call_id} {after_name} {arguments}"
 
 
 def _body(syntax: CallSyntax) -> Envelope | Keyed | Named:
@@ -218,6 +229,7 @@ class CallCodec:
         self.body = _body(syntax)
         self.trigger = next(iter(atoms(syntax.opening + syntax.before)), "")
         """The tag that announces calls. Without one, calls are recognised only at the start of a reply."""
+        self.triggers = tuple(filter(None, (self.trigger, syntax.shortcut)))
         framing = syntax.opening, syntax.before, syntax.after, syntax.separator, syntax.closing
         self.literals = *framing, syntax.shortcut, *self.body.literals
 
@@ -233,7 +245,7 @@ class CallCodec:
             yield from stream.skip(syntax.after + syntax.separator)
             more = yield from stream.peek(*starts)
             if not more:
-                yield from stream.skip(syntax.closing)
+                yield from stream.skip(syntax.closing or syntax.after)  # some models write `after` twice
                 if stream.ends_within(*starts):  # the reply ended within the first tag of the next call
                     stream.at = len(stream.text)
             stream.take()

@@ -7,7 +7,7 @@ from moorage.plugins.chat.replies.calls import UNKNOWN_TOOL
 from moorage.plugins.chat.replies.convention import Expectation, Phase
 from moorage.plugins.chat.replies.notations import JsonNotation, copy_bracketed
 from moorage.plugins.chat.replies.parser import Output, relay
-from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream
+from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream, atoms
 from moorage.plugins.chat.templates.base import Turn
 from moorage.sdk import ChannelSyntax, ThinkingSyntax
 
@@ -23,8 +23,9 @@ class ChannelConvention:
         self.tags = ThinkingSyntax(opening=self._thinking, closing=self._next)
         # Models sometimes leave out the namespace that follows the equals sign.
         key, sign, namespace = syntax.recipient.partition("=")
-        self._header_starts = syntax.turn, syntax.channel, syntax.message, key + sign
+        self._header_starts = atoms(syntax.turn)[0], syntax.channel, syntax.message, key + sign
         self._recipient = re.compile(rf"(?<!\w){re.escape(key + sign)}(?:{re.escape(namespace)})?(\S+)")
+        self._is_thinking = re.compile(rf"{re.escape(syntax.channel)} *{re.escape(syntax.thinking)}").search
         self._any_tags = re.compile(f"(?:{'|'.join(map(re.escape, self.literals))})+")
 
     def lead_in(self, prompt: str, prefill: Turn, *, skip_thinking: bool) -> tuple[str, Phase]:
@@ -54,19 +55,33 @@ class ChannelConvention:
         answer = expected.formatted(lark) or lark.text()
         if expected.phase == "answering":
             return answer
-        syntax, literal = self._syntax, lark.literal
-        content_type = syntax.content_type and f"({literal(syntax.content_type)})?"
-        body = lark.rule(f'(" " {content_type} /[a-zA-Z]{{1,8}}/)? {literal(syntax.message)}')
-        channel = f"{literal(syntax.channel)} ({literal(syntax.calls)} | {literal(syntax.thinking)})"
-        choices = [] if expected.must_call else [f"{literal(syntax.channel + syntax.answer)} {body} {answer}"]
+        syntax = self._syntax
+
+        def tags(*texts: str) -> str:
+            """Some tokenizers put a space after each control token."""
+            parts = (part for text in texts for part in atoms(text))
+            return " ".join(lark.literal(part) + ' " "?' * lark.has_control(part) for part in parts)
+
+        content_type = syntax.content_type and f'({tags(syntax.content_type)} " "?)?'
+        body = lark.rule(f'(" " {content_type} /[a-zA-Z]{{1,8}}/)? {lark.literal(syntax.message)}')
+        channel = f"{tags(syntax.channel)} ({tags(syntax.calls)} | {tags(syntax.thinking)})"
+        choices = [] if expected.must_call else [f"{tags(syntax.channel, syntax.answer)} {body} {answer}"]
+        calls = []
         for name, schema in expected.tools.items():
             # Models put the recipient after the channel; the template puts it before.
-            recipient = literal(f" {syntax.recipient}{name}")
+            recipient = lark.literal(f" {syntax.recipient}{name}")
             arguments = JsonNotation().grammar(lark, schema)
-            choices.append(f"({channel} {recipient} | {recipient} {channel}) {body} {arguments}")
-        passage = f"{lark.passages()} {lark.text_through(self._next)}"
-        thoughts = {"start": f"({literal(self._thinking)} {passage})?", "thinking": passage}
-        remarks = f"({literal(self._header(syntax.calls))} {passage})*" if expected.is_free else ""
+            calls.append(f'({channel} {recipient} | {recipient} {channel}) {body} " "? {arguments}')
+        if calls:
+            call = lark.rule(" | ".join(calls))
+            choices.append(call if expected.most_calls else f"{call} ({tags(self._next)} {call})*")
+        passage = f"{lark.passages()} {lark.text_through(syntax.end)} {tags(syntax.turn)}"
+        thinking, remark = (
+            f"{tags(syntax.channel, name)} {lark.literal(syntax.message)} {passage}"
+            for name in (syntax.thinking, syntax.calls)
+        )
+        thoughts = {"start": f"({thinking})?", "thinking": passage}
+        remarks = f"({remark})*" if expected.is_free else ""
         return f"{thoughts.get(expected.phase, '')} {remarks} ({' | '.join(choices)})"
 
     def _header(self, channel: str) -> str:
@@ -87,14 +102,23 @@ class ChannelConvention:
         return header
 
     def _read_message(self, header: str, expected: Expectation, stream: Stream, output: Output) -> Step[None]:
-        if recipient := self._recipient.search(self._without_tags(header)):
+        channel = self._syntax.channel
+        recipient = self._recipient.search(self._without_tags(header))
+        if header.count(channel) > 1 and not (recipient and recipient[1] in expected.tools):
+            header = channel + header.rpartition(channel)[2]  # the model began its header again
+            recipient = self._recipient.search(self._without_tags(header))
+        if recipient:
             if recipient[1] not in expected.tools:
                 raise MalformedError(UNKNOWN_TOOL)
             output.begin_call(recipient[1])
             yield from copy_bracketed(stream, output.arguments)
             output.end_call()
+        elif channel + " " in header:  # the tokenizer puts a space after each control token
+            while stream.at == len(stream.text) and not stream.ended:
+                yield
+            stream.at += stream.text.startswith(" ", stream.at)
         stream.take()
-        is_thinking = self._syntax.channel + self._syntax.thinking in header
+        is_thinking = self._is_thinking(header)
         yield from relay(stream, output.thinking if is_thinking else output.text, *self._ends)
 
     def _without_tags(self, text: str) -> str:

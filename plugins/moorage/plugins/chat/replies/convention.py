@@ -119,15 +119,16 @@ class TagConvention:
                 yield from _read_calls(codec, expected, stream, output)
             stream.at, codec = 0, None
         if expected.tools and expected.is_free and expected.phase != "answering":
-            yield from _read_bare_calls(expected, stream, output)
+            yield from _read_bare_calls(self.codec, expected, stream, output)
         dropped = () if expected.has_format else self._amid_text
-        opening = atoms(tags.opening)[:1] if tags and tags.opening in dropped else ()
-        triggers = [*filter(None, (codec.trigger, codec.syntax.shortcut))] if codec else []
+        opening = atoms(tags.opening)[:1] if tags and tags.anywhere and dropped else ()
+        triggers = codec.triggers if codec else ()
         while found := (yield from relay(stream, output.text, *triggers, *opening, *dropped)):
             if codec and found in triggers:
                 yield from _read_calls(codec, expected, stream, output)
             elif tags and found in opening:
-                yield from stream.skip(tags.opening)
+                while (yield from stream.peek(found)):  # some models write it twice
+                    yield from stream.skip(tags.opening)
                 yield from self._read_thinking(tags, expected, stream, output)
             else:
                 yield from stream.accept(found)
@@ -137,7 +138,7 @@ class TagConvention:
     def _amid_text(self) -> tuple[str, ...]:
         """The tags that are no part of an answer, wherever they come in it."""
         tags = self.tags
-        return (*tags.wrappers, *(tags.opening, tags.closing) * tags.anywhere) if tags else ()
+        return (*tags.wrappers, *(atoms(tags.opening)[0], tags.closing) * tags.anywhere) if tags else ()
 
     def _read_start(
         self, tags: ThinkingSyntax, expected: Expectation, stream: Stream, output: Output
@@ -162,9 +163,7 @@ class TagConvention:
         stream.take()
         codec = self.codec if expected.tools and self.codec and self.codec.has_tag else None
         ends = tags.closing, *tags.wrappers
-        while found := (
-            yield from relay(stream, output.thinking, *ends, *([codec.trigger] if codec else []))
-        ):
+        while found := (yield from relay(stream, output.thinking, *ends, *(codec.triggers if codec else ()))):
             if found in ends:
                 yield from stream.accept(tags.closing)
                 stream.take()
@@ -227,7 +226,7 @@ class TagConvention:
     def _unwrapped_answer(self, expected: Expectation, lark: Lark) -> str:
         codec, value, tags = self.codec, expected.formatted(lark), self._amid_text
         if self.tags and expected.phase == "thought":  # the model may think all the same
-            tags += self.tags.opening, self.tags.closing
+            tags = tuple(dict.fromkeys((*tags, atoms(self.tags.opening)[0], self.tags.closing)))
         if codec is None or not expected.tools:
             return value or lark.text(codec.trigger if codec else "", tags)
         if (
@@ -248,9 +247,11 @@ class TagConvention:
         return f"{text} | {passages} {calls}"
 
 
-def _read_bare_calls(expected: Expectation, stream: Stream, output: Output) -> Step[None]:
+def _read_bare_calls(
+    codec: CallCodec | None, expected: Expectation, stream: Stream, output: Output
+) -> Step[None]:
     found = Output(streams_calls=False)
-    if (yield from read_bare_calls(stream, found, expected.tools)) and adopt(
+    if (yield from read_bare_calls(stream, found, expected.tools, codec)) and adopt(
         found.events, output, expected.tools, expected.strict, expected.most_calls
     ):
         stream.take()

@@ -130,8 +130,9 @@ class ElementNotation:
     def _element(self, values: PythonValues, name: str, schema: Any, depth: int) -> str:
         lark, closing = values.lark, f"{self._close}{name}>"
         options, end, ending = values.options(schema), lark.literal(closing), self._ending(name)
+        rest_of_tag = lark.literal(closing.removeprefix(ending))
         choices = [
-            f"{lark.text_through(ending, lark.string(option, ending))} {lark.literal(closing.removeprefix(ending))}"
+            f"{lark.text_through(ending, lark.string(option, ending))} {rest_of_tag}"
             for option in options
             if not option or is_bare_string(option)
         ]

@@ -48,10 +48,11 @@ class MessageConvention:
         turn = ""
         while stream.text or not stream.ended:
             if header is None:
-                turn = (yield from stream.starts_with(syntax.turn)) or ""
+                turn = (yield from stream.peek(syntax.turn)) or ""
                 stream.at += len(turn)
                 header = yield from stream.accept(*headers)
-            if header is None and stream.text.strip() and stream.ends_within(*headers) and syntax.end:
+            may_be_prose = not syntax.end and expected.is_free
+            if header is None and not may_be_prose and stream.ends_within(*headers, syntax.turn):
                 return  # the token limit fell within a header
             try:
                 if header is None:
@@ -59,7 +60,8 @@ class MessageConvention:
                 elif header not in self._texts:
                     name = next(name for spelling, name in calls.items() if spelling.lstrip() == header)
                     yield from self._read_calls(name, expected.tools, stream, output)
-                    yield from stream.peek(syntax.turn)
+                    if not (yield from stream.peek(syntax.turn)) and stream.ends_within(syntax.turn):
+                        return
             except MalformedError as error:
                 output.broken_call(stream.take(), error)
             stream.take()

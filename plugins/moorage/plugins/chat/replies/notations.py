@@ -134,7 +134,9 @@ class BareKeysNotation:
         return (self.quote,)
 
     def read(self, stream: Stream, schema: Json, end: str, sink: Sink) -> Step[None]:
-        return copy_bracketed(stream, sink, (self.quote, '"'), lambda text: _BARE_WORD.sub(_json_word, text))
+        return copy_bracketed(
+            stream, sink, (self.quote, '"', "'"), lambda text: _BARE_WORD.sub(_json_word, text)
+        )
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):

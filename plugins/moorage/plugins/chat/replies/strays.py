@@ -6,32 +6,50 @@ from contextlib import suppress
 from moorage.plugins.chat.controls import Controls
 from moorage.plugins.chat.grammars.lark import Lark
 from moorage.plugins.chat.grammars.values import JsonValues
-from moorage.plugins.chat.replies.calls import ARGUMENT_KEYS, Envelope, Schemas
+from moorage.plugins.chat.replies.calls import ARGUMENT_KEYS, ENVELOPE, CallCodec, Schemas
 from moorage.plugins.chat.replies.notations import dump
 from moorage.plugins.chat.replies.parser import Output
 from moorage.plugins.chat.replies.stream import MalformedError, Step, Stream
 from moorage.plugins.chat.templates.base import Json
-from moorage.sdk import JsonEnvelope, Piece, Text, Thinking, ToolArguments, ToolCallStarted, Warned
+from moorage.sdk import BracketedArguments, Piece, Text, Thinking, ToolArguments, ToolCallStarted, Warned
 
-_ENVELOPE = Envelope(JsonEnvelope())
 _FENCE = "```"
 _ARGUMENT_KEYS = tuple(map(dump, ARGUMENT_KEYS))
 
 
-def read_bare_calls(stream: Stream, output: Output, tools: Schemas) -> Step[bool]:
-    """Whether all the rest of the reply is JSON that calls `tools`, perhaps in a list or a code block."""
+def read_bare_calls(stream: Stream, output: Output, tools: Schemas, codec: CallCodec | None) -> Step[bool]:
+    """Whether all the rest of the reply is calls of `tools` that lack their tags.
+
+    They may be in the family's brackets, or be JSON, perhaps in a list or a code block.
+    """
     with suppress(MalformedError):
+        if codec and (yield from _lacks_trigger(codec, stream, tools)):
+            while not stream.ended:
+                yield
+            copy = Stream()  # the codec takes what it reads
+            copy.text, copy.ended, stream.at = stream.text, True, len(stream.text)
+            yield from codec.read(copy, output, tools)
+            return not copy.text.strip()
         yield from stream.accept(_FENCE + "json", _FENCE)
         yield from stream.accept("[")
         while (yield from _begins_call(stream, tools)):
             start = stream.at
-            yield from _ENVELOPE.read(stream, output, tools, "")
+            yield from ENVELOPE.read(stream, output, tools, "")
             if not any(key in stream.text[start : stream.at] for key in _ARGUMENT_KEYS):
                 return False
             yield from stream.skip(f", ] {_FENCE}")
-            if stream.ends_within(""):
+            if not (yield from stream.peek("{")) and stream.ends_within(""):
                 return True
     return False
+
+
+def _lacks_trigger(codec: CallCodec, stream: Stream, tools: Schemas) -> Step[bool]:
+    """Whether a call in brackets comes next, without the tag that should announce it."""
+    if not isinstance(codec.syntax.arguments, BracketedArguments) or (
+        yield from stream.peek(*codec.triggers)
+    ):
+        return False
+    return (yield from codec.begins(stream, tools))
 
 
 def _begins_call(stream: Stream, tools: Schemas) -> Step[bool]:
