@@ -14,7 +14,7 @@ from tests.core import talk
 from tests.toy import Toy
 
 SPELLER = """
-import sys
+import sys, time
 
 import numpy as np
 from msgspec import Struct
@@ -34,9 +34,15 @@ def refuse(_):
     raise sdk.ForbiddenError(ValueError("Not that \\ud800."), token=np.int64(1))
 
 
+def panic(_):
+    raise BaseException("as a Rust extension does")
+
+
 FAULTS = {
     "raise": lambda _: 1 / 0,
     "exit": lambda _: sys.exit(3),
+    "panic": panic,
+    "hang": lambda _: time.sleep(1000),
     "nan": lambda logits: logits.put(9, np.nan),
     "ban": lambda logits: logits.fill(-np.inf),
     "return": lambda logits: logits + 1,
@@ -94,7 +100,7 @@ def server(tmp_path_factory):
         install_plugin(toy.folder, name, source)
     source = json.dumps(str(write_tiny(toy.folder / "tiny.gguf", "full")))
     tiny = f'[models.tiny]\nsource = {source}\nplacement = "cpu"\ncontext = 512\nthreads = 1\n'
-    config = f'{talk.LEAN}{tiny}{toy.model("toy")}[plugins.mark]\nletter = "m"\n'
+    config = f'{talk.LEAN}stall_timeout = 8\n{tiny}{toy.model("toy")}[plugins.mark]\nletter = "m"\n'
     with LiveServer(config, toy.folder / "home", toy.env) as server:
         yield server
 
@@ -146,6 +152,8 @@ def test_replies_that_are_preempted_resume_with_their_processors(server):
         ("early", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("raise", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
         ("exit", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
+        ("panic", 500, 'Plugin "speller" failed in moorage_logits_processor.'),
+        ("hang", 500, 'Plugin "speller" took over 2 s for one token.'),
         ("nan", 500, 'Plugin "speller" set a logit to NaN.'),
         ("ban", 500, 'Plugin "speller" banned every token.'),
         ("return", 500, 'Plugin "speller" returned a value.'),
