@@ -43,7 +43,8 @@ NEWER_SYNTAXES = {
     ),
     "minicpm": (
         "openbmb-MiniCPM5-1B",
-        f'<think>¦Hm.¦</think>¦<function name="tide">¦<param name="url">¦<![CDATA[¦{URL}¦]]>¦</param></function>',
+        f'<think>¦Hm.¦</think>¦<function name="tide">¦<param name="url">'
+        f"¦<![CDATA[¦{URL}¦]]>¦</param></function>",
     ),
 }
 MODELS = {

@@ -106,6 +106,13 @@ def test_a_model_may_think_though_it_was_told_not_to(family):
         assert got == Reply(thinking="Hm." * ("Hm." in reply), text="Hi")
 
 
+def test_the_tag_of_the_answer_ends_thinking_that_was_never_closed(family):
+    subject, reply = family("Kimi-K3"), "Hm.<|open|>response<|sep|>Hi<|close|>response<|sep|>"
+    rendered = subject.render(tools=(TIME,))
+    assert subject.allows(rendered, reply)
+    assert parse(rendered.parser, reply) == Reply(thinking="Hm.", text="Hi")
+
+
 def test_the_tags_around_an_answer_are_dropped(family):
     parser = family("CohereForAI-c4ai-command-r7b-12-2024-tool_use").render().parser
     assert parse(parser, "<|START_RESPONSE|>Hello.<|END_RESPONSE|>") == Reply(text="Hello.")

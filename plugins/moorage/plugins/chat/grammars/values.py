@@ -246,7 +246,9 @@ class BareKeysValues(JsonValues):
         ]
 
     def _key(self, name: str) -> str:
-        return f"({quote(name)} | {super()._key(name)})" if _BARE_NAME.fullmatch(name) else super()._key(name)
+        bare = [quote(name)] if _BARE_NAME.fullmatch(name) else []
+        return f"({' | '.join([*bare, super()._key(name), *self._extra_scalars({'const': name})])})"
 
     def _other_key(self, listed: list[str]) -> str:
-        return f"({self.lark.name(listed)} | {super()._other_key(listed)})"
+        keys = [self.lark.name(listed), super()._other_key(listed)]
+        return f"({' | '.join(keys if listed else [*keys, *self._extra_scalars({'type': 'string'})])})"

@@ -197,7 +197,8 @@ class TagConvention:
         if tags is None or not expected.may_think:
             return answer
         # JSON, calls and free text have room for white space of their own.
-        thought = f"{lark.text_through(tags.closing)} {lark.margin if expected.grammar else ''} {answer}"
+        ends = " | ".join(map(lark.text_through, (tags.closing, *filter(lark.has_control, tags.wrappers))))
+        thought = f"({ends}) {lark.margin if expected.grammar else ''} {answer}"
         thought = f"{lark.passages()} {thought}" + (f" | {lark.text()}" if expected.is_free else "")
         if calls := self._calls_in_thinking(expected, lark):
             rest = lark.rule(thought)
