@@ -230,6 +230,7 @@ CALL_SYNTAXES = (
         opening="<|open|>tools<|sep|>",
         before='<|open|>call tool="',
         before_id='" index="',
+        id_format="{number}",
         after_name='"<|sep|>',
         arguments=TaggedArguments(
             before_key='<|open|>argument key="',
