@@ -1,10 +1,37 @@
-"""A proxy on loopback that does what a plain `proxy_pass` does in nginx."""
+"""Proxies on loopback: a real nginx, and one that does what its plain `proxy_pass` does."""
 
+import socket
+import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+
+from moorage.sdk.testing import wait_until
+
+
+@contextmanager
+def nginx(program, location, folder):
+    """Gives its port, once it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    folders = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(
+        "daemon off; master_process off; pid pid; events {}"
+        f"http {{ access_log off; {folders} server {{ listen 127.0.0.1:{port};\n{location} }} }}"
+    )
+
+    def listens():
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            wait_until(listens)
+            yield port
+        finally:
+            process.terminate()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A plugin whose model says what it was sent, so that two clients' requests can be compared.
 
 `think` has it think first, `warn` earns a warning, `endless` never ends, `muse` never ends its
-thinking, and `say TEXT` says just that.
+thinking, a first line of `fail` is refused, and `say TEXT` says just that.
 """
 
 import asyncio
@@ -46,6 +46,8 @@ def testimony(request):
 class Witness(sdk.ExternalModel):
     async def serve(self, request, caller):
         last = request.input.messages[-1].text
+        if last.startswith("fail\n"):
+            raise sdk.BadRequestError("It was told to fail.", "Tell it otherwise.")
         yield sdk.Started(prompt_tokens=40)
         if last == "think":
             yield sdk.Thinking("Let me see.")

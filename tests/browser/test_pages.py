@@ -1,37 +1,26 @@
 """The pages in headless Chromium, over simulated GPUs and weightless models."""
 
 import json
+import os
 import re
 import signal
 import threading
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from moorage.sdk import GIB
 from moorage.sdk.testing import LiveServer, install_plugin
-from moorage.sdk.testing.hollow import Blueprint, write_hollow
+from moorage.sdk.testing.hollow import write_hollow
 from moorage.sdk.testing.random_model import write_random
 from moorage.sdk.testing.rig import Card, Rig
+from tests.browser.steps import GUEST_KEY, KEY, KEYS, TINY, check, opened, say, turn_to, unlock
 from tests.core import talk
-from tests.library.sources import Cdn, Registry
 from tests.proxy import proxy
 
 HOSTILE = "<img src=x onerror=alert(1)>"
-KEY, GUEST_KEY = "dashboard-key", "guest-key"
-TINY = Blueprint(
-    architecture="llama",
-    blocks=1,
-    width=256,
-    feed_forward=256,
-    heads=2,
-    kv_heads=2,
-    vocabulary=512,
-    context=8192,
-)
 ENDLESS_PROBE = """
 const real = fetch;
 window.fetch = (url, ...rest) => (url.endsWith("devices") ? new Promise(() => {}) : real(url, ...rest));
@@ -82,7 +71,7 @@ def moorage_register_routes():
 def moorage_register_pages():
     return [sdk.Page(title="Berths", script=SCRIPT), sdk.Page(title="Torn", script="export default (")]
 '''
-STREAM = """async ([piece, count]) => {
+STREAM = """async ([opening, piece, count]) => {
   const { Markdown } = await import("./moorage/dashboard/markdown.js");
   const [realFetch, realTimeout] = [fetch, setTimeout];
   let [sent, parsed, lagged] = [0, null, false];
@@ -96,9 +85,10 @@ STREAM = """async ([piece, count]) => {
   };
   const view = new Markdown((change) => (change(), parsed.resolve()));
   for (let number = 0; number < count; number++) {
-    view.append(piece.replace("N", `n${number}`));
+    view.append((number ? "" : opening) + piece.replace("N", `n${number}`));
     view.showUnparsed();
     lagged ||= !view.node.textContent.includes(`n${number}`);
+    await null;
     await parsed.promise;
     await new Promise((resolve) => realTimeout(resolve));
   }
@@ -118,26 +108,17 @@ def machine(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def registry():
-    with closing(Cdn()) as cdn, closing(Registry(cdn)) as server:
-        yield server
+def plugins(witness):
+    return install_plugin(Path(witness["PYTHONPATH"].split(os.pathsep)[0]), "berths", PAGES)
 
 
 @pytest.fixture(scope="module")
-def witness(tmp_path_factory):
-    source = Path(__file__).parents[1].joinpath("witness.py").read_text()
-    folder = tmp_path_factory.mktemp("witness")
-    install_plugin(folder, "berths", PAGES)
-    return install_plugin(folder, "witness", source)
-
-
-@pytest.fixture(scope="module")
-def server(machine, registry, witness, chat_model, tmp_path_factory):
+def server(machine, registry, plugins, chat_model, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     config = f"""
 [server]
 spare_child = false
-api_keys = ["{KEY}", {{ key = "{GUEST_KEY}", name = "guest" }}]
+{KEYS}
 pull_hosts = ["{registry.host}"]
 {machine.config}
 [defaults]
@@ -149,40 +130,9 @@ preload = true
 [models.large]
 source = "{write_hollow(home / "large.gguf", "qwen2-32b")}"
 """
-    with LiveServer(config, home, machine.environment | witness | {"USE_GPU": "1"}) as live:
+    with LiveServer(config, home, machine.environment | plugins | {"USE_GPU": "1"}) as live:
         live.wait_for("model_loaded")
         yield live
-
-
-@pytest.fixture(scope="module")
-def browser(tools):
-    expect.set_options(timeout=45_000)
-    flags = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-    ]
-    flags.append("--host-resolver-rules=MAP proxy.test 127.0.0.1")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=tools("chromium"), args=flags)
-
-
-@contextmanager
-def opened(browser, url):
-    page, troubles = browser.new_page(), []
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on("dialog", lambda dialog: troubles.append(dialog.message))
-    page.on("request", lambda request: request.url.startswith((url, "data:")) or troubles.append(request.url))
-    page.goto(url)
-    yield page
-    page.close()
-    assert troubles == []
-
-
-def unlock(page, key):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
 
 
 @pytest.fixture
@@ -190,22 +140,6 @@ def page(browser, server):
     with opened(browser, server.url) as page:
         unlock(page, KEY)
         yield page
-
-
-def turn_to(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
-
-
-def check(page, model):
-    page.get_by_label("Model", exact=True).fill(model)
-    page.keyboard.press("Enter")
-    return page.locator("#plan")
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.locator(".reply").last
 
 
 def test_other_clients_get_the_plain_root(server):
@@ -256,11 +190,14 @@ def test_a_reply_is_markdown_whose_html_stays_text(page):
 
 
 @pytest.mark.parametrize(
-    ("piece", "blocks", "cost"), [("**N** is a knot.\n\n", 150, 6), ("    N = 1\n", 1, 35)]
+    ("opening", "piece", "blocks", "cost"),
+    [("", "**N** is a knot.\n\n", 150, 6), ("", "    N = 1\n", 1, 35), ("```py\n", "N = 1\n", 1, 1.1)],
 )
-def test_a_long_reply_shows_each_piece_at_once_and_is_parsed_at_linear_cost(page, piece, blocks, cost):
+def test_a_long_reply_shows_each_piece_at_once_and_is_parsed_at_linear_cost(
+    page, opening, piece, blocks, cost
+):
     """Parsing the whole text after each piece would cost 75 times its length."""
-    streamed = page.evaluate(STREAM, [piece, 150])
+    streamed = page.evaluate(STREAM, [opening, piece, 150])
     assert streamed["cost"] < cost and not streamed["lagged"]
     assert streamed["blocks"] == [blocks, blocks]
     assert streamed["kept"] or blocks == 1
@@ -312,6 +249,7 @@ def test_a_chat_thinks_sees_warns_and_stops(page, server, tmp_path):
     expect(page.get_by_label("Message")).to_have_value("muse")
     page.locator("#images").set_input_files(tmp_path / "pic.png")
     expect(page.locator("#attachments img")).to_be_visible()
+    page.get_by_text("Options").click()
     page.locator("#chat-think").select_option("off")
     reply = say(page, "warn")
     expect(reply).to_contain_text("user='think' user='endless' user+image='warn' nothink")
@@ -343,7 +281,7 @@ def test_a_model_is_planned_pulled_loaded_and_unloaded(page, registry, tmp_path)
     turn_to(page, "Models")
     expect(check(page, name)).to_contain_text(" fits at ")
     registry.cdn.fault = lambda _, reply: release.wait(60) and reply
-    page.get_by_role("button", name="Pull").click()
+    page.get_by_role("button", name="Pull ").click()
     expect(page.locator("#pulls progress")).to_be_visible()
     release.set()
     expect(page.locator("#pulls")).to_contain_text("Pulled.")
@@ -395,7 +333,7 @@ def test_a_hung_server_or_a_broken_backend_leaves_nothing_looking_current(page, 
     try:
         expect(page.locator("#health")).to_have_text("unreachable")
         expect(page.locator("main")).to_have_class("stale")
-        expect(page.locator("#plan")).to_have_text("The machine has changed. Check again.")
+        expect(page.locator("#plan")).to_contain_text("The server was lost")
         machine.add_backend(damage="empty")
     finally:
         server.process.send_signal(signal.SIGCONT)

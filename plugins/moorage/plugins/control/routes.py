@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.plugins.control import wire
+from moorage.plugins.control.pulls import BackgroundPulls
 from moorage.plugins.control.wording import names_a_host
 from moorage.sdk import Caller, Host, MoorageError, NotFoundError, Route
 from moorage.sdk.web import (
@@ -45,6 +46,7 @@ class ControlApi:
             json_route(host, "/moorage/prepare", self._prepare, body=wire.Named),
             json_route(host, "/moorage/pull", self._pull, access="admin", body=wire.Named),
             json_route(host, "/moorage/unload", self._unload, access="admin", body=wire.Named),
+            *BackgroundPulls(host).routes(),
         ]
 
     async def _devices(self, _: Request) -> Response:

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.sdk import BadRequestError, Host, Page, Route
-from moorage.sdk.web import Exchange, Wire, json_response, json_route
+from moorage.sdk.web import Exchange, Wire, caller_of, json_response, json_route
 
 _BASE = "/moorage/dashboard"
 _STATIC = files("moorage.plugins.dashboard") / "static"
@@ -50,6 +50,7 @@ def routes(host: Host) -> list[Route]:
         _file("/", index, "html", when=lambda headers: "text/html" in headers.get("accept", "")),
         *(_file(f"{_BASE}/{name}", content, name.rpartition(".")[2]) for name, content in assets.items()),
         Route(path=f"{_BASE}/pages", handler=list_pages),
+        Route(path=f"{_BASE}/caller", handler=_describe_caller),
         json_route(host, f"{_BASE}/markdown", _parse_markdown, body=MarkdownBody),
     ]
 
@@ -61,6 +62,12 @@ def _added_pages(host: Host) -> dict[str, Page]:
         for plugin, pages in host.plugins.collect("moorage_register_pages", Page, host=host).items()
         for number, page in enumerate(pages, 1)
     }
+
+
+async def _describe_caller(request: Request) -> Response:
+    """The page keeps a chat under the key's name, so that it stores nothing of the key itself."""
+    caller = caller_of(request)
+    return json_response({"key": caller.key, "admin": caller.admin})
 
 
 async def _parse_markdown(exchange: Exchange) -> Response:

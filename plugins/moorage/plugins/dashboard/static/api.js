@@ -17,11 +17,11 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const explain = (error) => (error instanceof Refusal ? error.message : "The server does not answer.");
 
 /** `route` is under /moorage/, unless it begins with a slash. A proxy may have put a path in front of either. */
-export async function send(route, body, signal) {
+export async function send(route, body, signal, method = body ? "POST" : "GET") {
   const key = sessionStorage.getItem(KEY);
   if (/[^!-~]/.test(key ?? "")) throw new Refusal("No key has such a character.", 401);
   const response = await fetch(route.startsWith("/") ? `.${route}` : `moorage/${route}`, {
-    method: body ? "POST" : "GET",
+    method,
     body: body && JSON.stringify(body),
     headers: key ? { "x-api-key": key } : {},
     cache: "no-store",
@@ -29,6 +29,7 @@ export async function send(route, body, signal) {
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
+  if (!answer.error && [502, 503, 504].includes(response.status)) throw new Error("a proxy cannot reach the server");
   throw new Refusal(answer.error ?? `The server answered ${response.status}.`, response.status);
 }
 

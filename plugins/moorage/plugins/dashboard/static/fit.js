@@ -1,65 +1,103 @@
 // The "will it fit?" form, which is also the way to a pull.
 
 import { ask, explain } from "./api.js";
-import { button, byId, bytes, element, number, prose, show, speed } from "./dom.js";
+import { reveal } from "./attention.js";
+import { button, byId, bytes, canonical, element, number, prose, show, speed } from "./dom.js";
 import { bar, breakdown, heldByOthers, holdersOf, sizeOf, sum, where } from "./placement.js";
-import { pull } from "./pulls.js";
+import { isPulling, pull } from "./pulls.js";
 
 const LONGEST_CONTEXT = 131072;
+const CONTEXT_STEP = 1024;
+const LIFE_MS = 120_000; // watching the machine starts processes on the server, so it does not go on for ever
+const FLICKER_BYTES = 64 * 2 ** 20;
 const [form, model, context, cache] = ["fit", "fit-model", "fit-context", "fit-cache"].map(byId);
 
 let catalog = { models: [], admin: false };
 let pending = null;
-let plannedOn = null;
+let basis = null; // of the verdict that is shown: `{asked, answered, planned, status}`
+let offered = null; // a model that is not here, and that a pull could bring: `{name, label}`
 
-const canonical = (name) => name.trim().toLowerCase().replace(/:latest$/, "");
 const known = (wanted) => catalog.models.find(({ name }) => canonical(name) === canonical(wanted));
-const provedOf = (devices) => JSON.stringify(devices.map(({ id, backends }) => [id, backends]));
+const outline = ({ devices, models }) =>
+  JSON.stringify([devices.map(({ id, backends }) => [id, backends]), models.map(({ name, placement }) => [name, placement.context])]);
 
-export function offerForPlans(offered) {
-  catalog = offered;
+export const hasVerdict = () => basis !== null;
+
+export function offerForPlans(listed) {
+  catalog = listed;
   show("known", catalog.models.map(({ name }) => Object.assign(element("option"), { value: name })));
+  showOffer();
 }
 
-/** Takes a verdict down once it no longer rests on these devices. A lost server has none. */
-export function checkVerdict(devices) {
-  if (plannedOn !== null && plannedOn !== provedOf(devices)) clear(element("p.quiet", "The machine has changed. Check again."));
+/** Plans again once the machine is no longer as the verdict found it. `status` was asked for at `since`. */
+export function checkVerdict(status, since) {
+  if (!basis || since < basis.answered) return;
+  if (since - basis.asked > LIFE_MS) withdrawVerdict("The machine may have changed since this was planned.");
+  else if (outline(status) !== outline(basis.status) || status.devices.some(hasOtherRoom)) check(basis.asked);
+}
+
+/** A change matters the more, the less room the plan has to spare on that device. */
+function hasOtherRoom({ id, free_bytes: free }, index) {
+  const before = basis.status.devices[index].free_bytes;
+  const spare = before - sum(basis.planned.devices.filter((use) => use.id === id).map(sizeOf));
+  return Math.abs(free - before) > Math.max(Math.abs(spare) / 10, FLICKER_BYTES);
+}
+
+export function withdrawVerdict(why) {
+  if (!basis) return;
+  basis = null;
+  show("plan", [element("p.quiet", `${why} Check again.`)]);
 }
 
 function clear(...children) {
   pending?.abort();
-  plannedOn = null;
+  basis = offered = null;
   show("plan", children);
+  showOffer();
 }
 
 function showContext() {
-  byId("fit-tokens").value = `${number(context.valueAsNumber)} tokens`;
+  const text = context.valueAsNumber ? `${number(context.valueAsNumber)} tokens` : "as configured";
+  byId("fit-tokens").value = context.ariaValueText = text;
 }
 
-async function check() {
-  const question = { model: model.value.trim(), context: context.valueAsNumber, kv_cache: cache.value };
-  if (!question.model) return;
-  clear(element("p.quiet", `Planning ${question.model}…`));
+/** `repeated` is when the person asked, if the page is now asking again by itself. */
+async function check(repeated) {
+  const name = model.value.trim();
+  if (!name) return;
+  const changes = { ...(context.valueAsNumber && { context: context.valueAsNumber }), ...(cache.value && { kv_cache: cache.value }) };
+  clear(element("p.quiet", `Planning ${name}…`));
   const { signal } = (pending = new AbortController());
+  // The catalog would not do: it has no aliases, and no model that cannot be read.
+  const isAbsent = await ask("show", { model: name }, signal).then(() => false, (error) => error.status === 404);
   try {
-    const planned = await ask("plan", question, signal);
+    const planned = await ask("plan", { model: name, ...changes }, signal);
     const status = await ask("status", null, signal); // with free memory as the plan read it
-    plannedOn = provedOf(status.devices);
-    show("plan", [...describe(question.model, planned, status), ...offer(question.model, planned.fits ? "Pull" : "Pull anyway")]);
+    basis = { asked: repeated ?? performance.now(), answered: performance.now(), planned, status };
+    offered = isAbsent ? { name, label: planned.fits ? "Pull" : "Pull anyway" } : null;
+    show("plan", describe(name, planned, status, changes));
   } catch (error) {
     if (signal.aborted) return;
-    const mayExist = error.status === 400; // as for a model whose size is known only once it is converted
-    show("plan", [element("p.bad", prose(explain(error))), ...(mayExist ? offer(question.model, "Pull anyway") : [])]);
+    // The server advises this for a model whose size is known only once it is converted.
+    offered = isAbsent && error.message.includes("Pull it first") ? { name, label: "Pull" } : null;
+    show("plan", [element("p.bad", prose(explain(error)))]);
   }
+  showOffer();
+  if (!repeated) [byId("offer"), byId("plan").firstChild].forEach(reveal);
 }
 
-function offer(name, label) {
-  if (known(name) || !catalog.admin) return [];
-  return [button("button", `${label} ${name}`, (event) => {
-    event.target.remove();
+function showOffer() {
+  const { name, label } = offered ?? {};
+  const isUseful = name && catalog.admin && !known(name) && !isPulling(name);
+  const start = () => {
+    offered = null;
+    showOffer();
     pull(name);
-  })];
+  };
+  show("offer", isUseful ? [button("button", `${label} ${name}`, start)] : []);
 }
+
+const keysOf = (change) => element("code", Object.entries(change).map(([key, value]) => `${key} = ${JSON.stringify(value)}`).join(", "));
 
 function verdict(name, planned, devices) {
   const context = planned.context ? ` at a context of ${number(planned.context)}` : "";
@@ -74,7 +112,7 @@ function prediction({ fits, advice, tokens_per_second: writing, prompt_tokens_pe
   return [rates.length ? element("p", `Predicted: ${rates.join(", ")}. `, prose(advice)) : element("p.quiet", "Its speed cannot be predicted here.")];
 }
 
-function describe(name, planned, { devices, models }) {
+function describe(name, planned, { devices, models }, supposed) {
   const bars = planned.devices.filter(sizeOf).flatMap((use) => {
     const device = devices.find(({ id }) => id === use.id);
     const [total, other] = device ? [device.total_bytes, heldByOthers(device, models)] : [sizeOf(use), 0];
@@ -88,13 +126,13 @@ function describe(name, planned, { devices, models }) {
     ];
   });
   const changes = planned.alternatives.map(({ change, gpu_layers: onGpus, tokens_per_second: rate }) => {
-    const keys = Object.entries(change).map(([key, value]) => `${key} = ${JSON.stringify(value)}`);
     const outcome = onGpus ? `${onGpus}/${planned.layers} layers on GPUs` : "it fits in RAM";
-    return element("li", "With ", element("code", keys.join(", ")), `: ${outcome}${rate ? `, at about ${speed(rate)}` : ""}.`);
+    return element("li", "With ", keysOf(change), `: ${outcome}${rate ? `, at about ${speed(rate)}` : ""}.`);
   });
   const notes = [...planned.reasons.map((reason) => element("li", prose(reason))), ...changes];
   const asOf = element("span.quiet", `as of ${new Date().toLocaleTimeString()}`);
-  return [element("p.title", verdict(name, planned, devices), asOf), ...prediction(planned), ...bars, element("ul", notes)];
+  const proviso = Object.keys(supposed).length ? [element("p", "This supposes ", keysOf(supposed), " in the model's table of the config. Load uses the config as it is.")] : [];
+  return [element("p.title", verdict(name, planned, devices), asOf), ...proviso, ...prediction(planned), ...bars, element("ul", notes)];
 }
 
 form.addEventListener("submit", (event) => {
@@ -102,10 +140,15 @@ form.addEventListener("submit", (event) => {
   check();
 });
 form.addEventListener("input", ({ target }) => {
-  if (target === model) context.max = Math.max(known(model.value)?.details.context_length || LONGEST_CONTEXT, context.min);
+  if (target === model) {
+    const longest = known(model.value)?.details.context_length || LONGEST_CONTEXT;
+    Object.assign(context, { max: longest, step: Math.min(CONTEXT_STEP, longest), value: 0 });
+  }
   clear();
   showContext();
 });
-context.addEventListener("change", check);
-cache.addEventListener("change", check);
+for (const field of [context, cache]) field.addEventListener("change", () => check());
+document.addEventListener("pulled", ({ detail }) => {
+  if (offered && canonical(offered.name) === canonical(detail)) offered = null;
+});
 showContext();

@@ -2,14 +2,16 @@
 
 import { Refusal, ask, explain, forgetKey, hasKey, send, useKey } from "./api.js";
 import { showCatalog } from "./catalog.js";
-import { offerForChat } from "./chat.js";
+import { offerForChat, openChat } from "./chat.js";
 import { byId, element, prose, show } from "./dom.js";
-import { checkVerdict, offerForPlans } from "./fit.js";
+import { checkVerdict, hasVerdict, offerForPlans, withdrawVerdict } from "./fit.js";
 import { addPages, turnPage } from "./pages.js";
+import { doubtPulls, refreshPulls } from "./pulls.js";
 import { showMachine } from "./views.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 4000;
+const SURVEY_MS = { usual: 60_000, verdict: 4000 }; // a survey starts a process on the server, so it is done seldom
 const main = document.querySelector("main");
 
 /** An answer that is asked for again once it is old, or once `subject` has changed. */
@@ -19,8 +21,8 @@ class Watched {
   #asked = null;
   #answered = null;
 
-  constructor(route, lifeMs) {
-    Object.assign(this, { route, lifeMs });
+  constructor(route) {
+    this.route = route;
   }
 
   isCurrent = (subject) => this.#answered?.subject === subject;
@@ -29,9 +31,9 @@ class Watched {
     this.#asked = this.#answered = null;
   }
 
-  async refresh(subject) {
+  async refresh(subject, lifeMs) {
     const last = this.#asked;
-    if (last && (last.pending || (last.subject === subject && performance.now() - last.at < this.lifeMs))) return;
+    if (last && (last.pending || (last.subject === subject && performance.now() - last.at < lifeMs))) return;
     const asked = (this.#asked = { subject, at: performance.now(), pending: true });
     try {
       [this.value, this.error] = [await ask(this.route), null];
@@ -44,8 +46,9 @@ class Watched {
   }
 }
 
-const survey = new Watched("devices", 60_000); // it starts a process on the server, so it is done seldom
-const catalog = new Watched("catalog", 10_000);
+const survey = new Watched("devices");
+const catalog = new Watched("catalog");
+let caller = null; // whose page this is
 let latest = null;
 
 async function poll() {
@@ -55,14 +58,25 @@ async function poll() {
 }
 
 async function update() {
+  caller ??= await welcome();
+  const since = performance.now();
   const response = await send("status", null, AbortSignal.timeout(PATIENCE_MS));
   const status = await response.json();
   const memory = JSON.stringify(status.models.map(({ placement }) => placement.devices));
   latest = { status, now: new Date(response.headers.get("date")), measured: survey.isCurrent(memory) };
-  survey.refresh(memory);
-  catalog.refresh("");
+  checkVerdict(status, since);
+  survey.refresh(memory, hasVerdict() && byId("fit").checkVisibility() ? SURVEY_MS.verdict : SURVEY_MS.usual);
+  catalog.refresh("", 10_000);
+  if (caller.admin) refreshPulls();
   addPages();
   draw();
+}
+
+async function welcome() {
+  const known = await ask("dashboard/caller", null, AbortSignal.timeout(PATIENCE_MS));
+  await openChat(known.key);
+  Object.assign(byId("change-key"), { hidden: !hasKey(), title: `This tab uses the key "${known.key}".` });
+  return known;
 }
 
 function draw() {
@@ -73,7 +87,6 @@ function draw() {
   else showHealth(...(status.devices.length ? ["healthy", "good"] : ["starting", "quiet"]));
   showFigures(status.tokens_per_second.toFixed(1), running, status.requests.length - running);
   showMachine(status, now, measured);
-  checkVerdict(status.devices);
   if (catalog.value) {
     showCatalog(catalog.value, status);
     offerForPlans(catalog.value);
@@ -98,12 +111,13 @@ function showHealth(word, tone) {
 function showTrouble(error) {
   // A key that is kept to another scope is as wrong here as an unknown one.
   const locked = error.status === 401 || (error.status === 403 && hasKey());
-  const lost = error instanceof Refusal ? error.message : "The server does not answer. What is below is from before. Trying again.";
+  const lost = error instanceof Refusal ? error.message : "The server does not answer, so what is shown may be out of date. Trying again.";
   const message = locked ? `Wrong key. ${error.status === 403 ? error.message : "The server did not accept it."}` : lost;
   latest = null;
   survey.forget();
   catalog.forget();
-  checkVerdict([]);
+  withdrawVerdict("The server was lost since this was planned.");
+  doubtPulls();
   showHealth(locked ? "locked" : "unreachable", "warn");
   showFigures();
   show("trouble", [element("span", prose(message))]);
@@ -111,6 +125,7 @@ function showTrouble(error) {
   byId("key-form").hidden = !locked;
   main.className = "stale";
   if (locked) {
+    main.hidden = byId("change-key").hidden = true;
     forgetKey();
     byId("key").focus();
   }
@@ -121,8 +136,19 @@ byId("key-form").addEventListener("submit", (event) => {
   useKey(byId("key").value.trim());
   event.target.reset();
   event.target.hidden = true;
-  poll();
+  if (caller) location.reload(); // so that nothing of the last key's stays on the page
+  else poll();
 });
+byId("change-key").addEventListener("click", () => {
+  forgetKey();
+  location.reload();
+});
+// A button's first click may put another in its place, which the second click of a double-click must not press.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest?.("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
 document.addEventListener("pulled", () => catalog.forget());
 addEventListener("hashchange", turnPage);
 turnPage();

@@ -1,12 +1,13 @@
 // Shows Markdown that is still arriving. The server parses it into a tree, so no text is ever read as HTML.
 
 import { ask } from "./api.js";
-import { button, element, fill } from "./dom.js";
+import { copyButton, element, fill } from "./dom.js";
 
 const PAUSE_MS = 100;
 const PATIENCE_MS = 10_000;
 // An unfinished block is parsed again only once it has grown by this share, which keeps the total cost linear.
 const GROWTH = 1 / 32;
+const OPEN_FENCE = /^(`{3,}|~{3,})[^`\n]*\n/;
 
 export class Markdown {
   node = element("div.markdown");
@@ -26,7 +27,8 @@ export class Markdown {
   append(text) {
     this.text += text;
     this.#unparsed += text;
-    this.#parsing ??= this.#catchUp().finally(() => (this.#parsing = null));
+    // Not at once, since `end` may follow.
+    this.#parsing ??= Promise.resolve().then(() => this.#catchUp()).finally(() => (this.#parsing = null));
   }
 
   /** Call it once a frame. */
@@ -48,12 +50,19 @@ export class Markdown {
   }
 
   async #catchUp() {
-    for (let more; !this.#ended && (more = this.#unparsed.trimEnd()).length > this.#rest.length * GROWTH; ) {
+    for (let more; !this.#ended && this.#isWorthParsing((more = this.#unparsed.trimEnd())); ) {
       const blocks = await parse(this.#rest + more);
       if (blocks) this.#show(blocks, this.#settled, more.length);
       else this.#ended = true;
       await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
     }
+  }
+
+  #isWorthParsing(more) {
+    // Code looks the same unparsed, so an open fence waits for what may close it.
+    const fence = OPEN_FENCE.exec(this.#rest);
+    if (fence && !(this.#rest + more).includes(fence[1], fence[0].length)) return false;
+    return more.length > this.#rest.length * GROWTH;
   }
 
   #show({ nodes, settled, rest }, first, parsedLength) {
@@ -79,6 +88,6 @@ function build(node) {
 }
 
 function codeBlock(language, code) {
-  const copy = navigator.clipboard ? button("button.minor", "Copy", () => navigator.clipboard.writeText(code.textContent)) : null;
+  const copy = copyButton("Copy", (node) => node.closest("figure").querySelector("pre").textContent);
   return element("figure", element("figcaption", element("span.quiet", language), copy), element("pre", code));
 }

@@ -1,6 +1,7 @@
 // The navigation, and the pages that other plugins add to it.
 
 import { ask } from "./api.js";
+import { revealWaiting } from "./attention.js";
 import { element, table } from "./dom.js";
 
 const nav = document.querySelector("nav");
@@ -17,7 +18,7 @@ function addLinks(pages) {
   for (const { name, title } of pages) {
     const [link, holder] = [Object.assign(element("a", title), { href: `#${name}` }), element("div")];
     holder.dataset.page = name;
-    nav.append(link);
+    nav.lastElementChild.before(link);
     document.querySelector("main").append(holder);
     added.add(link);
   }
@@ -25,7 +26,7 @@ function addLinks(pages) {
 }
 
 export function turnPage() {
-  const links = [...nav.children];
+  const links = [...nav.querySelectorAll("a")];
   const current = links.find(({ hash }) => hash === location.hash) ?? links[0];
   for (const link of links) {
     link.ariaCurrent = link === current ? "page" : null;
@@ -33,6 +34,7 @@ export function turnPage() {
     if (added.has(link)) holderOf(link).replaceChildren();
   }
   if (added.has(current)) draw(current);
+  revealWaiting(current);
 }
 
 /** A script is loaded only when its page is opened, and its fault is shown on that page. */

@@ -1,23 +1,46 @@
 // One reply of the chat: its thinking, its text, and what is known of how it was made.
 
-import { element, number, prose, speed } from "./dom.js";
+import { button, copyButton, element, number, prose, speed } from "./dom.js";
 import { Markdown } from "./markdown.js";
 import { where } from "./placement.js";
 
+const LEFT_OUT = "and is left out of the conversation";
+
 export class Reply {
+  counts = false; // whether its turn is sent along with later messages
+  alert = null;
+  #retry;
+  #warnings = [];
+  #ending = null;
   #placement = null;
   #frame = null;
   #thoughts = new Markdown((change) => this.#draw(change));
   #thought = Object.assign(element("details.thinking", element("summary", "Thinking"), this.#thoughts.node), { hidden: true, open: true });
   #body = new Markdown((change) => this.#draw(change));
-  #notes = element("div");
+  #notes = element("div.notes");
   #facts = element("p.quiet.facts");
 
-  constructor(model) {
-    this.model = model;
-    this.node = element("li.reply", this.#thought, this.#body.node, this.#notes, this.#facts);
+  constructor(model, retry) {
+    [this.model, this.#retry] = [model, retry];
+    this.node = element("div.reply", this.#thought, this.#body.node, this.#notes, element("footer", this.#facts));
     this.node.setAttribute("aria-busy", "true");
     this.#facts.textContent = `${model} · waiting…`;
+  }
+
+  /** The reply that `record()` described. */
+  static from({ model, thinking, text, warnings, ending }, retry) {
+    const reply = new Reply(model, retry);
+    reply.#thoughts.append(thinking);
+    reply.#body.append(text);
+    reply.#thought.open = !text;
+    for (const warning of warnings) reply.warn(warning);
+    if (ending) reply.#end(ending);
+    else reply.stop("cut off when its page was closed");
+    return reply;
+  }
+
+  record() {
+    return { model: this.model, thinking: this.thinking, text: this.text, warnings: this.#warnings, ending: this.#ending };
   }
 
   get text() {
@@ -32,7 +55,7 @@ export class Reply {
   take(event) {
     switch (event.type) {
       case "warning":
-        this.#notes.append(element("p.warn", "Warning: ", prose(event.message)));
+        this.warn(event.message);
         break;
       case "started":
         this.#placement = event.placement;
@@ -46,7 +69,7 @@ export class Reply {
         this.#body.append(event.text);
         break;
       case "finished":
-        this.end(...measures(event));
+        this.#end({ counts: true, facts: this.#describe(...measures(event)) });
         return true;
     }
     this.#frame ??= requestAnimationFrame(() => {
@@ -56,28 +79,38 @@ export class Reply {
     return false;
   }
 
-  async end(...facts) {
-    const place = this.#placement ? [`ran on ${where(this.#placement)}`] : [];
-    this.#facts.textContent = [this.model, ...place, ...facts].join(" · ");
+  warn(message) {
+    this.#warnings.push(message);
+    this.#notes.append(element("p.warn", "Warning: ", prose(message)));
+  }
+
+  stop(how = "stopped") {
+    this.#end({ counts: Boolean(this.text), facts: this.#describe(this.text ? how : `${how}, ${LEFT_OUT}`) });
+  }
+
+  fail(error) {
+    this.#end({ counts: false, facts: this.#describe(`failed, ${LEFT_OUT}`), error });
+  }
+
+  #describe(...facts) {
+    return [this.model, ...(this.#placement ? [`ran on ${where(this.#placement)}`] : []), ...facts].join(" · ");
+  }
+
+  async #end(ending) {
+    [this.#ending, this.counts, this.#facts.textContent] = [ending, ending.counts, ending.facts];
+    if (ending.error) this.#notes.append((this.alert = Object.assign(element("p.bad", prose(ending.error)), { role: "alert" })));
+    if (!ending.counts) this.#facts.after(button("button.minor", "Retry", this.#retry));
+    if (this.text) this.#facts.after(copyButton("Copy reply", () => this.text));
     this.#draw();
     await Promise.all([this.#thoughts.end(), this.#body.end()]);
     this.node.removeAttribute("aria-busy");
   }
 
-  fail(message) {
-    this.#notes.append(Object.assign(element("p.bad", prose(message)), { role: "alert" }));
-    this.end("failed, and is left out of the conversation");
-  }
-
-  /** Keeps the end of the reply in view, unless the reader has scrolled away from it. */
   #draw(change) {
-    const page = document.scrollingElement;
-    const follows = page.scrollHeight - page.scrollTop - page.clientHeight < 80;
     change?.();
     this.#thought.hidden = !this.thinking;
     this.#thoughts.showUnparsed();
     this.#body.showUnparsed();
-    if (follows && this.node.checkVisibility()) page.scrollTop = page.scrollHeight;
   }
 }
 

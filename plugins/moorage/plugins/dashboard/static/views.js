@@ -48,10 +48,15 @@ function until(moment, now) {
   return minutes < 1 ? "under a minute" : minutes < 120 ? `${Math.round(minutes)} min` : `${Math.round(minutes / 60)} h`;
 }
 
+function kernels(all) {
+  const groups = Map.groupBy(all, ({ by, detail }) => `${by === "moorage" ? "Moorage's" : "The engine's"} CPU kernels (${detail})`);
+  return [...groups].map(([group, members]) => element("p.quiet", `${group}: ${members.map(({ work }) => work).join(", ")}`));
+}
+
 function loaded(models, loading, now) {
   if (!models.length && !loading.length) return [element("p.quiet", "None. A model loads at its first request.")];
   const columns = {
-    Model: (model) => element("strong", model.name),
+    Model: (model) => [element("strong", model.name), kernels(model.placement.kernels)],
     "Runs on": (model) => where(model.placement),
     Memory: ({ placement }) => (placement.devices.length ? bytes(sum(placement.devices.map(sizeOf))) : "unmeasured"),
     Context: (model) => (model.placement.context ? number(model.placement.context) : "unknown"),
