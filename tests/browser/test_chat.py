@@ -92,9 +92,9 @@ def test_a_reader_who_scrolls_up_is_left_there_until_the_reply_fails(page, serve
     answered(page, LONG)
     reply = say(page, "endless")
     expect(reply).to_contain_text("on on")
-    page.locator(".asked").first.evaluate("(node) => node.scrollIntoView({ block: 'start' })")
+    page.locator("#transcript").evaluate("(node) => node.scrollTo(0, 0)")
     expect(reply).to_contain_text("on " * 20)
-    assert page.locator("#transcript").evaluate("(node) => node.scrollTop") < 10
+    assert page.locator("#transcript").evaluate("(node) => node.scrollTop") == 0
     turn_to(page, "Machine")
     headers = {"x-api-key": KEY}
     for request in server.http.get("/moorage/requests", headers=headers).json()["requests"]:
@@ -205,6 +205,7 @@ def test_a_chat_that_a_newer_version_kept_is_left_alone(page):
     assert page.evaluate(STORED) == before
 
 
+@pytest.mark.slow
 def test_only_stop_or_escape_on_the_chat_page_ends_a_reply(page):
     page.get_by_label("Message").fill("endless")
     button(page, "Send").dblclick()
@@ -219,7 +220,8 @@ def test_only_stop_or_escape_on_the_chat_page_ends_a_reply(page):
     expect(page.locator("#composer .notes")).to_have_text("")
 
 
-@pytest.mark.parametrize("host", [pytest.param("127.0.0.1", marks=pytest.mark.slow), "proxy.test"])
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ["127.0.0.1", "proxy.test"])
 def test_a_failed_message_is_retried_and_its_reply_is_copied_whole(browser, server, viewport, host):
     """Only the first host is a secure context, where the browser offers `navigator.clipboard`."""
     text = "**Bold**, and code:\n\n```py\nprint(1)\n```"
@@ -240,6 +242,7 @@ def test_a_failed_message_is_retried_and_its_reply_is_copied_whole(browser, serv
             expect(box).to_have_value(copied)
 
 
+@pytest.mark.slow
 def test_a_reply_is_commonmark(page):
     link = "https://knots.example/Knot_(rope)"
     text = f"Call f(*args, **kwargs) with **kwargs, __boldly__ ([see]({link}), or {link})."

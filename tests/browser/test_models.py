@@ -1,4 +1,4 @@
-"""The Models page at both widths: verdicts, loads and pulls."""
+"""The pages at both widths, over the real engine: verdicts, loads, pulls and a chat that overflows."""
 
 import signal
 import threading
@@ -12,7 +12,7 @@ from moorage.sdk.testing import LiveServer
 from moorage.sdk.testing.hollow import write_hollow
 from moorage.sdk.testing.random_model import write_random
 from moorage.sdk.testing.rig import Card, Rig
-from tests.browser.steps import KEY, KEYS, TINY, button, check, expect_in_view, opened, turn_to, unlock
+from tests.browser.steps import KEY, KEYS, TINY, button, check, expect_in_view, opened, say, turn_to, unlock
 from tests.core import talk
 from tests.library.sources import Hub, Reply
 from tests.proxy import nginx
@@ -46,7 +46,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(machine, registry, hub, tiny, embedding_model, tmp_path_factory):
+def server(machine, registry, hub, tiny, chat_model, embedding_model, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "torn.gguf").write_bytes(tiny.read_bytes()[:100])
     large = write_hollow(home / "large.gguf", "llama-8b")
@@ -65,12 +65,18 @@ aliases = ["big"]
 source = "{write_hollow(home / "wide.gguf", "qwen2-32b")}"
 placement = "gpu"
 context = "128k"
+[models.short]
+source = "{chat_model}"
+placement = "cpu"
+context = 256
+options = {{ num_predict = 8 }}
 [models.embedder]
 source = "{embedding_model}"
+aliases = ["minilm"]
 [models.torn]
 source = "{home / "torn.gguf"}"
 """
-    with LiveServer(config, home, machine.environment | {"USE_GPU": "1", "HF_ENDPOINT": hub.url}) as live:
+    with LiveServer(config, home, machine.environment | {"HF_ENDPOINT": hub.url}) as live:
         yield live
 
 
@@ -112,6 +118,9 @@ def test_a_verdict_is_for_the_model_as_configured(page):
     expect(plan).not_to_contain_text("context =")
     expect(plan).not_to_contain_text("replies")
     expect(page.get_by_role("slider", name="Context")).to_have_attribute("max", "512")
+    page.get_by_label("Model", exact=True).fill("minilm")
+    page.get_by_role("slider", name="Context").fill("8192")
+    expect(plan).to_contain_text("reads at most 512 tokens, so a larger context has no effect")
 
 
 def test_a_verdict_follows_the_cards_and_then_lapses(page, machine):
@@ -138,6 +147,20 @@ def test_load_keeps_the_focus_on_its_row_and_reports_there(page):
     row = page.locator("#catalog tr", has_text="wide")
     expect_in_view(row.get_by_role("alert"), "Could not load wide.")
     expect(button(row, "Load wide")).to_be_focused()
+
+
+def test_a_chat_that_overflows_says_so_in_view_and_its_model_shows_its_kernels(page):
+    turn_to(page, "Chat")
+    page.get_by_label("Chat with").select_option("short")
+    for _ in range(3):
+        reply = say(page, "The tide is high. " * 20)
+        expect(reply.locator(".facts")).to_contain_text("cached")
+    expect_in_view(reply.locator(".warn"), "oldest")
+    expect_in_view(say(page, "The tide is low.\n" * 100).get_by_role("alert"), "256")
+    turn_to(page, "Machine")
+    row = page.locator("#loaded tr", has_text="short")
+    row.scroll_into_view_if_needed()
+    expect_in_view(row, "CPU kernels (")
 
 
 def test_a_hung_server_is_reported_in_view_under_a_long_list(page, server):

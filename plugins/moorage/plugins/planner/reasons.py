@@ -10,7 +10,10 @@ from moorage.sdk import CPU, Device, Layout, format_bytes
 def explain(search: Search, base: Layout, layout: Layout) -> Iterator[str]:
     """`base` is what was asked for, and `layout` what was found. The gravest reason comes first."""
     yield from _host(search, layout)
-    if layout.context > (trained := search.demand.shape.trained_context):
+    trained = search.demand.shape.trained_context
+    if 0 < search.measure(layout).context <= trained < layout.context:
+        yield f"The model reads at most {trained:,} tokens, so a larger context has no effect."
+    elif layout.context > trained:
         yield (
             f"The model was trained on {trained:,} tokens, and a request gets no more than that. Only "
             f"`context = {layout.context}` in the config gives this many; answers degrade past the limit."

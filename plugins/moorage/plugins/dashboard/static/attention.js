@@ -39,5 +39,5 @@ export function followEnd(scroller, content) {
 
 // The banner stays at the top of the window, so nothing may be scrolled to a place behind it.
 new ResizeObserver(([{ target }]) => {
-  document.documentElement.style.scrollPaddingTop = `${target.offsetHeight + 8}px`;
+  document.documentElement.style.scrollPaddingTop = `${target.offsetHeight + 12}px`;
 }).observe(document.getElementById("trouble"));

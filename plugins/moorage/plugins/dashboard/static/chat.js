@@ -127,11 +127,7 @@ async function say(asked) {
     if (!finished) throw new Error("the stream was cut");
   } catch (error) {
     if (stop.signal.aborted) reply.stop();
-    else {
-      reply.fail(explain(error));
-      showEnd();
-      reveal(reply.alert);
-    }
+    else reply.fail(explain(error));
   }
   running = null;
   if (turns.has(id)) {
@@ -139,6 +135,10 @@ async function say(asked) {
     if (!reply.counts && isEmpty(draft())) setDraft(asked);
   }
   showControls();
+  if (reply.alert) {
+    showEnd(); // only now, since the message box has grown
+    reveal(reply.alert);
+  }
 }
 
 function clear() {
