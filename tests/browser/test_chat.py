@@ -234,9 +234,9 @@ def test_a_failed_message_is_retried_and_its_reply_is_copied_whole(browser, serv
         expect(page.locator(".asked")).to_have_count(1)
         expect(box).to_have_value("")
         expect(reply).not_to_have_attribute("aria-busy", "true")
-        for label, copied in {"Copy reply": text, "Copy": "print(1)"}.items():
-            button(reply, label).click()
-            expect(button(reply, "Copied").first).to_be_visible()
+        for place, copied in {"footer": text, "figcaption": "print(1)"}.items():
+            reply.locator(f"{place} button").click()
+            expect(reply.locator(f"{place} button")).to_have_text("Copied")
             box.clear()
             box.press("Control+V")
             expect(box).to_have_value(copied)

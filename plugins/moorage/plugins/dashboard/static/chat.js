@@ -169,7 +169,7 @@ byId("stop").addEventListener("click", () => {
   running?.stop.abort();
   message.focus();
 });
-addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && composer.checkVisibility() && running?.stop.abort());
+addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && location.hash === "#chat" && running?.stop.abort());
 // A browser may drop what is written as a page closes, so a reply is also kept as it grows.
 const keepRunning = (share) => turns.has(running?.id) && keep(running.id, recordOf(running.id), { share });
 setInterval(() => keepRunning(false), 1000);
