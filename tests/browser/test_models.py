@@ -174,7 +174,11 @@ def test_a_hung_server_is_reported_in_view_under_a_long_list(page, server):
 
 def test_pull_is_offered_only_for_what_a_pull_can_bring(page, hub):
     unplannable = hub.publish(
-        "crew/odd", {"config.json": b'{"architectures": ["Odd"]}', "model.safetensors": b"0" * 8}
+        "crew/odd",
+        {
+            "config.json": b'{"architectures": ["Odd"]}',
+            "model.safetensors": (2).to_bytes(8, "little") + b"{}",
+        },
     )
     offer = page.locator("#offer button")
     for name, answer, offers in [
