@@ -59,6 +59,16 @@ def test_drafted_replies_have_the_models_distribution(draft):
     assert drafting.batcher.speculator.accepted > 3000
 
 
+def test_a_draft_model_that_is_paused_for_one_scope_still_drafts_for_another():
+    draft = MarkovChain(np.array([[0.001, 0.001, 0.001, 0.997]] * 4), step_cost=0.2)
+    drafting, steps = PaperDriver(MarkovChain(), draft=draft, sampler=sampler, prefix_cache=False), []
+    for scope in ("ann", "ann", "bob"):
+        draft.steps.clear()
+        drafting.run([0], 40, scope=scope, options={"seed": 7})
+        steps.append(len(draft.steps))
+    assert steps[0] == steps[2] > steps[1]
+
+
 def test_where_batches_change_the_rounding_a_seeded_request_is_batched_alike_each_time():
     drafting = driver(draft=True, batch_invariant=False)
     steps = []

@@ -107,6 +107,16 @@ def test_a_draft_model_reads_a_long_prompt_only_for_a_long_reply(reply, reads):
     assert bool(draft.steps) == reads
 
 
+@pytest.mark.parametrize(("scope", "drafts"), [("ann", True), ("bob", False)])
+def test_what_a_draft_model_has_read_serves_its_own_scope_only(scope, drafts):
+    draft = PaperDecoder(step_cost=0.2, sequences=1)
+    driver = PaperDriver(PaperDecoder(token_cost=0.1, sequences=1), draft=draft)
+    driver.run(words(1, 400), 150, scope="ann")
+    steps = len(draft.steps)
+    assert driver.is_right(driver.run(words(1, 400)[:-1], 10, scope=scope))
+    assert (len(draft.steps) > steps) == drafts
+
+
 def test_a_bad_draft_model_is_soon_left_alone():
     driver = PaperDriver(draft=PaperDecoder(lambda history: 0, step_cost=0.2))
     assert driver.is_right(driver.run(words(1, 20), 400))

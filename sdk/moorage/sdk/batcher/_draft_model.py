@@ -19,6 +19,7 @@ _PREFILL_SHARE = 0.3
 
 @dataclass(slots=True)
 class _DraftSequence:
+    scope: str = ""
     tokens: list[int] = field(default_factory=list)
     """The tokens in the draft model's KV cache."""
     matched: int = 0
@@ -38,10 +39,13 @@ class DraftModel(Drafter):
         self._vocabulary = vocabulary
         self._mirrors = [_DraftSequence() for _ in range(decoder.traits.sequences)]
 
-    def assign(self, sequence: int, tokens: list[int], draw: GumbelDraw | None) -> None:
-        super().assign(sequence, tokens, draw)
+    def assign(self, sequence: int, scope: str, tokens: list[int], draw: GumbelDraw | None) -> None:
+        super().assign(sequence, scope, tokens, draw)
+        if scope != self._mirrors[sequence].scope:
+            self._clear(sequence)  # Drafts that began at once would reveal another scope's prompt.
         held = self._mirrors[sequence].tokens
-        self._mirrors[sequence] = _DraftSequence(held, min(common_prefix(held, tokens), len(tokens) - 1))
+        matched = min(common_prefix(held, tokens), len(tokens) - 1)
+        self._mirrors[sequence] = _DraftSequence(scope, held, matched)
 
     def prefill_cost(self, sequence: int, tokens: list[int]) -> float:
         traits = self._decoder.traits

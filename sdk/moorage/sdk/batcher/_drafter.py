@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain, repeat
 
 from moorage.sdk import Floats
@@ -14,6 +15,7 @@ from moorage.sdk.batcher._tokens import common_prefix
 
 _BINS = 8
 _SMOOTHING = 0.03
+_MOST_SCOPES = 256
 
 _INITIAL_CREDIT, _MAX_CREDIT = 3.0, 8.0
 """Drafting pauses once it has wasted its credit, which is counted in decode steps."""
@@ -81,8 +83,8 @@ class Drafter(ABC):
 
     def __init__(self, step_cost: float) -> None:
         self._step_cost = step_cost
-        self._sampled = _AcceptanceStats()
-        """Shared by all sampled replies, whose acceptance depends more on chance than on their text."""
+        self._sampled_stats = lru_cache(_MOST_SCOPES)(lambda scope: _AcceptanceStats())
+        """Shared by a scope's sampled replies, whose acceptance depends more on chance than on their text."""
         self._drafts: dict[int, _Draft] = {}
 
     @abstractmethod
@@ -93,9 +95,9 @@ class Drafter(ABC):
         """The time that it would take to catch up with `tokens`, in steps of the target model."""
         return 0.0
 
-    def assign(self, sequence: int, tokens: list[int], draw: GumbelDraw | None) -> None:
+    def assign(self, sequence: int, scope: str, tokens: list[int], draw: GumbelDraw | None) -> None:
         """Begin to draft for a new request in this sequence."""
-        self._drafts[sequence] = _Draft(self._sampled if draw else _AcceptanceStats(), draw)
+        self._drafts[sequence] = _Draft(self._sampled_stats(scope) if draw else _AcceptanceStats(), draw)
 
     def expected_rate(self, sequence: int, limit: int, draft_cost: DraftCost) -> float:
         """As `Proposal.rate`, before anything is drafted."""

@@ -50,7 +50,7 @@ class Speculator:
         if request.proposer and self._history and not request.needs_same_batches:
             request.proposer.use(self._history.of(request.scope))
         if self._draft:
-            self._draft.assign(sequence.slot.seq_id, request.tokens, request.gumbel)
+            self._draft.assign(sequence.slot.seq_id, request.scope, request.tokens, request.gumbel)
 
     def finished(self, request: Request) -> None:
         if request.proposer and self._history:
