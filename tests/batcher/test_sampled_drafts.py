@@ -6,8 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from moorage.plugins.apis.seeds import for_choice
 from moorage.plugins.llama.generation.samplers import LlamaSampler
 from moorage.plugins.llama.generation.sampling_params import SamplingParams
+from moorage.sdk import Options
 from tests.batcher.paper import SIZE, PaperDecoder, PaperDriver
 
 CHANCES = np.array([[0.1, 0.4, 0.3, 0.2], [0.4, 0.1, 0.25, 0.25], [0.25] * 4, [0.3, 0.3, 0.35, 0.05]])
@@ -77,3 +79,10 @@ def test_where_batches_change_the_rounding_a_seeded_request_is_batched_alike_eac
         drafting.run([0], 200, options={"seed": 7})
         steps.append([sum(step.values()) for step in drafting.decoder.steps])
     assert steps[0] == steps[1] and max(steps[0]) > 1
+
+
+@pytest.mark.parametrize("mirostat", [0, 2])
+@pytest.mark.parametrize("seed", [0, -2, 2**32 - 2, 2**63 - 1])
+def test_the_choices_of_one_seed_differ(seed, mirostat):
+    choices = [{"seed": for_choice(Options(seed=seed), n).seed, "mirostat": mirostat} for n in range(3)]
+    assert len({driver().run([0], 20, options=options).finished.tokens for options in choices}) == 3

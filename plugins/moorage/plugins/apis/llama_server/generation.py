@@ -13,7 +13,8 @@ from moorage.plugins.apis.llama_server.errors import describe
 from moorage.plugins.apis.llama_server.prompts import Prompt, read_prompt, split_prompts
 from moorage.plugins.apis.llama_server.replies import Completing
 from moorage.plugins.apis.llama_server.sampling import options_of
-from moorage.sdk import BadRequestError, Completion, GenerateRequest, Heartbeat, JsonFormat, Options, Warned
+from moorage.plugins.apis.seeds import for_choice
+from moorage.sdk import BadRequestError, Completion, GenerateRequest, Heartbeat, JsonFormat, Warned
 from moorage.sdk.web import SSE, Exchange, Stream, json_response, reply_headers, sse_comment, sse_data
 
 
@@ -50,7 +51,7 @@ async def _answer(
             model=model,
             input=structs.replace(prompt.input, grammar=body.grammar),
             prefix=prompt.tokens,
-            options=_reseeded(options, step),
+            options=for_choice(options, step),
             format=JsonFormat(body.json_schema) if wants_json else None,
             logprobs=body.n_probs if body.n_probs or counts_tokens else None,
             cache_prompt=body.cache_prompt,
@@ -75,13 +76,6 @@ async def _answer(
         for task in tasks:
             task.cancel()
     return json_response(results if len(results) > 1 else results[0], _headers(completions))
-
-
-def _reseeded(options: Options, step: int) -> Options:
-    """So that the completions of one prompt differ."""
-    if options.seed in (None, -1) or not step:
-        return options
-    return structs.replace(options, seed=((options.seed or 0) + step) % 2**32)
 
 
 def _headers(completions: Sequence[Completing]) -> dict[str, str]:

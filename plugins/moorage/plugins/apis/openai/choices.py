@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from moorage.plugins.apis.openai.common import Generating, Json, new_id
 from moorage.plugins.apis.openai.errors import describe
+from moorage.plugins.apis.seeds import for_choice
 from moorage.plugins.apis.timings import timings
 from moorage.sdk import Event, Finished, GenerateRequest, Heartbeat, MoorageError, Usage, Warned
 from moorage.sdk.web import (
@@ -46,12 +47,10 @@ class Kind(Struct, frozen=True):
 
 
 def variants(request: GenerateRequest, count: int) -> list[GenerateRequest]:
-    """`count` requests for one prompt. With a seed they repeat between runs, yet differ from each other."""
+    """`count` requests for one prompt."""
     requests, prompt_id = [], new_id("prompt-") if count > 1 else ""
     for step in range(count):
-        options = request.options
-        if step and options.seed is not None and options.seed != -1:
-            options = structs.replace(options, seed=(options.seed + step) % 2**32)
+        options = for_choice(request.options, step)
         requests.append(structs.replace(request, options=options, choices=count, prompt_id=prompt_id))
     return requests
 
