@@ -57,3 +57,12 @@ def test_the_oldest_text_is_forgotten_first(scopes, monkeypatch):
         kept.add(str(number % scopes), history.Corpus([number] * 200), 0)
     tokens = [token for scope in range(scopes) for token in kept.of(str(scope)).corpus.tokens if token >= 0]
     assert len(tokens) <= min(2000, 1000 * scopes) and tokens.count(49) == 200 and min(tokens) > 30
+
+
+def test_a_full_history_is_restored_whole(monkeypatch):
+    monkeypatch.setattr(history, "_SCOPE_TOKENS", 1000)
+    before, after = history.DraftHistory(), history.DraftHistory()
+    for seed in range(4):
+        before.add("ann", history.Corpus(words(seed, 200)), 0)
+    after.restore(*next(before.save()))
+    assert after.of("ann").corpus.tokens == before.of("ann").corpus.tokens

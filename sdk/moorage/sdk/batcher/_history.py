@@ -69,9 +69,8 @@ class Corpus:
         """Where the longest suffix of `context` last occurred. `keys` are the context's `ngram_keys`."""
         tokens, table = self.tokens, self._table
         for size, key in zip(reversed(_NGRAM_SIZES), reversed(keys), strict=True):
-            if (position := table[key % len(table)]) and tokens[position - size : position] == context[
-                -size:
-            ]:
+            position = table[key % len(table)]
+            if position and tokens[position - size : position] == context[-size:]:
                 most = min(_LONGEST_COMPARED, position, len(context))
                 while size < most and tokens[position - size - 1] == context[-size - 1]:
                     size += 1
@@ -100,7 +99,6 @@ class ScopeHistory:
 class _Saved(msgspec.Struct):
     tokens: list[int]
     alternatives: dict[int, bytes]
-    version: int = 1
 
 
 class DraftHistory:
@@ -123,8 +121,7 @@ class DraftHistory:
         if len((full := history.corpus).tokens) > _SCOPE_TOKENS:
             history.corpus = Corpus()
             history.corpus.append(full, len(full.tokens) - kept)
-        while sum(len(each.corpus.tokens) for each in self._scopes.values()) > _TOTAL_TOKENS:
-            del self._scopes[next(iter(self._scopes))]
+        self._trim()
 
     def save(self) -> Iterator[tuple[str, bytes]]:
         """Each scope, with bytes for `restore`."""
@@ -136,6 +133,11 @@ class DraftHistory:
                 )
 
     def restore(self, scope: str, data: bytes) -> None:
-        saved, corpus = msgspec.msgpack.decode(data, type=_Saved), Corpus()
-        corpus.tokens, corpus.alternatives = saved.tokens, saved.alternatives
-        self.add(scope, corpus, _LONGEST)
+        saved, history = msgspec.msgpack.decode(data, type=_Saved), self.of(scope)
+        history.corpus = Corpus(saved.tokens[_LONGEST:])
+        history.corpus.alternatives = saved.alternatives
+        self._trim()
+
+    def _trim(self) -> None:
+        while sum(len(each.corpus.tokens) for each in self._scopes.values()) > _TOTAL_TOKENS:
+            del self._scopes[next(iter(self._scopes))]
