@@ -10,7 +10,7 @@ import pytest
 from moorage.core.serving.parking import ParkedPrefixes
 from moorage.plugins.llama.generation.prefix_files import PrefixFiles
 from moorage.sdk.testing import LiveServer
-from tests.batcher.paper import Driver, words
+from tests.batcher.paper import Driver, PaperDriver, words
 from tests.batcher.tiny import write_tiny
 from tests.engine import tiny
 from tests.engine.loading import load
@@ -132,6 +132,17 @@ def test_the_text_to_draft_from_outlives_an_unload_for_its_own_scope(tmp_path, d
     before, _, after, stranger = ([token for token in corpus.tokens if token >= 0] for corpus in corpora)
     assert (before, stranger) == (after, []) and after[40:50] == list(reply.finished.tokens[:10])
     assert list(corpora[0].alternatives.values()) == list(corpora[2].alternatives.values()) != []
+
+
+def test_the_text_of_a_forgotten_scope_leaves_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("moorage.sdk.batcher._history._MOST_SCOPES", 1)
+    files = PrefixFiles("identity", tmp_path / "prefixes", 2**30)
+    for scope in ("ann", "bob"):
+        driver = PaperDriver(prefix_cache_ram=0)
+        files.load_into(driver.batcher, None)
+        driver.run(words(1, 20), scope=scope)
+        files.save_from(driver.batcher, None)
+    assert [entry.scope for entry in files.load(None)] == ["bob"]
 
 
 def saved_prefixes(tmp_path, kind, *prompts):

@@ -90,13 +90,12 @@ class PrefixFiles:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         fresh = [entry for entry in entries if 0 < entry.state.size <= self._disk_bytes]
         for path, old in self._on_disk():
-            if any(_continues(entry, old) for entry in fresh):
+            if any(_replaces(entry, old) for entry in fresh):
                 path.unlink()
         for entry in fresh:
             self._trim(self._disk_bytes - entry.size)
-            name = hashlib.sha256(msgspec.json.encode([entry.scope, entry.whole, entry.tokens])).hexdigest()[
-                :32
-            ]
+            key = msgspec.json.encode([entry.scope, entry.whole, entry.tokens])
+            name = hashlib.sha256(key).hexdigest()[:32]
             # Not written atomically: a record that is cut short is a damaged one, and is dropped.
             with open(self._folder / name, "wb", opener=partial(os.open, mode=0o600)) as file:
                 self._write(file, entry)
@@ -189,7 +188,9 @@ def _read_file(path: Path, offset: int, header: _Header) -> NDArray[np.uint8] | 
     return None
 
 
-def _continues(new: HostCacheEntry, old: HostCacheEntry) -> bool:
-    """Whether `new` replaces `old`. A state that cannot be rolled back must extend it exactly."""
+def _replaces(new: HostCacheEntry, old: HostCacheEntry) -> bool:
+    """A state that cannot be rolled back replaces only one that it extends exactly."""
+    if not old.tokens:  # Histories are all loaded and all saved, so one that is not saved again is forgotten.
+        return not new.tokens
     kept = len(old.tokens) if new.state.min_length else max(len(old.tokens) - _REWRITTEN_TOKENS, 1)
     return new.whole and old.whole and new.scope == old.scope and new.tokens[:kept] == old.tokens[:kept]
