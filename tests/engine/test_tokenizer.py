@@ -63,6 +63,14 @@ def test_a_run_is_tokenized_once_for_each_scope_until_it_has_long_been_unused():
     assert (encoded.count("used"), encoded.count("left")) == (2, 2)
 
 
+def test_a_run_is_counted_by_its_bytes_which_one_emoji_quadruples():
+    encoded = []
+    cache = RunCache(lambda text, _: encoded.append(text[0]) or [1])
+    for first in "aa😀😀":
+        cache.encode("", first + "a" * 2 * MIB, False)
+    assert encoded == ["a", "😀", "😀"]
+
+
 def test_a_control_token_that_a_user_types_stays_text(chat_model):
     tokenizer = tokenizer_of(chat_model)
     start, end = (tokenizer.vocabulary.controls[spelling] for spelling in ("<|im_start|>", "<|im_end|>"))

@@ -2,11 +2,12 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from sys import getsizeof
 
 from moorage.sdk import MIB
 
 _GENERATION_BYTES = 4 * MIB
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 200
 
 _Key = tuple[str, str, bool]
 
@@ -29,7 +30,7 @@ class RunCache:
         if (tokens := self._newer.get(key)) is not None:
             return tokens
         tokens = self._older.get(key) or array("i", self._encode(text, opens_input))
-        size = _ENTRY_BYTES + len(scope) + len(text) + 4 * len(tokens)
+        size = _ENTRY_BYTES + getsizeof(scope) + getsizeof(text) + 4 * len(tokens)
         if size <= _GENERATION_BYTES:
             if self._size + size > _GENERATION_BYTES:
                 self._older, self._newer, self._size = self._newer, {}, 0
