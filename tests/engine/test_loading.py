@@ -148,6 +148,11 @@ def test_a_draft_with_another_vocabulary_is_refused(load, tmp_path, tiny_model):
         load(tiny_model, draft=tiny.write_model(tmp_path / "other.gguf", words=words))
 
 
+def test_a_draft_may_differ_by_any_amount_of_padding_as_a_plan_assumes(load, tmp_path, tiny_model):
+    words = [(f"[PAD{number}]", TokenType.UNUSED) for number in range(200)]
+    assert load(tiny_model, draft=tiny.write_model(tmp_path / "padded.gguf", words=words)).session.draft
+
+
 def test_an_unknown_architecture_is_named(tmp_path):
     model = model_of(tiny.write_model(tmp_path / "new.gguf", architecture="llama9"))
     with pytest.raises(MoorageError, match=r'architecture "llama9".*Upgrade Moorage'):

@@ -242,10 +242,12 @@ def _identity(model: Model, layout: Layout, device_map: DeviceMap) -> str:
 
 
 def _check_draft(target: Weights, draft: Weights) -> None:
-    shared = range(min(target.n_vocab, draft.n_vocab) - _VOCABULARY_PADDING)
+    fewer, more = sorted((target, draft), key=lambda weights: weights.n_vocab)
+    shared = range(fewer.n_vocab - _VOCABULARY_PADDING)
+    surplus = range(fewer.n_vocab + _VOCABULARY_PADDING, more.n_vocab)
     text = llama.llama_vocab_get_text
     if (
-        abs(target.n_vocab - draft.n_vocab) > _VOCABULARY_PADDING
+        not all(text(more.vocab, token).startswith(b"[PAD") for token in surplus)
         or llama.llama_vocab_type(target.vocab) != llama.llama_vocab_type(draft.vocab)
         or any(text(target.vocab, token) != text(draft.vocab, token) for token in shared[::16])
     ):
