@@ -18,10 +18,21 @@ from moorage.plugins.chat.grammars.normalizing import without_blanks
 from moorage.plugins.chat.recognition import Syntaxes
 from moorage.plugins.chat.replies.channels import ChannelConvention
 from moorage.plugins.chat.replies.convention import Convention, Expectation, TagConvention
+from moorage.plugins.chat.replies.messages import MessageConvention
 from moorage.plugins.chat.replies.parser import Parser
 from moorage.plugins.chat.replies.stream import atoms
 from moorage.plugins.chat.templates.base import Json, Template, TemplateError, Turn
-from moorage.sdk import BadRequestError, Chat, JsonFormat, Rendered, ThinkingBudget, Tool, Vocabulary, Warned
+from moorage.sdk import (
+    BadRequestError,
+    ChannelSyntax,
+    Chat,
+    JsonFormat,
+    Rendered,
+    ThinkingBudget,
+    Tool,
+    Vocabulary,
+    Warned,
+)
 
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _TAG = re.compile(r"[^\w\s].*\w.*", re.DOTALL)
@@ -36,6 +47,7 @@ _NO_GRAMMAR = Warned(
     "The engine could not take a grammar for these tools, so calls are not held to their schemas.",
 )
 _BUDGET = "thinking_budget"
+_EFFORT = "reasoning_effort"
 
 
 class Renderer:
@@ -72,6 +84,7 @@ class Renderer:
         tools = (structs.replace(tool, parameters=without_blanks(tool.parameters)) for tool in chat.tools)
         chat, capabilities = structs.replace(chat, tools=tuple(tools)), self.capabilities
         escaper, warnings = self.escaper(), self._unsupported(chat)
+        chat = self._with_known_effort(chat, warnings)
         uses_tools = bool(chat.tools) or any(message.tool_calls for message in chat.messages)
         convention = self._convention(uses_tools)
         expected = expect(chat, reply_format, warnings, parallel=uses_tools and capabilities.tools.parallel)
@@ -106,10 +119,27 @@ class Renderer:
             fallback=None if needed else structs.replace(free, warnings=(*warnings, _NO_GRAMMAR)),
         )
 
+    def _with_known_effort(self, chat: Chat, warnings: list[Warned]) -> Chat:
+        """The nearest effort that the template does not refuse. Adds to `warnings`."""
+        arguments = dict(chat.template_arguments)
+        asked = arguments.pop(_EFFORT, chat.effort)
+        takes = partial(self.capabilities.attempt, QUESTION, think=chat.think)
+        if (
+            not (isinstance(asked, str) and self.template.reads(_EFFORT))
+            or takes(effort=asked)
+            or not takes()
+        ):
+            return chat
+        chat = structs.replace(chat, effort=asked, template_arguments=arguments)
+        nearest = next((effort for effort in chat.other_efforts if takes(effort=effort)), None)
+        used = f'"{nearest}"' if nearest else "its default"
+        message = f'This model has no effort "{asked:.40}", so {used} is used.'
+        warnings.append(Warned("effort_unsupported", message))
+        return structs.replace(chat, effort=nearest)
+
     def _write_grammar(self, expectation: bytes, uses_tools: bool) -> str:
         convention, controls = self._convention(uses_tools), self._controls
-        wrappers = convention.tags.wrappers if convention.tags else ()
-        meaningful = controls.within(*convention.literals) - {*wrappers}
+        meaningful = controls.within(*convention.literals)
         ignored_controls = {
             token for name, token in controls.tokens.items() if name not in meaningful
         } - self._ends
@@ -117,8 +147,12 @@ class Renderer:
         return lark.finish(convention.grammar(msgspec.json.decode(expectation, type=Expectation), lark))
 
     def _convention(self, uses_tools: bool) -> Convention:
-        if self.capabilities.channels:
-            return ChannelConvention(self.capabilities.channels)
+        if channels := self.capabilities.channels:
+            return (
+                ChannelConvention(channels)
+                if isinstance(channels, ChannelSyntax)
+                else MessageConvention(channels)
+            )
         return TagConvention(self.capabilities.tags, self.capabilities.tools.codec if uses_tools else None)
 
     def _turns(self, chat: Chat, expected: Expectation, escaper: Escaper) -> tuple[list[Turn], Turn]:
@@ -175,7 +209,7 @@ class Renderer:
             warnings.append(
                 Warned("thinking_unsupported", "This model's chat template has no thinking to turn on.")
             )
-        elif chat.effort and chat.think is not False and not self.template.reads("reasoning_effort"):
+        elif chat.effort and chat.think is not False and not self.template.reads(_EFFORT):
             warnings.append(Warned("effort_unsupported", "This model has no levels of reasoning effort."))
         warnings += self._unused_arguments(chat)
         roles = (message.custom_role for message in chat.messages if message.custom_role)

@@ -38,7 +38,13 @@ def expect(chat: Chat, wanted: JsonFormat | None, warnings: list[Warned], *, par
         tools[tool.name], loss = _enforce(arguments_schema(tool.parameters), what, strict=tool.strict)
         if loss:
             warnings.append(Warned("tool_schema_not_enforced", loss))
-    expected = replace(expected, tools=tools, must_call=chat.tool_choice == "required")
+    expected = replace(
+        expected,
+        tools=tools,
+        strict=tuple(tool.name for tool in chat.tools if tool.strict),
+        must_call=chat.tool_choice == "required",
+        has_budget=chat.template_arguments.get("thinking_budget", chat.thinking_budget) is not None,
+    )
     if not chat.parallel_tool_calls or chat.tool_name:
         return replace(expected, most_calls=1)
     return expected if expected.is_free else replace(expected, most_calls=MOST_CALLS if parallel else 1)
@@ -69,9 +75,6 @@ def _callable(chat: Chat) -> list[Tool]:
     names = [tool.name for tool in chat.tools]
     if not all(name and name == name.strip() for name in names):
         raise BadRequestError("A tool's name is empty, or has space around it.", "Correct it.", field="tools")
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise BadRequestError(f'Two tools are named "{twice}".', "Rename one.", field="tools")
     if chat.tool_choice == "none":
         return []
     tools = [tool for tool in chat.tools if chat.tool_name in (None, tool.name)]
