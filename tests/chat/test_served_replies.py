@@ -49,6 +49,7 @@ NEWER_SYNTAXES = {
 }
 MODELS = {
     "unclosed": (QWEN, f"I need the tide.¦\n\n¦{XML}"),
+    "drafts": (QWEN, f"I could try ¦{XML}¦ but¦ that¦ is¦ unsafe.¦</think>¦No."),
     "rethinks": (GEMMA, "⟦<|channel>⟧¦thought¦\n<channel|>¦It is high."),
     "interrupts": (GEMMA, "It is ¦⟦<|channel>⟧¦thought\n¦Hm.¦\n<channel|>¦high."),
     "quizzes": (QWEN, "Question: when?¦</think>¦\n\nNoon.¦\nQues¦tion:¦ and¦ then?"),
@@ -103,6 +104,14 @@ def ask(server, model, **fields):
 )
 def test_a_call_ends_thinking_that_was_never_closed(server, fields):
     assert ask(server, "unclosed", tools=tool(strict=True), **fields) == ("I need the tide.", "", CALL)
+
+
+def test_a_call_drafted_in_thinking_that_the_token_limit_cuts_is_not_made(server):
+    body = {"model": "drafts", "messages": [{"role": "user", "content": "When?"}], "tools": tool()}
+    response = server.http.post("/v1/chat/completions", json={"temperature": 0, "max_tokens": 10, **body})
+    message = response.json()["choices"][0]["message"]
+    assert (calls_of(message), message["content"] or "") == ([], "")
+    assert message["reasoning_content"] == f"I could try {XML.replace('¦', '')} but that"
 
 
 @pytest.mark.parametrize("fields", [{}, {"tools": tool()}])

@@ -141,7 +141,8 @@ class OutputProcessor:
 
     def _finish(self, finished: Finished) -> Finished:
         if self._parser:
-            self._pass(self._until_stop(self._parser.finish()))
+            cut_short = getattr(self._parser, "cut_short", None) if finished.reason == "length" else None
+            self._pass(self._until_stop((cut_short or self._parser.finish)()))
         if held := self._answer_stops.finish():
             self._pass([Text(held)])
         if self.stopped():

@@ -76,7 +76,11 @@ class ReplyParser(Protocol):
     def feed(self, text: str) -> Sequence[Piece | Warned]: ...
 
     def finish(self) -> Sequence[Piece | Warned]:
-        """Give up whatever was held back."""
+        """Give up whatever was held back.
+
+        If the parser has a method `cut_short()`, that is called instead for a reply that met the token limit,
+        so that it need not take the last words for the model's decision. Added in 0.3.
+        """
         ...
 
 

@@ -176,7 +176,7 @@ class TagConvention:
     def _read_calls_in_thinking(
         self, tags: ThinkingSyntax, expected: Expectation, stream: Stream, output: Output
     ) -> Step[None]:
-        """They count if the model never gets to an answer. Otherwise they are a draft, and stay untaken."""
+        """They count if the model stops with no answer. Otherwise they are a draft, and stay untaken."""
         try:
             yield from stream.until(tags.closing)
             end = stream.at - len(tags.closing)
@@ -189,7 +189,9 @@ class TagConvention:
             parser = Parser(partial(self.read, answer))
             events = [*parser.feed(written), *parser.finish()]
             stream.text, stream.at = written, len(written)
-            if adopt(events, output, expected.tools, expected.strict, expected.most_calls):
+            if not stream.is_cut and adopt(
+                events, output, expected.tools, expected.strict, expected.most_calls
+            ):
                 stream.take()
 
     def grammar(self, expected: Expectation, lark: Lark) -> str:

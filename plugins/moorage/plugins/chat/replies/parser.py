@@ -145,3 +145,7 @@ class Parser:
         next(self._reader, None)
         self._output.finish()
         return self.feed("")
+
+    def cut_short(self) -> Sequence[Piece | Warned]:
+        self._stream.is_cut = True
+        return self.finish()

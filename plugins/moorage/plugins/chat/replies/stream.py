@@ -49,12 +49,14 @@ def markers(*spellings: str) -> re.Pattern[str]:
 class Stream:
     """`text[:at]` has been read but not yet taken, so a reader that fails can still give it back."""
 
-    __slots__ = ("at", "ended", "text")
+    __slots__ = ("at", "ended", "is_cut", "text")
 
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.ended = False
+        self.is_cut = False
+        """Whether the token limit ended it, and not the model."""
 
     def take(self) -> str:
         taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
