@@ -362,6 +362,18 @@ def test_other_json_stays_text(reply):
     assert read(Subject(), reply) == Reply(text=reply)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"name": "get_time", "description": "The time now", "parameters": {"type": "object"}}',
+        '```json\n[{"name": "get_time", "parameters": {"type": "object"}, "description": "Now"}]\n```',
+    ],
+)
+def test_an_answer_that_gives_a_tools_definition_is_no_call(family, answer):
+    fresh = family("Qwen-Qwen2.5-7B-Instruct").parsers(tools=TOOLS)
+    assert parse(fresh(), answer) == parse(fresh(), *answer) == Reply(text=answer)
+
+
 def test_a_bare_call_of_a_strict_tool_counts_only_if_it_is_valid():
     fresh = Subject().parsers(tools=(Tool(name="get_weather", parameters=WEATHER.parameters, strict=True),))
     wrong = BARE.replace('"Oslo"', "7")

@@ -44,11 +44,17 @@ class Envelope:
         return ("{",)
 
     def read(self, stream: Stream, output: Output, tools: Schemas, end: str) -> Step[None]:
-        """Arguments that follow the name are passed on as they come. Any others wait for the object's end."""
+        yield from self.read_members(stream, output, tools)
+
+    def read_members(self, stream: Stream, output: Output, tools: Schemas) -> Step[set[str]]:
+        """Read a call, and return its keys.
+
+        Arguments that follow the name are passed on as they come. Any others wait for the object's end.
+        """
         if not (yield from stream.accept("{")):
             raise stream.fault("has no arguments")
         fields: Json = {}
-        called = False
+        called: set[str] = set()
         while (yield from stream.peek('"')):
             key = str((yield from _read_value(stream)))
             yield from stream.skip(":")
@@ -62,7 +68,7 @@ class Envelope:
                 output.begin_call(str(name))
                 yield from copy_bracketed(stream, output.arguments)
                 output.end_call()
-                called = True
+                called = {key}
             else:
                 fields[key] = yield from _read_value(stream)
             yield from stream.skip(",")
@@ -71,6 +77,7 @@ class Envelope:
             if not closed:
                 raise stream.fault("is not valid JSON")
             self._call(fields, output, tools)
+        return called | fields.keys()
 
     def _call(self, fields: Json, output: Output, tools: Schemas) -> None:
         if (name := fields.get(self.name_key)) not in tuple(tools):

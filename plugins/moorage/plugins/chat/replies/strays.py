@@ -33,9 +33,8 @@ def read_bare_calls(stream: Stream, output: Output, tools: Schemas, codec: CallC
         yield from stream.accept(_FENCE + "json", _FENCE)
         yield from stream.accept("[")
         while (yield from _begins_call(stream, tools)):
-            start = stream.at
-            yield from ENVELOPE.read(stream, output, tools, "")
-            if not any(key in stream.text[start : stream.at] for key in _ARGUMENT_KEYS):
+            keys = yield from ENVELOPE.read_members(stream, output, tools)
+            if keys.isdisjoint(ARGUMENT_KEYS) or "description" in keys:  # it names or defines the tool
                 return False
             yield from stream.skip(f", ] {_FENCE}")
             if not (yield from stream.peek("{")) and stream.ends_within(""):
