@@ -5,7 +5,7 @@ import re
 import pytest
 
 from moorage.sdk import ThinkingSyntax
-from tests.chat.support import Reply, as_shown, calling, flat, parse, result, user
+from tests.chat.support import Reply, as_shown, assistant, calling, flat, parse, result, user
 from tests.chat.test_real_templates import NOT_FOR_CHAT
 from tests.chat.test_thinking import HARMONY
 from tests.chat.test_tool_calls import CALLS, END_OF_TURN, TOOLS
@@ -83,3 +83,10 @@ def test_every_templates_thinking_is_read_back(subjects, templates):
         if (got := read_both_ways(subject, reply, think=True)) != wanted:
             wrong[name] = reply, got
     assert wrong == {} and count > 45
+
+
+@pytest.mark.parametrize("reply", [calling(CALLS[2]), assistant(""), assistant("", thinking=THOUGHT)])
+def test_every_template_takes_a_user_who_interrupted_the_reply(subjects, reply):
+    for name, subject in subjects.items():
+        prompt = subject.prompt(user(QUESTION), reply, user("INSTEAD"), tools=TOOLS)
+        assert QUESTION in prompt and "INSTEAD" in prompt, name

@@ -107,6 +107,10 @@ class Capabilities:
         return not (self._shows(QUESTION, FOLLOW_UP) and self._shows(ANSWER, FOLLOW_UP))
 
     @cached_property
+    def takes_empty_reply(self) -> bool:
+        return self._shows(QUESTION, Turn("assistant"), FOLLOW_UP)
+
+    @cached_property
     def channels(self) -> ChannelSyntax | MessageSyntax | None:
         """The syntax of a model whose reply is a series of messages."""
         for channels in self.syntaxes.channels:

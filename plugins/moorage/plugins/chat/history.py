@@ -25,7 +25,7 @@ _EXAMPLE = Call("tool_name", {"parameter_name": "value"}, "0")
 _MAX_NESTING = 64
 
 _FILLER_REPLY = "OK."
-"""The assistant's turn between a result and the user's next message, for templates that insist on one."""
+"""The assistant's turn between a call or its result and the user's next, for templates that insist on one."""
 
 
 def to_turns(messages: Sequence[Message], escaper: Escaper, capabilities: Capabilities) -> list[Turn]:
@@ -140,6 +140,8 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
         turns = [*turns[:opening], listing, *turns[opening:]]
     if any(turn.calls for turn in turns):
         turns = _adapt_calls(turns, capabilities.tools)
+    if any(map(_is_empty_reply, turns)) and not capabilities.takes_empty_reply:
+        turns = [turn for turn in turns if not _is_empty_reply(turn)]
     turns = _adapt_system(turns, capabilities)
     if not any(map(_is_query, turns)) and capabilities.needs_query:
         turns.insert(_count_opening_system(turns), Turn("user"))
@@ -151,6 +153,10 @@ def adapt(turns: list[Turn], tools: Sequence[Json], capabilities: Capabilities) 
         if turns[opening:] and turns[opening].role == "assistant":
             turns.insert(opening, Turn("user"))
     return turns
+
+
+def _is_empty_reply(turn: Turn) -> bool:
+    return turn.role == "assistant" and not (turn.content or turn.calls)
 
 
 def _is_query(turn: Turn) -> bool:
@@ -220,7 +226,7 @@ def _takes_opening_system(turns: list[Turn], capabilities: Capabilities) -> bool
 
 def _with_filler_replies(turns: list[Turn]) -> Iterator[Turn]:
     for previous, turn in pairwise([Turn(""), *turns]):
-        if previous.role == "tool" and turn.role == "user":
+        if (previous.role == "tool" or previous.calls) and turn.role == "user":
             yield Turn("assistant", _FILLER_REPLY)
         yield turn
 
