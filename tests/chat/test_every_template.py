@@ -90,3 +90,12 @@ def test_every_template_takes_a_user_who_interrupted_the_reply(subjects, reply):
     for name, subject in subjects.items():
         prompt = subject.prompt(user(QUESTION), reply, user("INSTEAD"), tools=TOOLS)
         assert QUESTION in prompt and "INSTEAD" in prompt, name
+
+
+def test_text_beside_a_call_reaches_the_prompt_or_is_warned_of(subjects):
+    for name, subject in subjects.items():
+        messages = user(QUESTION), calling(CALLS[2], content=("PLAN",)), result("RESULT")
+        rendered = subject.render(*messages, tools=TOOLS)
+        is_warned = "text_not_shown" in [warning.code for warning in rendered.warnings]
+        assert ("PLAN" in flat(rendered)) != is_warned, name
+        assert not (is_warned and name.startswith(("Cohere2", "muse", "upstage"))), name

@@ -49,6 +49,10 @@ class ToolCapabilities:
     user_may_follow_result: bool = True
     thinking_with_content: bool = True
     """Whether a turn with calls may have both thinking and content."""
+    shows_content: bool = True
+    """Whether the text of a turn with calls reaches the prompt."""
+    shows_thinking: bool = False
+    """Whether the thinking of such a turn does."""
     unknown_syntax: bool = False
     """The template has a syntax of its own for calls, which is not among the known ones."""
 
@@ -198,6 +202,8 @@ class Capabilities:
         with_both = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
         return ToolCapabilities(
             codec=codec,
+            shows_content=with_both.content in write(structs.replace(with_both, thinking=""), _RESULT),
+            shows_thinking=with_both.thinking in write(structs.replace(with_both, content=""), _RESULT),
             lists_tools=_CALL.name in listing,
             writes_calls=True,
             writes_results=_RESULT.content in write(_CALLING, _RESULT),

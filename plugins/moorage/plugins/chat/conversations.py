@@ -226,6 +226,11 @@ class Renderer:
         if any(history.arguments_of(call) is None for past in chat.messages for call in past.tool_calls):
             message = "An earlier tool call's arguments are not a JSON object, so the model is shown none."
             warnings.append(Warned("arguments_not_shown", message))
+        if any(past.tool_calls and past.text.strip() for past in chat.messages) and not (
+            self.capabilities.tools.shows_content or self.capabilities.tools.shows_thinking
+        ):
+            message = "The chat template leaves out the text that the assistant wrote beside a tool call."
+            warnings.append(Warned("text_not_shown", message))
         return warnings
 
     def _unused_arguments(self, chat: Chat) -> Iterator[Warned]:

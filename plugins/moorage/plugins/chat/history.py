@@ -180,7 +180,8 @@ def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn
 def _adapt_call(turn: Turn, capabilities: ToolCapabilities) -> Turn:
     if not capabilities.writes_calls:
         return replace(turn, content=_join(turn.content, capabilities.codec.write(turn.calls)), calls=())
-    if turn.thinking and not capabilities.thinking_with_content:
+    only_thinking = capabilities.shows_thinking and not capabilities.shows_content
+    if only_thinking or (turn.thinking and not capabilities.thinking_with_content):
         return replace(turn, content="", thinking=_join(turn.thinking, turn.content))
     return turn
 
