@@ -21,7 +21,7 @@ from benchmarks.interfaces.rows import EVERY, Row
 from benchmarks.interfaces.servers import LlamaServer, Moorage, Ollama
 from benchmarks.peers import programs
 from benchmarks.peers.__main__ import describe_machine
-from benchmarks.peers.client import BenchmarkError
+from benchmarks.peers.client import EMBEDDER, BenchmarkError
 from benchmarks.peers.prose import Prose
 from benchmarks.peers.servers import SLOTS, Server, Terms
 from moorage.sdk import MoorageError
@@ -72,8 +72,8 @@ def suites(
             made.append(Ollama(replace(terms, context=terms.context * SLOTS), place / "ollama", program))
         return made
 
-    models = programs.find_model(arguments.model), programs.find_model(arguments.embedder)
-    terms = Terms(*models, arguments.threads, _CONTEXT)
+    encoders = {EMBEDDER: programs.find_files(arguments.embedder)}
+    terms = Terms(programs.find_model(arguments.model), encoders, arguments.threads, _CONTEXT)
     groups = rows.apis(), rows.features(), rows.commands(), rows.files(folder, registry), rows.starts()
     if chosen := [group for name, group in zip(_GROUPS, groups, strict=True) if name in arguments.groups]:
         yield servers(terms), (row for group in chosen for row in group)

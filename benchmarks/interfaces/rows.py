@@ -118,7 +118,7 @@ def features() -> Iterator[Row]:
     yield Row("`/tokenize`, a sentence", _post("/tokenize", lambda p: {"content": p.sentence()}), NOT_OLLAMA)
     book = _post("/tokenize", lambda prose: {"content": " ".join(prose.paragraph() for _ in range(500))})
     yield Row("`/tokenize`, 500 paragraphs", book, NOT_OLLAMA)
-    yield Row("an embedding", lambda server, prose: server.embedder().embed([prose.sentence()]))
+    yield Row("an embedding", lambda server, prose: server.client_for(EMBEDDER).embed([prose.sentence()]))
 
 
 def image() -> Iterator[Row]:
