@@ -5,7 +5,7 @@ import re
 import pytest
 
 from moorage.sdk import ThinkingSyntax
-from tests.chat.support import Reply, as_shown, assistant, calling, flat, parse, result, user
+from tests.chat.support import Reply, Subject, as_shown, assistant, calling, flat, parse, result, user
 from tests.chat.test_real_templates import NOT_FOR_CHAT
 from tests.chat.test_thinking import HARMONY
 from tests.chat.test_tool_calls import CALLS, END_OF_TURN, TOOLS
@@ -98,4 +98,19 @@ def test_text_beside_a_call_reaches_the_prompt_or_is_warned_of(subjects):
         rendered = subject.render(*messages, tools=TOOLS)
         is_warned = "text_not_shown" in [warning.code for warning in rendered.warnings]
         assert ("PLAN" in flat(rendered)) != is_warned, name
+        assert "get_weather" in flat(rendered).rpartition(QUESTION)[2], name
         assert not (is_warned and name.startswith(("Cohere2", "muse", "upstage"))), name
+
+
+@pytest.mark.parametrize(
+    "replies", [(calling(CALLS[2], content=("PLAN",)),), (assistant("PLAN"), calling(CALLS[2]))]
+)
+def test_a_stored_template_that_writes_either_text_or_calls_is_given_both(replies):
+    subject = Subject(
+        None,
+        stored="{{ .Tools }}{{ range .Messages }}{{ .Role }}: {{ if .Content }}{{ .Content }}{{ else }}"
+        '{{ range .ToolCalls }}<tool_call>{"name": "{{ .Function.Name }}", '
+        '"arguments": {{ .Function.Arguments }}}</tool_call>{{ end }}{{ end }}\n{{ end }}assistant: ',
+    )
+    prompt = subject.prompt(user(QUESTION), *replies, result("RESULT"), tools=TOOLS)
+    assert re.search("(?s)PLAN.*<tool_call>.*get_weather.*RESULT", prompt.partition(QUESTION)[2])

@@ -53,6 +53,8 @@ class ToolCapabilities:
     """Whether the text of a turn with calls reaches the prompt."""
     shows_thinking: bool = False
     """Whether the thinking of such a turn does."""
+    content_hides_calls: bool = False
+    """Whether a turn that has text is written without its calls."""
     unknown_syntax: bool = False
     """The template has a syntax of its own for calls, which is not among the known ones."""
 
@@ -200,9 +202,11 @@ class Capabilities:
         two_calls = structs.replace(_CALLING, calls=(_CALL, _OTHER_CALL))
         two_results = (_RESULT, structs.replace(_RESULT, answers=_OTHER_CALL))
         with_both = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
+        with_text = write(structs.replace(with_both, thinking=""), _RESULT)
         return ToolCapabilities(
             codec=codec,
-            shows_content=with_both.content in write(structs.replace(with_both, thinking=""), _RESULT),
+            shows_content=ANSWER.content in with_text,
+            content_hides_calls=ANSWER.content in with_text and _CALL.arguments["place"] not in with_text,
             shows_thinking=with_both.thinking in write(structs.replace(with_both, content=""), _RESULT),
             lists_tools=_CALL.name in listing,
             writes_calls=True,

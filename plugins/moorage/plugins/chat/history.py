@@ -164,6 +164,8 @@ def _is_query(turn: Turn) -> bool:
 
 
 def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn]:
+    if capabilities.content_hides_calls:  # a Go template would join these turns itself
+        turns = _merged(turns, "assistant")
     if not capabilities.parallel:
         turns = list(_one_call_at_a_time(turns))
     adapted: list[Turn] = []
@@ -178,7 +180,7 @@ def _adapt_calls(turns: list[Turn], capabilities: ToolCapabilities) -> list[Turn
 
 
 def _adapt_call(turn: Turn, capabilities: ToolCapabilities) -> Turn:
-    if not capabilities.writes_calls:
+    if not capabilities.writes_calls or (turn.content and capabilities.content_hides_calls):
         return replace(turn, content=_join(turn.content, capabilities.codec.write(turn.calls)), calls=())
     only_thinking = capabilities.shows_thinking and not capabilities.shows_content
     if only_thinking or (turn.thinking and not capabilities.thinking_with_content):
