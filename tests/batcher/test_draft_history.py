@@ -29,6 +29,15 @@ def test_an_earlier_prompt_is_drafted_too():
     assert steps_to_answer(driver, words(1, 10)) < 20
 
 
+def test_so_is_the_prompt_of_a_cancelled_request():
+    driver = PaperDriver(PaperDecoder(token_cost=0.05, batch=512))
+    call = driver.start(ANSWER, None)
+    driver.step()
+    call.generation.cancel()
+    driver.drain()
+    assert steps_to_answer(driver, words(1, 10)) < 20
+
+
 def test_without_the_prefix_cache_nothing_is_kept():
     driver = PaperDriver(prefix_cache=False)
     assert min(steps_to_answer(driver, words(seed, 10)) for seed in (1, 2)) > 110

@@ -97,13 +97,13 @@ class Batcher:
         scheduler, self._blocked = self.scheduler, False
         try:
             if scheduler.needs_admission:
-                scheduler.free_finished()
+                self._free_finished()
                 scheduler.admit()
             if scheduler.running:
                 self._run_batch()
         except MoorageError as error:
             self._fail_running(error)
-        scheduler.free_finished()
+        self._free_finished()
         return bool(scheduler.running or scheduler.waiting) and not self._blocked
 
     def tidy(self) -> bool:
@@ -112,11 +112,15 @@ class Batcher:
 
     def swap_out(self) -> HostKVCache:
         """Move every sequence to the host cache, running ones too, so that the context can be freed."""
-        self.scheduler.free_finished()
+        self._free_finished()
         self.scheduler.swap_out()
         while self.cache.evict():
             pass
         return self.cache.host_cache
+
+    def _free_finished(self) -> None:
+        for request in self.scheduler.free_finished():
+            self.speculator.finished(request)
 
     def _run_batch(self) -> None:
         sequences = self.scheduler.running
@@ -162,9 +166,6 @@ class Batcher:
                 sequence.decoding = True
                 sequence.request.sample_next(rows[row])
                 row += 1
-        for scheduled in batch:
-            if scheduled.state.request.finished:
-                self.speculator.finished(scheduled.state.request)
 
     def _prefill_image(self, prefilling: Sequence[SequenceState]) -> None:
         """Prefill at most one image in a step, because an image cannot be split or batched."""
@@ -175,7 +176,7 @@ class Batcher:
                 except MoorageError as error:  # No other sequence was in this decode.
                     sequence.request.fail(error)
                     self.cache.clear(sequence.slot)
-                    self.scheduler.free_finished()
+                    self._free_finished()
                 return
 
     def _decode_image(self, sequence: SequenceState, image: Media) -> None:
@@ -228,7 +229,7 @@ class Batcher:
             sequence.request.fail(error)
         if not self.scheduler.running and self.scheduler.waiting:
             self.scheduler.waiting[0].fail(error)  # Its admission failed, and would fail at every step.
-        self.scheduler.free_finished()
+        self._free_finished()
         self.scheduler.needs_admission = True
         for slot in self.cache.slots:
             self.cache.release(slot)

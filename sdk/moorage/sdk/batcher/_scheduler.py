@@ -91,11 +91,13 @@ class Scheduler:
                 return
             self._start(request, match)
 
-    def free_finished(self) -> None:
-        """Free the slots of finished requests."""
-        for sequence in [sequence for sequence in self.running if sequence.request.finished]:
+    def free_finished(self) -> list[Request]:
+        """Free the slots of the requests that have finished or been cancelled, and return those."""
+        finished = [sequence for sequence in self.running if sequence.request.finished]
+        for sequence in finished:
             self._release(sequence)
             self.needs_admission = True
+        return [sequence.request for sequence in finished]
 
     def preempt_youngest(self) -> None:
         """Return the newest running request to the queue. Its slot is left idle, and may be evicted."""
