@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from moorage.plugins.apis.sampling import Sampling
 from moorage.sdk.web import Harmless, NoLora, NoTemplate, Wire, ignored, refused
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -18,9 +19,8 @@ class Named(Wire, kw_only=True):
     model: str = ""
 
 
-class Generating(Named, kw_only=True):
-    """Sampling fields are checked when they are read as `Options`, which has their ranges."""
-
+class Generating(Sampling, kw_only=True):
+    model: str = ""
     stream: bool = False
     n_predict: int | None = None
     max_tokens: int | None = None
@@ -35,26 +35,6 @@ class Generating(Named, kw_only=True):
     response_fields: tuple[str, ...] = ()
     samplers: str | tuple[str, ...] = ()
     logit_bias: dict[str, float | bool] | tuple[tuple[Token | str, float | bool], ...] = ()
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    typical_p: Any = None
-    repeat_penalty: Any = None
-    repeat_last_n: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    mirostat: Any = None
-    mirostat_tau: Any = None
-    mirostat_eta: Any = None
-    dry_multiplier: Any = None
-    dry_base: Any = None
-    dry_allowed_length: Any = None
-    dry_penalty_last_n: Any = None
-    dry_sequence_breakers: Any = None
-    xtc_probability: Any = None
-    xtc_threshold: Any = None
-    seed: Any = None
     cache_prompt: bool = True
     id_slot: Harmless = None
     n_cache_reuse: Harmless = None

@@ -22,31 +22,13 @@ class StreamOptions(Wire, kw_only=True):
 
 
 class Generating(Constraining, kw_only=True):
-    """Sampling fields are checked when they are read as `Options`, which has their ranges."""
-
     model: str
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
-    temperature: Any = None
-    top_p: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    seed: Any = None
     logit_bias: Any = None
     stop: str | tuple[str, ...] = ()
     # Not OpenAI's, but clients of local servers send them.
-    top_k: Any = None
-    min_p: Any = None
-    typical_p: Any = None
-    repeat_penalty: Any = None
     repetition_penalty: Any = None
-    dry_multiplier: Any = None
-    dry_base: Any = None
-    dry_allowed_length: Any = None
-    dry_penalty_last_n: Any = None
-    dry_sequence_breakers: Any = None
-    xtc_probability: Any = None
-    xtc_threshold: Any = None
     n_predict: int | None = None
     cache_prompt: bool = True
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""

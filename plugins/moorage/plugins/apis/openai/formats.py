@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 
+from moorage.plugins.apis.sampling import Sampling
 from moorage.sdk import BadRequestError, JsonFormat, Limits
 from moorage.sdk.web import Harmless, Wire, decode_json, refused
 
@@ -45,7 +46,7 @@ class StructuredOutputs(Wire, kw_only=True):
     regex: _NoRegex = None
 
 
-class Constraining(Wire, kw_only=True):
+class Constraining(Sampling, kw_only=True):
     response_format: Format | None = None
     # llama-server's
     json_schema: Json | None = None
