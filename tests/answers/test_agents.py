@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 PARAMETERS = {
     "type": "object",
     "required": ["path", "content"],
@@ -98,9 +96,14 @@ def complete(server, **fields):
     )
 
 
-@pytest.mark.parametrize("fields", [{"max_tokens": 25}, {"stop": "content"}])
-def test_a_call_that_is_cut_is_never_passed_off_as_whole(server, fields):
-    reply = complete(server, **fields)
+def test_a_stop_string_does_not_cut_a_call(server):
+    (choice,) = complete(server, stop="content").json()["choices"]
+    function = choice["message"]["tool_calls"][0]["function"]
+    check(function["name"], json.loads(function["arguments"]))
+
+
+def test_a_call_that_is_cut_is_never_passed_off_as_whole(server):
+    reply = complete(server, max_tokens=25)
     (choice,) = reply.json()["choices"]
     assert (choice["finish_reason"], choice["message"]["content"]) == ("length", None)
     assert choice["message"]["tool_calls"][0]["function"]["arguments"].startswith('{"path"')
