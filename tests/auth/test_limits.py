@@ -19,6 +19,8 @@ api_keys = [
   { key = "unnamed", requests_per_minute = 2 },
   { key = "thrifty", name = "thrifty", tokens_per_day = 20 },
   { key = "narrow", name = "narrow", models = ["sm*", "Nickname:latest"] },
+  { key = "patient", name = "patient", priority = 5 },
+  { key = "boss", name = "boss", admin = true },
   { key = "scraper", name = "scraper", scope = "metrics" },
 ]
 """
@@ -40,6 +42,14 @@ def server(tmp_path_factory):
         talk.LEAN + KEYS + talk.TOY_ONLY + models, tmp_path_factory.mktemp("home"), toy.env
     ) as live:
         yield live
+
+
+@pytest.mark.parametrize(("name", "asked", "got"), [("patient", -1, 5), ("patient", 7, 7), ("boss", -1, -1)])
+def test_a_key_cannot_raise_its_priority_in_any_dialect(server, name, asked, got):
+    for path, body in GENERATING.items():
+        reply = server.http.post(path, json=body | {"priority": asked}, headers=key(name)).raise_for_status()
+        warnings = reply.headers.get("x-moorage-warning", "")
+        assert (f"priority is {got}, not {asked}" in warnings) == (got != asked) == ("priority" in warnings)
 
 
 def test_a_key_over_its_rate_gets_429_in_each_dialect(server):

@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from moorage.sdk import Failed, Finished, Job, ModelSettings, Options, Text, Vocabulary, Warned
+from moorage.sdk import (
+    Failed,
+    Finished,
+    Job,
+    ModelSettings,
+    Options,
+    PromptLogprobs,
+    Text,
+    Vocabulary,
+    Warned,
+)
 from moorage.sdk.batcher import Batcher, Traits, check_invariants
 
 END, MARKER, SIZE = 256, 257, 258
@@ -267,6 +277,13 @@ class PaperDriver(Driver):
     def is_right(self, call):
         tokens = call.finished.tokens
         return bool(tokens) and tokens == expected(self.decoder.language, call.prompt, len(tokens))
+
+    def is_scored_right(self, call):
+        (scores,) = (event.logprobs for event in call.events if isinstance(event, PromptLogprobs))
+        likeliest = [self.decoder.language(call.prompt[:at]) for at in range(1, len(call.prompt))]
+        return [(one.token, one.top[0].token, one.logprob > -1.1) for one in scores[1:]] == [
+            (token, best, token == best) for token, best in zip(call.prompt[1:], likeliest, strict=True)
+        ]
 
 
 def words(seed, count):

@@ -1,5 +1,8 @@
 """Whatever comes, in whatever order, every job gets the one right reply and the books balance."""
 
+from functools import partial
+from itertools import count
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +14,8 @@ PARTS = [words(1, 40), words(2, 45), words(3, 3), [7] * 20, [Picture(b"a", 12)],
 prompts = st.lists(st.sampled_from(PARTS), max_size=3).map(lambda parts: [*sum(parts, []), 5])  # noqa: RUF017
 actions = st.one_of(
     st.tuples(st.just("start"), prompts, st.integers(1, 90), st.sampled_from(["", "", "other"])),
+    st.tuples(st.just("prioritise"), prompts, st.integers(1, 90), st.sampled_from([-1, 1, 2, 100])),
+    st.tuples(st.just("score"), prompts, st.sampled_from([0, 1, 100])),
     st.tuples(st.just("continue"), st.integers(0, 9)),
     st.tuples(st.just("cancel"), st.integers(0, 9)),
     st.tuples(st.just("step"), st.integers(1, 40)),
@@ -34,16 +39,23 @@ switches = st.fixed_dictionaries(
 )
 
 
-@given(traits, st.sampled_from([0, 3]), switches, st.booleans(), st.lists(actions, min_size=4, max_size=16))
+@given(traits, st.sampled_from([0, 3]), switches, st.booleans(), st.lists(actions, min_size=4, max_size=20))
 def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, actions):
     traits = traits | {"sequences": traits["sequences"] + spare, "spare_sequences": spare}
     draft = PaperDecoder(copycat, step_cost=0.1, **traits) if drafted else None
-    driver = PaperDriver(PaperDecoder(copycat, **traits), draft=draft, **switches)
-    calls, cancelled = [], {}
+    driver = PaperDriver(
+        PaperDecoder(copycat, **traits), draft=draft, clock=partial(next, count()), **switches
+    )
+    calls, scored, cancelled = [], [], {}
     for action in actions:
         match action:
-            case ("start", prompt, count, scope):
-                calls.append(driver.start(prompt, count, scope=scope))
+            case ("start", prompt, length, scope):
+                calls.append(driver.start(prompt, length, scope=scope))
+            case ("prioritise", prompt, length, priority):
+                calls.append(driver.start(prompt, length, priority=priority))
+            case ("score", prompt, priority):
+                text = [token for token in prompt if isinstance(token, int)]
+                scored.append(driver.start(text, priority=priority, logprobs=1, prompt_logprobs=True))
             case ("continue", index) if index < len(calls):
                 prompt = [*calls[index].prompt, *calls[index].text.encode(), 6]
                 if sum(getattr(item, "tokens", 1) for item in prompt) < traits["context"]:
@@ -51,13 +63,14 @@ def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, action
             case ("cancel", index) if index < len(calls):
                 calls[index].generation.cancel()
                 cancelled[index] = len(calls[index].events)
-            case ("step", count):
-                for _ in range(count):
+            case ("step", steps):
+                for _ in range(steps):
                     if not driver.step():
                         driver.batcher.tidy()
     driver.drain()
     for index, call in enumerate(calls):
         assert len(call.events) == cancelled[index] if index in cancelled else driver.is_right(call)
+    assert all(driver.is_right(call) and driver.is_scored_right(call) for call in scored)
     assert not any(slot.busy for slot in driver.batcher.cache.slots)
 
 

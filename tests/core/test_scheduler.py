@@ -162,3 +162,31 @@ def test_a_program_that_nobody_waits_for_gives_way_to_a_load_that_needs_its_memo
     scheduler.defer("b", behind="program")
     scheduler.release(first, 1)
     assert scheduler.schedule(1) == [CancelLoad("program"), Load("b")]
+
+
+def test_the_most_urgent_goes_first_and_the_least_urgent_is_not_starved():
+    scheduler = with_loaded("a")
+    late, order = submit(scheduler, "a", priority=5), []
+    for _ in range(12):
+        submit(scheduler, "a")
+        (admitted,) = scheduler.schedule(1)
+        order.append(admitted.request)
+        scheduler.release(admitted.request, 1)
+    assert order.index(late) == 8
+
+
+def test_a_model_that_pauses_requests_is_given_an_urgent_one_when_it_is_full():
+    scheduler = with_loaded("a")
+    scheduler.models["a"].background_slots = 3
+    background = [submit(scheduler, "a", priority=100) for _ in range(4)]
+    assert scheduler.schedule(1) == [Admit(request) for request in background[:3]]
+    first, _, urgent = submit(scheduler, "a"), submit(scheduler, "a"), submit(scheduler, "a", priority=-1)
+    assert scheduler.schedule(1) == [Admit(urgent)]
+    scheduler.release(urgent, 2)
+    assert scheduler.schedule(2) == [Admit(first)]
+
+
+def test_a_full_queue_refuses_the_least_urgent():
+    scheduler = Scheduler()
+    late = submit(scheduler, "a", priority=1)
+    assert scheduler.submit(ScheduledRequest("a"), 1) is late

@@ -52,9 +52,14 @@ class Server(RuleBasedStateMachine):
                     assert (model, cause) != ("pinned", "evicted")
                     self.exiting.add(model)
 
-    @rule(model=st.sampled_from(sorted(SIZES)), owner=st.sampled_from("xy"), slot=st.booleans())
-    def request(self, model, owner, slot):
-        self.waiting.append(ScheduledRequest(model, owner, slot, deadline=self.now + 50))
+    @rule(
+        model=st.sampled_from(sorted(SIZES)),
+        owner=st.sampled_from("xy"),
+        slot=st.booleans(),
+        priority=st.integers(0, 1),
+    )
+    def request(self, model, owner, slot, priority):
+        self.waiting.append(ScheduledRequest(model, owner, slot, deadline=self.now + 50, priority=priority))
         if refused := self.scheduler.submit(self.waiting[-1], MAX_QUEUE):
             self.waiting.remove(refused)
         self.act()

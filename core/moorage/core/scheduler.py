@@ -13,8 +13,15 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from moorage.core.types.requests import BACKGROUND_PRIORITY
+
 EVICTED = "evicted"
 _SLOTLESS_PER_SLOT = 8
+_PAUSED_PER_SLOT = 4
+_MOST_OVERTAKES = 8
+"""Each time that this many requests have gone ahead of an older, less urgent one, the oldest goes next."""
+
+_Lane = tuple[str, str, bool, int]
 
 
 @dataclass(eq=False)
@@ -30,11 +37,12 @@ class ScheduledRequest:
     number: int = 0
     needs_memory: bool = True
     """Whether loading its model takes any. If not, that load waits for no other."""
+    priority: int = 0
 
     @property
-    def lane(self) -> tuple[str, str, bool]:
+    def lane(self) -> _Lane:
         """Within one, the first to come is the first served."""
-        return self.model, self.owner, self.takes_slot
+        return self.model, self.owner, self.takes_slot, self.priority
 
 
 @dataclass(eq=False)
@@ -63,6 +71,9 @@ class ScheduledModel:
     admits_below: float = math.inf
     """Requests from this number on must wait for the next load."""
     unloading: bool = False
+    background_slots: int = 0
+    """If it has any, it pauses requests by itself, and so is given an urgent one even when it is full."""
+    overtakes: int = 0
 
     @property
     def expires(self) -> float:
@@ -109,7 +120,7 @@ class Scheduler(Generic[_R, _M]):
     def __init__(self) -> None:
         self.models: dict[str, _M] = {}
         self.loads: dict[str, ScheduledLoad] = {}
-        self._lanes: dict[tuple[str, str, bool], OrderedDict[_R, None]] = {}
+        self._lanes: dict[_Lane, OrderedDict[_R, None]] = {}
         self._numbers = count()
         self._last_served: dict[str, int] = {}
 
@@ -119,17 +130,18 @@ class Scheduler(Generic[_R, _M]):
         return sorted(found, key=lambda request: request.number)
 
     def submit(self, request: _R, max_queue: int) -> _R | None:
-        """Queue a request. If that is one too many, return the newest of whoever has most in the queue."""
+        """Queue a request. If that is one too many, return the last in line of whoever has most there."""
         request.number = next(self._numbers)
         self._lanes.setdefault(request.lane, OrderedDict())[request] = None
         model, lanes = self.models.get(request.model), self._lanes
         if sum(map(len, lanes.values())) <= max_queue or (model and self._admits(model, request)):
             return None
         held = Counter[str]()
-        for (_, owner, _), lane in lanes.items():
+        for (_, owner, *_), lane in lanes.items():
             held[owner] += len(lane)
         refused = max(
-            (next(reversed(lane)) for lane in lanes.values()), key=lambda r: (held[r.owner], r.number)
+            (next(reversed(lane)) for lane in lanes.values()),
+            key=lambda r: (held[r.owner], r.priority, r.number),
         )
         self._dequeue(refused)
         return refused
@@ -244,16 +256,32 @@ class Scheduler(Generic[_R, _M]):
     def _admits(self, model: _M, request: _R) -> bool:
         if request.model != model.name or request.number >= model.admits_below:
             return False
-        alike = sum(other.takes_slot == request.takes_slot for other in model.running)
-        return alike < model.slots * (1 if request.takes_slot else _SLOTLESS_PER_SLOT)
+        alike = [other.priority for other in model.running if other.takes_slot == request.takes_slot]
+        if not request.takes_slot:
+            return len(alike) < model.slots * _SLOTLESS_PER_SLOT
+        if not model.background_slots:
+            return len(alike) < model.slots
+        slots = model.background_slots if request.priority >= BACKGROUND_PRIORITY else model.slots
+        ahead = sum(priority <= request.priority for priority in alike)
+        return ahead < slots and len(alike) < model.background_slots + model.slots * _PAUSED_PER_SLOT
+
+    def _next(self, model: _M, eligible: list[_R]) -> _R:
+        """The most urgent; then that of the owner with the fewest running, or served longest ago."""
+        running = Counter(request.owner for request in model.running)
+        oldest = min(eligible, key=lambda r: r.number)
+        chosen = min(
+            eligible,
+            key=lambda r: (r.priority, running[r.owner], self._last_served.get(r.owner, -1), r.number),
+        )
+        if oldest.priority > chosen.priority:
+            model.overtakes = (model.overtakes + 1) % (_MOST_OVERTAKES + 1)
+            return chosen if model.overtakes else oldest
+        return chosen
 
     def _admit(self, model: _M) -> list[Admit[_R]]:
         admitted = []
         while eligible := [request for request in self._heads() if self._admits(model, request)]:
-            running = Counter(request.owner for request in model.running)
-            request = min(
-                eligible, key=lambda r: (running[r.owner], self._last_served.get(r.owner, -1), r.number)
-            )
+            request = self._next(model, eligible)
             model.running.add(self._dequeue(request))
             self._last_served[request.owner] = next(self._numbers)
             admitted.append(Admit(request))

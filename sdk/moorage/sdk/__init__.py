@@ -49,6 +49,7 @@ from moorage.core.types.events import (
     Heartbeat,
     Logprob,
     Piece,
+    PromptLogprobs,
     Result,
     Scores,
     Started,
@@ -111,6 +112,7 @@ from moorage.core.types.prompts import (
     Vocabulary,
 )
 from moorage.core.types.requests import (
+    BACKGROUND_PRIORITY,
     Caller,
     Chat,
     Completion,
@@ -168,6 +170,7 @@ from moorage.core.types.syntaxes import (
 from moorage.core.types.units import GIB, KIB, MIB, Bytes, Count, FilePath, Seconds, format_bytes
 
 __all__ = [
+    "BACKGROUND_PRIORITY",
     "CPU",
     "GIB",
     "KIB",
@@ -275,6 +278,7 @@ __all__ = [
     "Probe",
     "Problem",
     "Progress",
+    "PromptLogprobs",
     "PromptTooLongError",
     "RateLimitError",
     "RecentWarning",

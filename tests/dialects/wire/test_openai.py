@@ -251,7 +251,14 @@ def test_completions_take_lists_of_texts_or_tokens(openai_api, host):
     assert (reply.choices[0].text, host.request.prefix) == ("<1><2>Hello there", (1, 2))
 
 
-@pytest.mark.parametrize("fields", [{"best_of": 2}, {"echo": True, "logprobs": 1}, {"prompt": ["A"] * 129}])
+def test_a_model_that_does_not_score_its_prompt_is_not_passed_off_as_having_done_so(openai_api):
+    with pytest.raises(openai.BadRequestError, match="gives no log probabilities for a prompt"):
+        openai_api.completions.create(model="m", prompt="A", echo=True, logprobs=1)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"best_of": 2}, {"echo": True, "logprobs": 1, "suffix": "B"}, {"prompt": ["A"] * 129}]
+)
 def test_a_completion_that_would_be_wrong_is_refused(http, host, fields):
     assert http.post("/v1/completions", json={"model": "m", "prompt": "A"} | fields).status_code == 400
     assert not host.requests

@@ -10,7 +10,7 @@ from moorage.core.config.text import decode_text
 from moorage.core.errors import ConfigError
 from moorage.core.types.settings import ApiKey, Config
 
-_LIMITS = ("tokens_per_day", "requests_per_minute", "models", "scope")
+_LIMITS = ("tokens_per_day", "requests_per_minute", "models", "priority", "scope")
 
 
 def with_key_file(config: Config) -> Config:

@@ -36,7 +36,9 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
         outbox.send(LOAD, failure(error))
         os._exit(1)
     abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second, bool(loaded.generator)
-    outbox.send(LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities))
+    outbox.send(
+        LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities, loaded.background_slots)
+    )
     launch.settle()  # or each full collection would walk the vocabulary and every module, in mid-reply
     dispatcher = _Dispatcher(preparer, decoder, outbox, watchdog)
     threading.Thread(target=dispatcher.listen, args=(child,), name="dispatch", daemon=True).start()

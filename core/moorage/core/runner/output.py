@@ -15,6 +15,7 @@ from moorage.core.types.events import (
     Finished,
     Logprob,
     Piece,
+    PromptLogprobs,
     Text,
     Thinking,
     ToolArguments,
@@ -66,7 +67,7 @@ class OutputProcessor:
         self._warned = False
         self._ended = False
 
-    def emit(self, event: Text | Warned | Finished | Failed) -> None:
+    def emit(self, event: PromptLogprobs | Text | Warned | Finished | Failed) -> None:
         if self._ended:
             return
         try:
@@ -74,7 +75,7 @@ class OutputProcessor:
                 self._logprobs += event.logprobs
                 self._fed_bytes += len(event.text.encode())
                 self._pass(self._until_stop(self._parser.feed(event.text)) if self._parser else (event,))
-            elif isinstance(event, Warned):
+            elif isinstance(event, PromptLogprobs | Warned):
                 self._outbox.add(self._task, event)
             else:
                 self._end(self._finish(event) if isinstance(event, Finished) else event)

@@ -28,6 +28,7 @@ class Generate(Struct, frozen=True, tag=True):
     may_refuse: bool = True
     """Whether the runner may answer `Outgrown`, rather than cut or refuse a prompt that is too long."""
     processors: PluginTables = {}
+    priority: int = 0
 
 
 class PluginTask(Struct, frozen=True, tag=True):
@@ -75,6 +76,7 @@ class Measured(Struct, frozen=True, tag=True):
     saves_prefixes: bool = False
     tokens_per_second: float = 0
     generates: bool = False
+    background_slots: int = 0
 
 
 class PluginResult(Struct, frozen=True, tag=True):

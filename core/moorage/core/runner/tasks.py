@@ -175,6 +175,8 @@ class Preparer:
             grammar=rendered.grammar,
             markers=rendered.markers,
             logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs and request.logprobs is not None,
+            priority=task.priority,
             scope=_scope(task),
             cache_prompt=request.cache_prompt,
             thinking_budget=rendered.thinking_budget,

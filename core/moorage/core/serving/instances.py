@@ -194,6 +194,7 @@ class RunnerInstance(ModelInstance):
         self._resizing = asyncio.Lock()
         self._pace = Pace(self.placement.tokens_per_second or measured.tokens_per_second)
         self._begun = self._replying = 0
+        self.background_slots = measured.background_slots
         self._resizes_live, self._saves_prefixes = measured.resizes_live, measured.saves_prefixes
         self.grows = plan.shape.has_kv_cache or measured.generates
         """Whether a larger context would let it take more. An encoder's is its longest input."""
@@ -223,7 +224,9 @@ class RunnerInstance(ModelInstance):
 
     async def _generate(self, request: GenerateRequest, caller: Caller, emit: Emit) -> Outcome:
         processors = logits.plugin_tables(self._runtime.plugins, self._runtime.config)
-        task = Generate(request, caller.key, self.max_context, processors=processors)
+        task = Generate(
+            request, caller.key, self.max_context, processors=processors, priority=caller.priority
+        )
         while isinstance(outcome := await self._runner.generate(task, emit), Outgrown):
             if not await self.resize(outcome.context, "prompt", caller):
                 message = f"The context stays at {self.placement.context:,}: no memory is free for more."

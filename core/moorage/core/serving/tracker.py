@@ -76,7 +76,7 @@ class RequestTracker:
 
     @asynccontextmanager
     async def track(self, caller: Caller, kind: str) -> AsyncIterator[RequestState]:
-        state = RequestState(caller=caller, kind=kind, owner=caller.key)
+        state = RequestState(caller=caller, kind=kind, owner=caller.key, priority=caller.priority)
         outcome, started_at = "failed", datetime.now(UTC)
         try:
             try:

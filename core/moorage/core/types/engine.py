@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from msgspec import Struct
 
 from moorage.core.errors import Failed, MoorageError
-from moorage.core.types.events import Finished, Heartbeat, Result, Text, Warned
+from moorage.core.types.events import Finished, Heartbeat, PromptLogprobs, Result, Text, Warned
 from moorage.core.types.hardware import DeviceKind, Kernel
 from moorage.core.types.models import Model
 from moorage.core.types.options import Options
@@ -75,7 +75,7 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt: Sequence[int | Media]
     tokenizer: Tokenizer
     options: Options
-    emit: Callable[[Text | Warned | Finished | Failed], None]
+    emit: Callable[[PromptLogprobs | Text | Warned | Finished | Failed], None]
     """Takes whole characters, less any stop string; then `Finished`, with the reply's tokens, or `Failed`."""
     stopped: Callable[[], bool] = lambda: False
     """Ask after each `emit`, and finish with `stop` once it is true. Added in 0.3.
@@ -86,6 +86,10 @@ class Job(Struct, frozen=True, kw_only=True):
     markers: frozenset[str] = frozenset()
     """Control tokens to spell out in the reply. Others are left out."""
     logprobs: int | None = None
+    prompt_logprobs: bool = False
+    """Whether to emit `PromptLogprobs` first, and the log probability of a token that ends the reply too."""
+    priority: int = 0
+    """Lower runs sooner. See `LoadedModel.background_slots`."""
     scope: str = ""
     """Jobs share a cached prefix only within one scope."""
     cache_prompt: bool = True
@@ -166,6 +170,11 @@ class LoadedModel(ABC):
     """The plugin's own kinds of request that `serve` takes. Each needs a `tag` of its own."""
     resizes_live: bool = False
     """Whether `resize` may be called between any two steps, and the started jobs then go on."""
+    background_slots: int = 0
+    """How many jobs of `BACKGROUND_PRIORITY` it runs at once, if it pauses jobs for more urgent ones.
+
+    It is then given an urgent job even while less urgent ones fill `parallel`. Added in 0.3.
+    """
     saves_prefixes: bool = False
     """Whether `save_prefixes`, `restore_prefixes` and `limit_cache` do anything."""
 

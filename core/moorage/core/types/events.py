@@ -32,12 +32,21 @@ class Started(Struct, frozen=True, kw_only=True, tag="started"):
 
 
 class Logprob(Struct, frozen=True, kw_only=True):
-    """A generated token's log probability, with the likeliest tokens at its position."""
+    """A token's log probability, with the likeliest tokens at its position."""
 
     token: int
     piece: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
+
+
+class PromptLogprobs(Struct, frozen=True, tag="prompt_logprobs"):
+    """Those of each of the prompt's tokens, before the reply, for a request that asked. Added in 0.3.
+
+    The first token has no context, so its `logprob` means nothing.
+    """
+
+    logprobs: tuple[Logprob, ...]
 
 
 class Text(Struct, frozen=True, tag="text", omit_defaults=True):
@@ -100,7 +109,7 @@ class Finished(Struct, frozen=True, kw_only=True, tag="finished"):
 
 Piece = Text | Thinking | ToolCallStarted | ToolArguments
 """The events that carry a reply's content."""
-Event = Warned | Heartbeat | Started | Piece | Finished | Failed
+Event = Warned | Heartbeat | Started | PromptLogprobs | Piece | Finished | Failed
 """Anything that a streamed reply may hold."""
 
 

@@ -11,6 +11,9 @@ from moorage.core.types.settings import Overflow
 
 _S = TypeVar("_S", bound=Struct)
 
+BACKGROUND_PRIORITY = 100
+"""From this priority on, nobody waits for a reply: such work runs in wide batches and in short steps."""
+
 _BYTES_PER_TOKEN = 4
 _PROMPT_FIELDS = ("input", "prefix", "inputs", "query", "documents", "json")
 _TOKENS_PER_ITEM = 2
@@ -153,6 +156,8 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     format: JsonFormat | None = None
     logprobs: int | None = None
     """How many alternatives to report beside each token's log probability; None reports nothing."""
+    prompt_logprobs: bool = False
+    """With `logprobs`: whether to report those of the prompt's tokens too. Added in 0.3."""
     overflow: Overflow = "error"
     """What the dialect's clients expect of a prompt that is too long. The config wins."""
     return_tokens: bool = False
@@ -212,7 +217,7 @@ class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
 
 
 class Caller(Struct, frozen=True, kw_only=True):
-    """Who is asking. An authenticator sets the first four fields, and core the rest."""
+    """Who is asking. An authenticator sets the first five fields, and core the rest."""
 
     key: str = ""
     """The name of the API key or the user; never a secret. Callers with different names share no prefix."""
@@ -221,6 +226,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     """The only models that it may use or see, as names or patterns. Core adds those that an alias allows."""
     scope: str = ""
     """If set, it may use only the routes of this scope."""
+    priority: int = 0
+    """Of its requests. Lower runs sooner. Added in 0.3."""
     request_id: str = ""
     client: str = ""
     """The User-Agent."""
@@ -236,6 +243,10 @@ class Caller(Struct, frozen=True, kw_only=True):
         return self.models is None or any(
             fnmatchcase(canonical_name(name), canonical_name(each)) for name in names for each in self.models
         )
+
+    def with_priority(self, asked: int) -> "Caller":
+        """Any caller may make its requests less urgent. Only an admin may make them more so."""
+        return structs.replace(self, priority=asked if self.admin else max(asked, self.priority))
 
     def may_see_key(self, key: str) -> bool:
         """Whether it may know of the requests, warnings and usage of the key that has this name."""

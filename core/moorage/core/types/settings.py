@@ -50,6 +50,8 @@ class ApiKey(Settings, frozen=True, kw_only=True):
     """Requests to models in any 60 seconds."""
     models: tuple[str, ...] | None = None
     """The only models that it may use or see, as names or patterns."""
+    priority: int = 0
+    """Of its requests; lower runs sooner. Unless it is an admin's, a request can only ask for a later one."""
     scope: Literal["metrics"] | None = None
     """`metrics`: it may read `/metrics`, and nothing else."""
 

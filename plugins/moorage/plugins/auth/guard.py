@@ -31,7 +31,13 @@ class Guard:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for offered in filter(None, (token if scheme.lower() == "bearer" else "", headers.get("x-api-key"))):
             if key := self._by_digest.get(_digest(offered)):
-                return Caller(key=key.name, admin=key.admin, models=key.models, scope=key.scope or "")
+                return Caller(
+                    key=key.name,
+                    admin=key.admin,
+                    models=key.models,
+                    scope=key.scope or "",
+                    priority=key.priority,
+                )
         return None
 
     def key_of(self, name: str) -> ApiKey | None:

@@ -33,10 +33,11 @@ async def describe(host: Host, request: Request) -> Response:
         return dict(components.get(name, {}).get("properties", {}))
 
     added = {name: schema for kind in plugin_kinds for name, schema in properties(kind).items()}
+    added["priority"] = {"type": "integer", "description": "Lower runs sooner."}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         body = bodies.get(route.body)
-        if body and route.plugin_fields and added:
+        if body and route.plugin_fields:
             own = properties(route.body)
             body = body | {"properties": {name: added[name] for name in added if name not in own}}
         operations = paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})

@@ -203,7 +203,7 @@ class LlamaModel(LoadedModel):
             self.generator = self._batcher = create_generator(
                 session, settings, self._costs, self._batcher, self._kernels
             )
-            self.saves_prefixes = True
+            self.saves_prefixes, self.background_slots = True, self._batcher.decoder.traits.background_slots
         elif session.pooling == llama.LLAMA_POOLING_TYPE_RANK:
             from moorage.plugins.llama.embeddings.reranking import LlamaReranker
 

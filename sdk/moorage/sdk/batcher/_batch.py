@@ -12,6 +12,9 @@ _MIN_CHUNK = 64
 _TARGET_GAP = 0.1
 """The seconds to aim for between a reply's tokens while another prompt is being prefilled."""
 
+_BACKGROUND_STEP = 0.02
+"""The seconds to aim for in a step of background work, whose end an urgent request has to await."""
+
 
 @dataclass(slots=True)
 class ScheduledSequence:
@@ -21,6 +24,8 @@ class ScheduledSequence:
     tokens: list[int]
     samples: bool
     """Whether the input reaches the sequence's end, so that a token is sampled after it."""
+    scored: int = 0
+    """How many of the prompt's tokens this step gives a log-probability."""
     draft_tokens: list[int] | None = None
     checkpoint: State | None = None
     """The state before the step, where rejected draft tokens cannot be rolled back otherwise."""
@@ -29,14 +34,15 @@ class ScheduledSequence:
         seq_id, repeatable = self.state.slot.seq_id, self.state.request.repeatable
         if self.draft_tokens:
             return Span(seq_id, self.tokens + self.draft_tokens, 1 + len(self.draft_tokens), repeatable)
-        return Span(seq_id, self.tokens, int(self.samples), repeatable)
+        return Span(seq_id, self.tokens, self.scored + self.samples, repeatable)
 
 
 class BatchBuilder:
     """Schedules every decoding sequence, then fills the rest of the batch with prefill chunks."""
 
-    def __init__(self, traits: Traits) -> None:
+    def __init__(self, traits: Traits, *, background: bool = False) -> None:
         self._traits = traits
+        self._background = background
         self._chunk = _MIN_CHUNK
         self._quickest: dict[int, float] = {}
         """The shortest time of a step in seconds, by the size of its prefill chunk."""
@@ -57,16 +63,17 @@ class BatchBuilder:
                 batch.append(scheduled)
                 budget -= len(scheduled.tokens)
         if prefilling:
-            if batch:  # Decode tokens count towards the chunk, so that the step fills whole tiles.
+            if batch or self._background:
+                # Decode tokens count towards the chunk, so that the step fills whole tiles.
                 decode_tokens = sum(len(scheduled.tokens) for scheduled in batch)
                 budget = min(budget, max(self._chunk - decode_tokens, self._chunk // 2))
-            batch += self._prefill(prefilling, budget)
+            batch += self._prefill(prefilling, budget, self._traits.outputs - len(batch))
         return batch[: self._traits.outputs]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """Adjust the prefill chunk size from the time of a step that mixed prefill and decode."""
+        """Adjust the prefill chunk size from the time of a step that it has limited."""
         if tokens >= self._chunk and seconds > 0:
-            fits = int(tokens * _TARGET_GAP / seconds)
+            fits = int(tokens * (_BACKGROUND_STEP if self._background else _TARGET_GAP) / seconds)
             if self._traits.streams_weights:
                 fits = max(fits, self._tokens_per_fixed_cost(seconds))
             fits = min(fits, self._traits.batch)
@@ -82,7 +89,7 @@ class BatchBuilder:
         per_token = (times[large] - times[small]) / (large - small)
         return round(times[small] / per_token) - small if per_token > 0 else self._traits.batch
 
-    def _prefill(self, sequences: list[SequenceState], budget: int) -> list[ScheduledSequence]:
+    def _prefill(self, sequences: list[SequenceState], budget: int, rows: int) -> list[ScheduledSequence]:
         """Schedule prompts oldest first, but let those go ahead that fit in half of the budget."""
         quick, spare = [], budget // 2
         for sequence in sequences:
@@ -93,8 +100,10 @@ class BatchBuilder:
         for sequence in dict.fromkeys(quick + sequences):
             tokens, start = sequence.request.tokens, len(sequence.slot.tokens)
             images = (at for at in sequence.request.images if at >= start)
-            end = min(start + budget, len(tokens), *sequence.chunk_ends, *images)
+            first_row = sequence.request.needs_logits_from
+            end = min(start + budget, first_row + max(rows, 0), len(tokens), *sequence.chunk_ends, *images)
             if end > start:
-                batch.append(ScheduledSequence(sequence, tokens[start:end], end == len(tokens)))
-                budget -= end - start
+                samples, outputs = end == len(tokens), max(end - first_row, 0)
+                batch.append(ScheduledSequence(sequence, tokens[start:end], samples, outputs - samples))
+                budget, rows = budget - (end - start), rows - outputs
         return batch

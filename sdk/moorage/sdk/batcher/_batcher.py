@@ -57,7 +57,7 @@ class Batcher:
         """Earlier requests' text, to draft from. An engine may `save` it at an unload, and `restore` it."""
         self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
-        self._batch_builder = BatchBuilder(decoder.traits)
+        self._batch_builders = _batch_builders(decoder)
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -86,7 +86,7 @@ class Batcher:
         self.decoder, self._blocked = decoder, False
         self.cache = PrefixCache(decoder, self.cache.host_cache, enabled=self.cache.enabled)
         self.speculator = Speculator(decoder, draft, self.history)
-        self._batch_builder = BatchBuilder(decoder.traits)
+        self._batch_builders = _batch_builders(decoder)
         self.scheduler.attach(self.cache, decoder.traits, self.speculator.admitted)
 
     def prepare(self, job: Job) -> Generation:
@@ -100,6 +100,7 @@ class Batcher:
                 self._free_finished()
                 scheduler.admit()
             if scheduler.running:
+                scheduler.age(self._clock())
                 self._run_batch()
         except MoorageError as error:
             self._fail_running(error)
@@ -123,7 +124,7 @@ class Batcher:
             self.speculator.finished(request)
 
     def _run_batch(self) -> None:
-        sequences = self.scheduler.running
+        sequences = self.scheduler.unpaused()
         if any(sequence.request.at_context_end for sequence in sequences):
             self._blocked = True
             return
@@ -134,7 +135,9 @@ class Batcher:
             self._prefill_image(prefilling)
         budget = self.decoder.traits.batch
         speculate = self._settings.speculation and not prefilling
-        while not self._blocked and (batch := self._batch_builder.build(sequences, budget)):
+        background = all(sequence.request.background for sequence in sequences)
+        builder = self._batch_builders[background]
+        while not self._blocked and (batch := builder.build(self.scheduler.unpaused(), budget)):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
@@ -142,8 +145,8 @@ class Batcher:
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)
-                elif prefilling and batch[0].state.decoding:
-                    self._batch_builder.observe(sum(len(scheduled.tokens) for scheduled in batch), seconds)
+                elif prefilling and (background or batch[0].state.decoding):
+                    builder.observe(sum(len(scheduled.tokens) for scheduled in batch), seconds)
                 self._process_outputs(batch, rows)
                 return
             speculate = False
@@ -162,6 +165,9 @@ class Batcher:
             sequence.slot.tokens += scheduled.tokens
             if sequence.chunk_ends:
                 self._pass_chunk_ends(sequence)
+            if scheduled.scored:
+                sequence.request.score_prompt(rows[row : row + scheduled.scored])
+                row += scheduled.scored
             if scheduled.samples:
                 sequence.decoding = True
                 sequence.request.sample_next(rows[row])
@@ -198,8 +204,8 @@ class Batcher:
                 self.cache.checkpoint(sequence.slot)
 
     def _free_cells(self) -> bool:
-        """Evict an idle prefix, or else wait for a larger context, or else preempt the youngest job."""
-        if self.cache.evict():
+        """Evict an idle prefix or a paused job, or wait for a larger context, or preempt the youngest job."""
+        if self.cache.evict() or self.scheduler.swap_out_paused():
             return True
         if len(self.scheduler.running) == 1:
             return False
@@ -234,6 +240,11 @@ class Batcher:
         for slot in self.cache.slots:
             self.cache.release(slot)
             self.cache.clear(slot)
+
+
+def _batch_builders(decoder: Decoder) -> dict[bool, BatchBuilder]:
+    """By whether a step holds only background work."""
+    return {background: BatchBuilder(decoder.traits, background=background) for background in (False, True)}
 
 
 def _out_of_space() -> MoorageError:

@@ -32,6 +32,8 @@ class HostKVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
+        self.reserved = 0
+        """The part of `size` that paused jobs hold, which cannot be evicted."""
         self._entries: dict[HostCacheEntry, None] = {}
 
     def __iter__(self) -> Iterator[HostCacheEntry]:
@@ -40,7 +42,7 @@ class HostKVCache:
     def add(self, entry: HostCacheEntry) -> None:
         """Keep the entry, as the most recently used, unless it alone is too large."""
         self.discard(entry)
-        if entry.size > self.capacity:
+        if entry.size > self.capacity - self.reserved:
             return
         self._entries[entry] = None
         self.size += entry.size
@@ -48,15 +50,20 @@ class HostKVCache:
             self.discard(next(iter(self._entries)))
         self.resize(self.capacity)
 
+    def reserve(self, size: int) -> None:
+        """Set `reserved`."""
+        self.size, self.reserved = self.size - self.reserved + size, size
+        self.resize(self.capacity)
+
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
-        while self.size > self.capacity:
+        while self.size > self.capacity and self._entries:
             # An entry whose state is on disk goes last, because it takes almost no RAM.
             self.discard(min(self._entries, key=lambda each: not each.state.size))
 
     def take_all(self) -> list[HostCacheEntry]:
         """Empty the cache. The least recently used is first."""
-        entries, self._entries, self.size = list(self._entries), {}, 0
+        entries, self._entries, self.size = list(self._entries), {}, self.reserved
         return entries
 
     def discard(self, entry: HostCacheEntry) -> None:

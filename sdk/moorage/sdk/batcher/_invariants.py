@@ -16,9 +16,6 @@ def _check_running(batcher: Batcher) -> Iterator[str]:
     busy = [slot.seq_id for slot in batcher.cache.slots if slot.busy]
     if sorted(sequence.slot.seq_id for sequence in sequences) != busy:
         yield "the busy slots are not those of the running jobs"
-    traits = batcher.decoder.traits
-    if len(sequences) > traits.sequences - traits.spare_sequences:
-        yield "a job runs in a spare sequence"
     for sequence in sequences:
         slot, request = sequence.slot, sequence.request
         if request in batcher.scheduler.waiting:
@@ -33,11 +30,8 @@ def _check_memory(batcher: Batcher) -> Iterator[str]:
     cache = batcher.cache
     if any(len(slot.tokens) > batcher.decoder.traits.context for slot in cache.slots):
         yield "a slot is longer than the context"
-    if (
-        not cache.host_cache.size
-        == sum(entry.size for entry in cache.host_cache)
-        <= cache.host_cache.capacity
-    ):
+    host, cached = cache.host_cache, sum(entry.size for entry in cache.host_cache)
+    if host.size != cached + host.reserved or (cached and host.size > host.capacity):
         yield "the states in RAM are miscounted, or over their limit"
     if not cache.enabled and any(slot.tokens and not slot.busy for slot in cache.slots):
         yield "an idle slot holds tokens although the prefix cache is off"

@@ -23,5 +23,8 @@ def describe(token: int, logprobs: Floats, alternatives: int, tokenizer: Tokeniz
         return Logprob(token=token, piece=tokenizer.piece(token), logprob=logprob, top=top)
 
     count = min(alternatives, len(logprobs))
-    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    if count == 1:  # Evaluations ask for this at every token, and it is far quicker.
+        best = [int(logprobs.argmax())]
+    else:
+        best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
     return entry(token, tuple(sorted(map(entry, best), key=lambda other: -other.logprob)))

@@ -28,8 +28,9 @@ class Reply:
         ends = token in self._ends
         if not ends:
             self._tokens.append(token)
-            if logprob:
-                self._logprobs.append(logprob)
+        # An evaluation takes the last log probability for the reply's, and those before it for the prompt's.
+        if logprob and (not ends or self._job.prompt_logprobs):
+            self._logprobs.append(logprob)
         if token not in self._silent:
             self._emit(self._text.feed(self._job.tokenizer.piece(token)))
         if ends or self._text.stop is not None or self._job.stopped():

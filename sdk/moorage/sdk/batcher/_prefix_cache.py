@@ -84,7 +84,7 @@ class PrefixCache:
     def acquire(self, scope: str, match: Match) -> Slot:
         """Take an idle slot, filled from `match`. It is empty if the decoder could not do that."""
         source = match.source
-        slot = min((slot for slot in self.slots if not slot.busy), key=lambda slot: slot.released)
+        slot = min((slot for slot in self.slots if not slot.busy), key=lambda slot: slot.eviction_order)
         if isinstance(source, Slot) and not source.busy and self._continues(source, match.shared):
             slot = source
         else:
@@ -135,9 +135,9 @@ class PrefixCache:
             lacking, lacks_slot = lacking - len(slot.tokens), False
         return False
 
-    def copy_out(self, slot: Slot) -> HostCacheEntry | None:
-        """Copy a slot for the caller to keep. The copy does not count against the host cache's capacity."""
-        state = self._decoder.save(slot.seq_id, sys.maxsize) if slot.tokens else None
+    def copy_out(self, slot: Slot, limit: int = sys.maxsize) -> HostCacheEntry | None:
+        """Copy a slot for the caller to keep, unless that takes more than `limit` bytes."""
+        state = self._decoder.save(slot.seq_id, limit) if slot.tokens else None
         return None if state is None else HostCacheEntry(slot.scope, slot.tokens.copy(), state, whole=True)
 
     def clear(self, slot: Slot) -> None:
@@ -161,7 +161,7 @@ class PrefixCache:
     def _evictable(self) -> list[Slot]:
         """The idle slots that hold anything, least recently used first."""
         idle = (slot for slot in self.slots if slot.tokens and not slot.busy)
-        return sorted(idle, key=lambda slot: slot.released)
+        return sorted(idle, key=lambda slot: slot.eviction_order)
 
     def _match(
         self, source: Slot | HostCacheEntry, tokens: list[int], checkpoints: list[HostCacheEntry]
@@ -210,7 +210,7 @@ class PrefixCache:
 
     def _copy_to_host(self, slot: Slot, keeping: int = 0) -> None:
         """Copy to the host cache a slot that is about to lose all but its first `keeping` tokens."""
-        if len(slot.tokens) - keeping < MIN_CACHED_TOKENS or not self.host_cache.capacity:
+        if len(slot.tokens) - keeping < MIN_CACHED_TOKENS or slot.background or not self.host_cache.capacity:
             return
         own = [entry for entry in self.host_cache if entry.whole and entry.scope == slot.scope]
         if copy := next((entry for entry in own if entry.tokens == slot.tokens), None):

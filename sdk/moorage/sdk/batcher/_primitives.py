@@ -27,7 +27,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     sequences: int
     spare_sequences: int = 0
-    """How many of them must stay idle. They keep prefixes in the KV cache, which spares a copy to RAM."""
+    """How many of them are beyond `parallel`. They hold idle prefixes, paused jobs and background work."""
     context: int
     """The cells of the unified KV cache, which all sequences share. A token takes one cell."""
     batch: int
@@ -52,6 +52,11 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Whether every step reads all occupied cells, so that idle prefixes are better kept in RAM."""
     batch_invariant: bool = False
     """Whether a token's logits are the same to the bit in any batch, so that no draft can change a reply."""
+
+    @property
+    def background_slots(self) -> int:
+        """For `LoadedModel.background_slots`. If the spare sequences are enough, the others stay free."""
+        return max(self.sequences - self.spare_sequences, self.spare_sequences)
 
     def needs_checkpoint(self, draft_tokens: int) -> bool:
         """Whether rolling back this many draft tokens takes a checkpoint."""

@@ -3,17 +3,31 @@
 import math
 from collections.abc import Callable
 
-from moorage.sdk import BadRequestError, Floats, Job, Logprob, ModelSettings, MoorageError, Usage, Warned
+from moorage.sdk import (
+    BACKGROUND_PRIORITY,
+    BadRequestError,
+    Floats,
+    Job,
+    Logprob,
+    ModelSettings,
+    MoorageError,
+    PromptLogprobs,
+    Usage,
+    Warned,
+)
 from moorage.sdk.batcher import _logprobs as logprobs
 from moorage.sdk.batcher._host_cache import HostCacheEntry
 from moorage.sdk.batcher._output import Reason, Reply
 from moorage.sdk.batcher._primitives import Sampler, Traits
+from moorage.sdk.batcher._prompt_logprobs import PromptScores
 from moorage.sdk.batcher._slots import Slot
 from moorage.sdk.batcher._suffix import SuffixProposer
 from moorage.sdk.batcher._thinking import ThinkingLimit
 from moorage.sdk.batcher._tokens import flatten
 
 Clock = Callable[[], float]
+
+_CONTEXT_FULL = "The context was full, so this reply paused for older ones. Raise `context` to avoid it."
 
 
 class Request:
@@ -26,6 +40,10 @@ class Request:
         """The prompt, then the reply so far."""
         self.scope, self.reuses_prefix = job.scope, job.cache_prompt
         self.prompt_length = len(self.tokens)
+        self.priority, self.background = job.priority, job.priority >= BACKGROUND_PRIORITY
+        self.number = 0
+        """Orders requests by their arrival."""
+        self.scores = PromptScores.of(job, self.tokens) if job.prompt_logprobs else None
         self.repeatable = sampler.repeatable
         self.gumbel = sampler.gumbel
         self.needs_same_batches = self.repeatable and (bool(self.images) or not traits.batch_invariant)
@@ -42,7 +60,9 @@ class Request:
         self._clock = clock
         self.max_context = job.max_context
         self.saved: HostCacheEntry | None = None
-        """Its swapped-out sequence, while it waits for a resized context."""
+        """Its swapped-out sequence, while it waits for a resized context or for more urgent jobs."""
+        self.reserved = 0
+        """The bytes of the host cache that stand for `saved`."""
         self._reply = Reply(job, 0)
         self.set_context(traits.context)
         # A fast-forwarded token has no row of logits to report or to process.
@@ -62,6 +82,12 @@ class Request:
     def tokens_left(self) -> int:
         """How many more tokens the reply may have."""
         return self.prompt_length + self._reply.limit - len(self.tokens)
+
+    @property
+    def needs_logits_from(self) -> int:
+        """The first of its tokens after which logits are needed. A cached prefix may reach up to that one."""
+        scores = self.scores
+        return (len(scores.logprobs) if scores and not scores.complete else len(self.tokens)) - 1
 
     @property
     def cached_tokens(self) -> int:
@@ -85,16 +111,22 @@ class Request:
             self._report()
 
     def admitted(self, slot: Slot) -> None:
-        self.saved = None
-        slot.prompt_length = self.prompt_length
+        self.saved, self.reserved = None, 0
+        slot.prompt_length, slot.background = self.prompt_length, self.background
         if self._cached is None:
             self._cached = min(len(slot.tokens), self.prompt_length)
             self._admitted_at = self._clock()
+
+    def score_prompt(self, rows: Floats) -> None:
+        assert self.scores
+        self.scores.score_next(rows, self._job)
 
     def sample_next(self, logits: Floats) -> None:
         """Sample the next token from `logits`, and append any that the grammar then forces."""
         if self._prefilled_at is None:
             self._prefilled_at = self._clock()
+            if self.scores and not self.finished:
+                self._job.emit(PromptLogprobs(tuple(self.scores.logprobs)))
             self._report()
         if not self.finished:
             try:
@@ -102,12 +134,9 @@ class Request:
             except MoorageError as error:
                 self.fail(error)
 
-    def preempted(self) -> None:
+    def preempted(self, message: str = _CONTEXT_FULL) -> None:
         if not self._warned and not self.finished:
             self._warned = True
-            message = (
-                "The context was full, so this reply paused for older ones. Raise `context` to avoid it."
-            )
             self._job.emit(Warned("request_suspended", message))
 
     def fail(self, error: MoorageError) -> None:

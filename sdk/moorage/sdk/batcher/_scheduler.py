@@ -1,10 +1,14 @@
 """The scheduler: admits waiting requests to slots, and preempts running ones."""
 
+import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 from moorage.sdk.batcher._prefix_cache import MIN_CACHED_TOKENS, Match, PrefixCache
 from moorage.sdk.batcher._primitives import Traits
+from moorage.sdk.batcher._prompt_logprobs import PromptScoreCache
 from moorage.sdk.batcher._request import Request
 from moorage.sdk.batcher._slots import Slot
 from moorage.sdk.batcher._tokens import common_prefix
@@ -20,6 +24,14 @@ _TAIL = 8
 
 _FIRST_CHECKPOINT = 2048
 """A long prompt gets a checkpoint here and at each doubling, for a later one that departs midway."""
+
+_PATIENCE = 10.0
+"""The seconds for which urgent jobs may hold up all others. The oldest of those then runs to its end."""
+
+_NOT_KEPT = (
+    "This reply paused for a more urgent one, and is computed again, as no RAM was free to keep it. "
+    "Raise `prefix_cache_ram` to avoid it."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +52,10 @@ class SequenceState:
 
 
 class Scheduler:
-    """Admits requests first come, first served. `waiting` and `running` are both oldest first."""
+    """Runs the most urgent requests, first come, first served. `waiting` and `running` are oldest first.
+
+    A less urgent one pauses in its slot. If that or its cells are needed, it waits in host RAM.
+    """
 
     def __init__(
         self, cache: PrefixCache, traits: Traits, on_admitted: Callable[[SequenceState], None]
@@ -51,6 +66,11 @@ class Scheduler:
         """Whether anything has happened that may let a waiting request in."""
         self.wants_larger_context = False
         """Whether a request waits only for room in a context that may grow."""
+        self._numbers = count()
+        self._scores = PromptScoreCache()
+        self._promoted: Request | None = None
+        """The one that has been passed over for too long, and pauses for nobody."""
+        self._passed_over_since: float | None = None
         self.attach(cache, traits, on_admitted)
 
     def attach(
@@ -67,6 +87,7 @@ class Scheduler:
 
     def enqueue(self, request: Request) -> None:
         request.set_context(self._traits.context)  # It may have been prepared before a resize.
+        request.number = next(self._numbers)
         self.waiting.append(request)
         self.needs_admission = True
 
@@ -74,22 +95,50 @@ class Scheduler:
         """Admit the requests that fit. One that awaits a shared prefix keeps its place and a slot."""
         self.needs_admission = self.wants_larger_context = False
         self.waiting = [request for request in self.waiting if not request.finished]
-        for request in self.waiting[: self._max_running - len(self.running)]:
-            if saved := request.saved:
-                match = Match(len(saved.tokens), saved, shared=len(saved.tokens))
-            else:
-                match = self._cache.find(request.scope, request.tokens) if request.reuses_prefix else Match()
+        awaiting = 0
+        for request in sorted(self.waiting, key=lambda each: (each is not self._promoted, each.priority)):
+            peers = self._peers(request) + awaiting
+            if peers >= (self._traits.background_slots if request.background else self._max_running):
+                break
+            match = self._match(request)
             request.awaits_prefix = self._should_await_prefix(request, match)
             if request.awaits_prefix:
-                continue
-            if self.running and not self._fits(request, match):
-                self.wants_larger_context = request.may_grow
-                if (
-                    request.saved and not self.wants_larger_context
-                ):  # Its copy no longer shares cells with the others.
-                    request.preempted()
-                return
-            self._start(request, match)
+                awaiting += 1
+            elif not self._try_to_start(request, match, awaiting, may_grow=peers < self._max_running):
+                break
+        self._reserve_host_ram()
+
+    def unpaused(self) -> list[SequenceState]:
+        """The running requests that take part in the next step."""
+        urgency, promoted = self._urgency(), self._promoted
+        return [s for s in self.running if s.request.priority <= urgency or s.request is promoted]
+
+    def age(self, now: float) -> None:
+        """Promote the oldest request that more urgent ones hold up, once that has lasted too long."""
+        urgency, requests = self._urgency(), (*(s.request for s in self.running), *self.waiting)
+        passed_over = [request for request in requests if request.priority > urgency]
+        if self._promoted and self._promoted.finished:
+            self._promoted = None
+        if self._promoted or not passed_over:
+            self._passed_over_since = None
+        elif self._passed_over_since is None:
+            self._passed_over_since = now
+        elif now - self._passed_over_since >= _PATIENCE:
+            self._promoted, self.needs_admission = min(passed_over, key=lambda each: each.number), True
+
+    def swap_out_paused(self, urgency: float | None = None) -> bool:
+        """Free the slot and the cells of the least urgent request. Return False if none would be paused."""
+        urgency = self._urgency() if urgency is None else urgency
+        paused = [s for s in self.running if s.request.priority > urgency and s.request is not self._promoted]
+        if not paused:
+            return False
+        sequence = max(reversed(paused), key=lambda each: each.request.priority)
+        request, host_cache = sequence.request, self._cache.host_cache
+        if self._swap_out(sequence, host_cache.capacity - host_cache.reserved) and not request.saved:
+            request.preempted(_NOT_KEPT)
+        request.reserved = request.saved.size if request.saved else 0
+        self._reserve_host_ram()
+        return True
 
     def free_finished(self) -> list[Request]:
         """Free the slots of the requests that have finished or been cancelled, and return those."""
@@ -106,10 +155,57 @@ class Scheduler:
     def swap_out(self) -> None:
         """Return every running request to the queue with a copy of its sequence, however large."""
         while self.running:
-            sequence = self.running[-1]
-            sequence.request.saved = self._cache.copy_out(sequence.slot)
-            self._requeue(sequence)
-            self._cache.clear(sequence.slot)
+            self._swap_out(self.running[-1], sys.maxsize)
+
+    def _swap_out(self, sequence: SequenceState, limit: int) -> int:
+        """Return how many tokens its slot held."""
+        tokens = len(sequence.slot.tokens)
+        sequence.request.saved = self._cache.copy_out(sequence.slot, limit)
+        self._cache.clear(sequence.slot)
+        self._requeue(sequence)
+        return tokens
+
+    def _reserve_host_ram(self) -> None:
+        self._cache.host_cache.reserve(sum(request.reserved for request in self.waiting))
+
+    def _urgency(self) -> float:
+        """The priority of the requests that run now."""
+        promoted = self._promoted
+        return min((s.request.priority for s in self.running if s.request is not promoted), default=math.inf)
+
+    def _peers(self, request: Request) -> float:
+        """How many run at its priority. There is no end to them while more urgent ones run."""
+        urgency = self._urgency()
+        if request is self._promoted or request.priority < urgency:
+            return 0
+        if request.priority > urgency:
+            return math.inf
+        return sum(sequence.request is not self._promoted for sequence in self.unpaused())
+
+    def _match(self, request: Request) -> Match:
+        if saved := request.saved:
+            return Match(len(saved.tokens), saved, shared=len(saved.tokens))
+        if not (self._cache.enabled and request.reuses_prefix):
+            return Match()
+        if request.scores:
+            self._scores.fill(request.scores)
+        return self._cache.find(request.scope, request.tokens[: request.needs_logits_from + 1])
+
+    def _try_to_start(self, request: Request, match: Match, awaiting: int, *, may_grow: bool) -> bool:
+        def has_slot() -> bool:
+            return len(self.running) + awaiting < self._traits.sequences
+
+        while self.running and not (has_slot() and self._fits(request, match)):
+            if self.swap_out_paused(request.priority):
+                match = self._match(request)
+                continue
+            if has_slot():
+                self.wants_larger_context = may_grow and request.may_grow
+                if request.saved and not request.may_grow:  # Its copy shares no cells with the others.
+                    request.preempted()
+            return False
+        self._start(request, match)
+        return True
 
     def _requeue(self, sequence: SequenceState) -> Request:
         self._release(sequence)
@@ -120,11 +216,16 @@ class Scheduler:
         """Whether a running request is about to prefill much more of this prompt than `match` gives."""
         if not (self._cache.enabled and request.reuses_prefix):
             return False
-        worthwhile = 1 if request.awaits_prefix else MIN_CACHED_TOKENS
-        for sequence in self.running:
-            if sequence.decoding or sequence.request.scope != request.scope:
+        scores = request.scores
+        worthwhile = 1 if request.awaits_prefix or scores else MIN_CACHED_TOKENS
+        for sequence in self.unpaused():
+            other = sequence.request
+            if sequence.decoding or other.scope != request.scope or other.priority > request.priority:
                 continue
-            shared = min(common_prefix(sequence.request.tokens, request.tokens), len(request.tokens) - 1)
+            shared = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
+            if scores:  # The first token that differs is scored by the last that is shared.
+                can_serve = other.scores and other.reuses_prefix and other.scores.can_serve(scores)
+                shared = common_prefix(other.tokens, scores.tokens) - 1 if can_serve else 0
             if shared > len(sequence.slot.tokens) and shared - match.length >= worthwhile:
                 if self._traits.memory != "full":
                     sequence.chunk_ends.add(shared)
@@ -147,10 +248,12 @@ class Scheduler:
         }
         self.waiting.remove(request)
         self.running.append(sequence)
-        if request.repeatable and len(self.running) == 1:
+        if request.needs_same_batches and len(self.running) == 1:
             # Attention sums its cells in the KV cache's order. Cells that were freed in mid-reply would be
             # free from the start the next time, and the reply would then be rounded differently.
             self._cache.free_up(sequence.pending + min(request.tokens_left, _REPEATABLE_RESERVE))
+        if request.scores and request.reuses_prefix and self._cache.enabled:
+            self._scores.add(request.scores)
         request.admitted(slot)
         self._on_admitted(sequence)
 
@@ -165,7 +268,7 @@ class Scheduler:
             ]
         # If this prompt is repeated, only its last token is decoded. Decoding that token alone now as well
         # gives the same rounding both times, and so the same reply.
-        return [len(request.tokens) - 1] if request.repeatable and self._cache.enabled else []
+        return [len(request.tokens) - 1] if request.needs_same_batches and self._cache.enabled else []
 
     def _release(self, sequence: SequenceState) -> None:
         self.running.remove(sequence)

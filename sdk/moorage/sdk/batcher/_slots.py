@@ -26,6 +26,12 @@ class Slot:
     """Orders the idle slots by when they were last used."""
     copied_ahead: bool = False
     """Whether it was copied to the host cache since its last use. The copy may have been evicted."""
+    background: bool = False
+    """Whether its last job was background work, whose many prefixes must not push out conversations."""
+
+    @property
+    def eviction_order(self) -> tuple[bool, int]:
+        return bool(self.tokens) and not self.background, self.released
 
     def inherit(self, source: "Slot", length: int) -> None:
         """Note that this now shares the first `length` tokens of `source`, which may be itself."""

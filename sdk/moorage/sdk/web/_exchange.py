@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,6 +17,7 @@ from moorage.sdk.web._responses import plain_error
 from moorage.sdk.web._streams import Stream
 
 _T = TypeVar("_T")
+_Priority: Any = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _CLIENT_LEFT = 499
 """No client reads this status. It is the one that nginx uses for this."""
 
@@ -74,6 +76,7 @@ def json_route(
     """A route that takes a JSON object, which `body` describes. A client that leaves cancels the handler.
 
     With `plugin_fields`, the object may also hold the plugins' `request_fields`: see `Exchange.extra`.
+    It may then also hold a `priority`, which goes to `Exchange.caller`.
     """
 
     async def handle(request: Request) -> Response:
@@ -83,6 +86,7 @@ def json_route(
             if plugin_fields:
                 kinds = host.plugins.request_fields
                 exchange.extra = exchange.fields.read_plugin_fields(kinds, body or dict, given)
+                _take_priority(exchange)
             response = await while_connected(request.receive, handler(exchange))
             if isinstance(response, Stream):
                 response.on_close = cleanup.pop_all().close
@@ -97,3 +101,12 @@ def json_route(
         body=body,
         plugin_fields=plugin_fields,
     )
+
+
+def _take_priority(exchange: Exchange) -> None:
+    if (given := exchange.body.pop("priority", None)) is not None:
+        asked = exchange.fields.read(_Priority, given, "priority")
+        exchange.caller = caller = exchange.caller.with_priority(asked)
+        if caller.priority != asked:
+            why = "the config allows this key no more urgent one"
+            exchange.fields.warn("option_overridden", f"priority is {caller.priority}, not {asked}: {why}.")

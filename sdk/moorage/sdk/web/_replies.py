@@ -18,6 +18,7 @@ from moorage.sdk import (
     Logprob,
     Piece,
     Placement,
+    PromptLogprobs,
     Reply,
     Started,
     Text,
@@ -41,6 +42,7 @@ class Answer(Struct, frozen=True):
 
     parts: tuple[Part, ...]
     finished: Finished
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
     @property
     def text(self) -> str:
@@ -113,12 +115,15 @@ class ReplyReader:
 
     async def collect(self) -> Answer:
         pieces: list[Piece] = []
+        prompt_logprobs: tuple[Logprob, ...] = ()
         while True:
             event = self._early.popleft() if self._early else self._note(await anext(self._reply))
             if isinstance(event, Finished):
-                return Answer(tuple(_join(pieces)), event)
+                return Answer(tuple(_join(pieces)), event, prompt_logprobs)
             if isinstance(event, Piece):
                 pieces.append(event)
+            elif isinstance(event, PromptLogprobs):
+                prompt_logprobs = event.logprobs
 
     def _note(self, event: Event) -> Event:
         if isinstance(event, Text):

@@ -19,8 +19,8 @@ from moorage.sdk import BadRequestError, Layout, Media, Model, ModelSettings, Mo
 DEFAULT_BATCH = 512
 SPECULATIVE_ROWS = 32
 """Rows of logits beyond one a sequence, for verifying draft tokens. Each costs a vocabulary of floats."""
-SPARE_SEQUENCES = 12
-"""Sequences that hold idle prefixes. With full attention, a sequence takes almost no memory of its own."""
+SPARE_SEQUENCES = 32
+"""For idle prefixes and background work. With full attention, a sequence takes almost no memory itself."""
 PACKED_INPUTS = 64
 """The most inputs that one batch of an embedder or a reranker holds."""
 

@@ -9,7 +9,6 @@ from moorage.sdk import (
     Backend,
     Device,
     Failed,
-    Finished,
     Job,
     Layout,
     LoadedModel,
@@ -19,7 +18,6 @@ from moorage.sdk import (
     Options,
     Probe,
     Text,
-    Warned,
 )
 from moorage.sdk.backends import bind
 
@@ -77,7 +75,7 @@ def difference(found: Replies, expected: Replies) -> float:
 
 def _reply(loaded: LoadedModel, prompt: Sequence[int]) -> list[Logprob]:
     assert loaded.generator and loaded.tokenizer
-    events: list[Text | Warned | Finished | Failed] = []
+    events: list[object] = []
     options = Options(temperature=0, num_predict=_REPLY_TOKENS)
     job = Job(
         prompt=list(prompt),
