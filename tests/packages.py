@@ -1,4 +1,4 @@
-"""Builds and installs a package for one test."""
+"""Builds and installs packages for one test."""
 
 import subprocess
 import sys
@@ -11,3 +11,9 @@ def install_package(source, target):
         [sys.executable, "-m", "uv", "pip", "install", *options, "--target", target, source], check=True
     )
     return {"PYTHONPATH": str(target)}
+
+
+def python_with(*packages):
+    """A command that runs Python with these packages, which stay out of Moorage's environment."""
+    wanted = [f"--with={package}" for package in packages]
+    return [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project", *wanted, "python"]
