@@ -10,7 +10,7 @@ from moorage.core.types.events import Event, Result
 from moorage.core.types.extensions import Command, DefaultSettings, Page, Route
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import Backend, Device, Discovery
-from moorage.core.types.host import Events, Host
+from moorage.core.types.host import Events, Host, SharedState
 from moorage.core.types.models import Model, Progress
 from moorage.core.types.placement import Demand, Measure, Plan, Predict
 from moorage.core.types.prompts import ChatFormat, Tokenizer
@@ -56,7 +56,18 @@ def moorage_wrap_request(
     model is resolved. It may be async. `call_next` hands a request, changed or not, to the next plugin and
     at last to the model; a second call waits for the first to end. Raise a `MoorageError` to refuse. Any
     other exception, or making no progress for `stall_timeout`, fails this request and is reported as
-    `plugin_failed`. Added in 0.2.
+    `plugin_failed`. A request that another server has handed on (see `Caller.via`) was wrapped there, and is
+    not wrapped again. Added in 0.2.
+    """
+
+
+@hookspec(firstresult=True)
+def moorage_share_state(state: Any) -> SharedState | None:
+    """Give the state that this server shares with others, or return None to pass.
+
+    Runs on the event loop whenever a plugin reads `Host.shared_state`. Mark your `moorage_lifespan` with
+    `trylast`, so that it starts before those of such plugins and ends after them. The first answer wins.
+    An exception is reported as `plugin_failed`, and the next plugin is asked. Added in 0.3.
     """
 
 
@@ -173,22 +184,22 @@ def moorage_check_template(template: str) -> None:
 
 
 @hookspec(firstresult=True)
-def moorage_resolve_model(config: Config, reference: str, allow_paths: bool) -> Model | None:
+def moorage_resolve_model(config: Config, reference: str, allow_paths: bool, state: Any) -> Model | None:
     """Find a model that is on this machine, or return None to pass.
 
     Runs in the server, on a worker thread, for each request: keep it quick, and use no network. Unless
     `allow_paths`, the reference came from an HTTP client and must never be taken for a path.
     The first answer wins. A `MoorageError` fails this request; any other exception is reported as
-    `plugin_failed`, and the next plugin is asked. Added in 0.1.
+    `plugin_failed`, and the next plugin is asked. Added in 0.1; `state` in 0.3.
     """
 
 
 @hookspec
-def moorage_list_models(config: Config) -> Sequence[Model] | None:
+def moorage_list_models(config: Config, state: Any) -> Sequence[Model] | None:
     """List the models that `moorage_resolve_model` would find by name.
 
     Runs in the server, on a worker thread. All results count; of two with one name, the first is kept.
-    An exception is logged, and the other plugins' models are listed. Added in 0.1.
+    An exception is logged, and the other plugins' models are listed. Added in 0.1; `state` in 0.3.
     """
 
 

@@ -34,7 +34,8 @@ async def run_server(startup: Startup, address: str) -> None:
     with lossy_stderr() as stream, listen(address) as listener:
         set_log_level(config.server.log_level)
         ip, port = listener.getsockname()[:2]
-        async with CoreHost(structs.replace(startup, config=config), serving=True) as host:
+        url = f"{'https' if tls else 'http'}://{format_address(ip, port)}"
+        async with CoreHost(structs.replace(startup, config=config), serving=True, url=url) as host:
             host.dropped_lines, preloader = lambda: stream.dropped, Preloader(host)
             app = Application(host, preloader, on_loopback=is_loopback(ip))
             check_guards(config, host.plugins)
@@ -42,7 +43,6 @@ async def run_server(startup: Startup, address: str) -> None:
                 app.asgi, listener, hypercorn_config(), tls, lambda: host.config.limits.slow_client
             ):
                 lifecycle = _Lifecycle(host, app, preloader, ip, tls)
-                url = f"{'https' if tls else 'http'}://{format_address(ip, port)}"
                 log.info("listening", url=url, version=VERSION, config=config.path)
                 launch.settle()
                 await lifecycle.stopped()

@@ -21,7 +21,13 @@ class Cors(CORSMiddleware):
     """Asks about each origin anew, so that a reloaded config applies."""
 
     def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings]) -> None:
-        exposed = ["X-Moorage-Placement", "X-Moorage-Warning", "X-Request-Id", "Retry-After"]
+        exposed = [
+            "X-Moorage-Member",
+            "X-Moorage-Placement",
+            "X-Moorage-Warning",
+            "X-Request-Id",
+            "Retry-After",
+        ]
         super().__init__(
             app, allow_methods=["*"], allow_headers=["*"], allow_private_network=True, expose_headers=exposed
         )

@@ -10,16 +10,19 @@ from msgspec import structs
 
 from moorage.plugins.auth.ledger import Ledger
 from moorage.plugins.auth.quotas import RateLimiter, TokenQuotas
+from moorage.plugins.auth.sharing import SharedUsage
 from moorage.plugins.auth.usage import UsageCounter
 from moorage.sdk import ApiKey, Caller, Config, Host
 
 
 class Guard:
     def __init__(self, host: Host) -> None:
+        ledger, shared = Ledger(Path(host.config.home)), host.shared_state
         self.usage = UsageCounter(
-            Ledger(Path(host.config.home)), time.time, partial(host.set_problems, "usage")
+            ledger, time.time, partial(host.set_problems, "usage"), eager=shared is not None
         )
-        self.rates, self.quotas = RateLimiter(), TokenQuotas(self.usage, time.time)
+        self.others = SharedUsage(shared, ledger) if shared else None
+        self.rates, self.quotas = RateLimiter(), TokenQuotas(self.usage, time.time, self.others)
         self._host = host
         self._indexed: Config | None = None
         self._by_digest: dict[str, ApiKey] = {}

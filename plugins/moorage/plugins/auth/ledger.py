@@ -1,9 +1,10 @@
 """The usage of every key, by model and day, in a SQLite file that several servers may share."""
 
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +44,10 @@ Charges = dict[tuple[str, str, str], tuple[int, ...]]
 """By key, day (in UTC, as `2027-01-02`) and model: requests, and prompt, cached and completion tokens."""
 
 
+def day_of(moment: float, *, days_before: int = 0) -> str:
+    return (datetime.fromtimestamp(moment, UTC).date() - timedelta(days_before)).isoformat()
+
+
 class _UsageJson(msgspec.Struct):
     """`usage.json`, which holds one day's total for each key."""
 
@@ -69,6 +74,18 @@ class Ledger:
         query = "SELECT total(prompt_tokens + completion_tokens) FROM usage WHERE key = ? AND day = ?"
         with self._transaction() as database:
             return int(database.execute(query, (key, day)).fetchone()[0])
+
+    def since(self, day: str) -> Charges:
+        with self._transaction() as database:
+            rows = database.execute("SELECT * FROM usage WHERE day >= ?", (day,))
+            return {row[:3]: row[3:] for row in rows}
+
+    def identity(self) -> str:
+        """A random name that stays with the file, so that nobody counts one ledger twice."""
+        with self._transaction() as database:
+            database.execute("CREATE TABLE IF NOT EXISTS identity (one INTEGER PRIMARY KEY, name TEXT)")
+            database.execute("INSERT OR IGNORE INTO identity VALUES (1, ?)", (secrets.token_hex(8),))
+            return str(database.execute("SELECT name FROM identity").fetchone()[0])
 
     def _import_json(self, database: sqlite3.Connection) -> None:
         """Its totals go under an empty model's name. Importing them twice changes nothing."""

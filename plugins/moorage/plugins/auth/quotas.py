@@ -4,10 +4,12 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from moorage.plugins.auth.sharing import SharedUsage
 from moorage.plugins.auth.usage import UsageCounter
 from moorage.sdk import (
     ApiKey,
@@ -20,7 +22,9 @@ from moorage.sdk import (
     RateLimitError,
     Request,
     Result,
+    SharedState,
     Started,
+    UnavailableError,
     Usage,
     Warned,
     estimate_prompt_tokens,
@@ -50,13 +54,23 @@ class RateLimiter:
         while recent and recent[oldest := next(iter(recent))] <= now - _MINUTE:
             del recent[oldest]
         if request_id not in recent and len(recent) >= key.requests_per_minute:
-            wait = math.ceil([*recent.values()][-key.requests_per_minute] + _MINUTE - now)
-            raise RateLimitError(
-                f'The key "{key.name}" has made its {key.requests_per_minute:,} requests for this minute.',
-                f"Try again in {wait} s, or have its `requests_per_minute` raised.",
-                retry_after=wait,
-            )
+            raise _too_fast(key, [*recent.values()][-key.requests_per_minute] + _MINUTE - now)
         recent.setdefault(request_id, now)
+
+    async def admit_among_servers(self, shared: SharedState, key: ApiKey, request_id: str) -> None:
+        """As `admit`, over all the servers. While they cannot be asked, it refuses nothing."""
+        with suppress(UnavailableError):
+            limit, window = key.requests_per_minute, f"auth rate {key.name}"
+            if limit and (seconds := await shared.admit(window, request_id, limit, _MINUTE)):
+                raise _too_fast(key, seconds)
+
+
+def _too_fast(key: ApiKey, seconds: float) -> RateLimitError:
+    return RateLimitError(
+        f'The key "{key.name}" has made its {key.requests_per_minute:,} requests for this minute.',
+        f"Try again in {math.ceil(seconds)} s, or have its `requests_per_minute` raised.",
+        retry_after=math.ceil(seconds),
+    )
 
 
 @dataclass(eq=False)
@@ -91,18 +105,24 @@ class _Group:
 class TokenQuotas:
     """Counts the requests in flight too, so that a quota holds however many of them run at once."""
 
-    def __init__(self, usage: UsageCounter, clock: Callable[[], float]) -> None:
-        self._usage, self._clock = usage, clock
+    def __init__(self, usage: UsageCounter, clock: Callable[[], float], others: SharedUsage | None) -> None:
+        self._usage, self._clock, self._others = usage, clock, others
         self._groups: defaultdict[str, dict[str, _Group]] = defaultdict(dict)
         """By the key's name, and then by request id."""
         self._uncharged: defaultdict[str, int] = defaultdict(int)
         """The tokens that their requests have used so far."""
+
+    def running(self) -> dict[str, int]:
+        """For each key that has requests in flight, the tokens that those have used so far."""
+        return {name: self._uncharged[name] for name, groups in self._groups.items() if groups}
 
     async def meter(
         self, key: ApiKey, request_id: str, request: Request, call_next: Callable[[Request], Events]
     ) -> AsyncIterator[Event | Result]:
         """Pass the request on if the key has tokens for it, and end its reply when they run out."""
         await self._usage.refresh(key.name)
+        if self._others:
+            await self._others.refresh(key.name)
         group = self._groups[key.name].get(request_id) or self._new_group(key)
         prompt = (isinstance(request, GenerateRequest) and request.prompt_id) or object()
         if prompt not in group.estimates:
@@ -185,7 +205,8 @@ class TokenQuotas:
                     flight.events.close()
 
     def _left(self, key: ApiKey) -> int:
-        return (key.tokens_per_day or 0) - self._usage.today(key.name) - self._uncharged[key.name]
+        elsewhere = self._others.today(key.name) if self._others else 0
+        return (key.tokens_per_day or 0) - self._usage.today(key.name) - self._uncharged[key.name] - elsewhere
 
     def _spent(self, key: ApiKey) -> RateLimitError:
         return self._refusal(f'The key "{key.name}" has used its {key.tokens_per_day:,} tokens for today.')

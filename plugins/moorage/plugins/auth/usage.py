@@ -5,10 +5,9 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
 from operator import add
 
-from moorage.plugins.auth.ledger import Charges, Ledger
+from moorage.plugins.auth.ledger import Charges, Ledger, day_of
 from moorage.sdk import Problem, RequestEnded, UnavailableError, log
 
 _WRITE_INTERVAL_SECONDS = 0.25
@@ -20,8 +19,15 @@ _FIRST_READ_SECONDS = 10
 
 class UsageCounter:
     def __init__(
-        self, ledger: Ledger, clock: Callable[[], float], set_problems: Callable[[Sequence[Problem]], None]
+        self,
+        ledger: Ledger,
+        clock: Callable[[], float],
+        set_problems: Callable[[Sequence[Problem]], None],
+        *,
+        eager: bool,
     ) -> None:
+        """An `eager` one does not pause between writes, so a server that is killed loses fewer charges."""
+        self._eager = eager
         self._ledger, self._clock, self._set_problems = ledger, clock, set_problems
         self._thread = ThreadPoolExecutor(1, "ledger")
         """Its own, since a locked file holds a thread for seconds."""
@@ -88,6 +94,8 @@ class UsageCounter:
             try:
                 await asyncio.wrap_future(self._thread.submit(self._ledger.add, charges))
                 self._report(None)
+                if self._eager:
+                    continue
             except sqlite3.Error as error:
                 self._report(error)
                 self._hold({} if is_last_try else charges)
@@ -107,4 +115,4 @@ class UsageCounter:
         )
 
     def _day(self) -> str:
-        return datetime.fromtimestamp(self._clock(), UTC).date().isoformat()
+        return day_of(self._clock())

@@ -135,6 +135,8 @@ def _summary(placement: Placement, finished: Finished) -> str:
         "ran elsewhere" if placement.unmeasured else f"ran on {where(placement)}",
         f"{usage.completion_tokens} tokens",
     ]
+    if placement.member:
+        parts[0] += f" at {placement.member}"
     if usage.completion_seconds:
         parts[-1] += f" at {usage.completion_tokens / usage.completion_seconds:.1f} tokens/s"
     if usage.load_seconds:

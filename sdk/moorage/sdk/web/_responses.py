@@ -33,11 +33,13 @@ def plain_error(error: MoorageError) -> Response:
 
 
 def reply_headers(placement: Placement | None, warnings: Iterable[Warned] = ()) -> dict[str, str]:
-    """`X-Moorage-Placement` and `X-Moorage-Warning`, each where there is something to say."""
+    """`X-Moorage-Placement`, `X-Moorage-Member` and `X-Moorage-Warning`, each where it applies."""
     headers = {}
     if placement is not None:
         layers = f"{placement.gpu_layers}/{placement.layers}"
         headers["X-Moorage-Placement"] = "unmeasured" if placement.unmeasured else layers
+        if placement.member:
+            headers["X-Moorage-Member"] = _header_text(placement.member)
     if text := _header_text(" | ".join(dict.fromkeys(warning.message for warning in warnings))):
         headers["X-Moorage-Warning"] = text
     return headers

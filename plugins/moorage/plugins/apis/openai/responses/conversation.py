@@ -21,11 +21,11 @@ class PreviousResponseError(BadRequestError):
     code = "previous_response_not_found"
 
 
-def items_of(exchange: Exchange, body: wire.ResponsesBody, store: Store) -> list[Json]:
+async def items_of(exchange: Exchange, body: wire.ResponsesBody, store: Store) -> list[Json]:
     """The whole conversation: that of the previous response, then the input with its references resolved."""
     key, items = exchange.caller.key, []
     if body.previous_response_id:
-        previous = store.get(key, body.previous_response_id) or {}
+        previous = await store.find(key, body.previous_response_id) or {}
         if "response" not in previous:
             raise PreviousResponseError(
                 f"There is no stored response {quoted(body.previous_response_id)}. {_GONE}",
@@ -36,7 +36,7 @@ def items_of(exchange: Exchange, body: wire.ResponsesBody, store: Store) -> list
     for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
         if item.get("type") != "item_reference" and item.keys() - {"type"} != {"id"}:
             items.append(item)
-        elif stored := store.get(key, str(item.get("id"))):
+        elif stored := await store.find(key, str(item.get("id"))):
             items.append(stored)
         else:
             message = f'An item that "input" refers to is not stored, and was left out of the prompt. {_GONE}'

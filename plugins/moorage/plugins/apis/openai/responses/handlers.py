@@ -1,5 +1,8 @@
 """/v1/responses, and the routes under it."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -10,7 +13,7 @@ from moorage.plugins.apis.openai.responses.store import Store
 from moorage.plugins.apis.openai.responses.wire import ResponsesBody
 from moorage.plugins.apis.openai.responses.writer import ResponseWriter
 from moorage.plugins.apis.openai.tools import Toolbox
-from moorage.sdk import GenerateRequest, NotFoundError, PromptTooLongError
+from moorage.sdk import GenerateRequest, NotFoundError, PromptTooLongError, UnavailableError
 from moorage.sdk.web import SSE, Exchange, Stream, caller_of, json_response, quoted, reply_headers
 
 
@@ -20,12 +23,26 @@ class UnknownResponseError(NotFoundError):
 
 async def respond(store: Store, exchange: Exchange) -> Response:
     body = exchange.read(ResponsesBody)
-    toolbox, items = Toolbox(exchange.fields, body.tools), items_of(exchange, body, store)
+    toolbox, items = Toolbox(exchange.fields, body.tools), await items_of(exchange, body, store)
     reader = exchange.generate(_request(exchange, body, items, toolbox))
+    entries: Json = {}
 
     def keep(response: Json) -> None:
-        entries = {item["id"]: item for item in response["output"]}
-        store.put(exchange.caller.key, entries | {response["id"]: {"input": items, "response": response}})
+        entries.update({item["id"]: item for item in response["output"]})
+        entries[response["id"]] = {"input": items, "response": response}
+        store.put(exchange.caller.key, entries)
+
+    async def share() -> None:
+        """The client's next request may reach another server, so this comes before the response's end."""
+        with suppress(UnavailableError):
+            await store.share(exchange.caller.key, entries)
+
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        async with aclosing(reader.chunks(writer.encode)) as encoded:
+            async for chunk in encoded:
+                if entries:
+                    await share()
+                yield chunk
 
     writer = ResponseWriter(body, exchange.body, toolbox, keep if body.store and store.capacity else None)
     if body.stream:
@@ -33,33 +50,37 @@ async def respond(store: Store, exchange: Exchange) -> Response:
             await reader.open(heartbeats=True)
         except PromptTooLongError as error:  # Codex knows an overflow by this event, and not by a 400.
             return Response(writer.failure(error), headers=reader.headers, media_type=SSE)
-        return Stream(reader.chunks(writer.encode), SSE, writer.failure, reader.headers)
+        return Stream(chunks(), SSE, writer.failure, reader.headers)
     whole = writer.whole(await reader.collect())
+    await share()
     return json_response(whole, reader.headers)
 
 
 async def count_tokens(store: Store, exchange: Exchange) -> Response:
     body = exchange.read(ResponsesBody)
-    request = _request(exchange, body, items_of(exchange, body, store), Toolbox(exchange.fields, body.tools))
+    items = await items_of(exchange, body, store)
+    request = _request(exchange, body, items, Toolbox(exchange.fields, body.tools))
     result = await exchange.host.count_tokens(request, exchange.caller)
     reply = {"object": "response.input_tokens", "input_tokens": result.usage.prompt_tokens}
     return json_response(reply, reply_headers(result.placement, result.warnings))
 
 
 async def retrieve(store: Store, request: Request) -> Response:
-    return json_response(_stored(store, request))
+    return json_response(await _stored(store, request))
 
 
 async def delete(store: Store, request: Request) -> Response:
-    response = _stored(store, request)
-    for entry in (response, *response["output"]):
-        store.remove(caller_of(request).key, entry["id"])
+    key, response = caller_of(request).key, await _stored(store, request)
+    names = [entry["id"] for entry in (*response["output"], response)]
+    await store.share(key, dict.fromkeys(names))
+    for name in names:
+        store.remove(key, name)
     return json_response({"id": response["id"], "object": "response", "deleted": True})
 
 
-def _stored(store: Store, request: Request) -> Json:
+async def _stored(store: Store, request: Request) -> Json:
     name = request.path_params["id"]
-    response: Json | None = (store.get(caller_of(request).key, name) or {}).get("response")
+    response: Json | None = (await store.find(caller_of(request).key, name) or {}).get("response")
     if response is None:
         raise UnknownResponseError(f"There is no stored response {quoted(name)}.", "Make it again.")
     return response

@@ -1,0 +1,147 @@
+"""The path of a request through the pool: choose a member, and choose again if it fails before answering."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from functools import partial
+
+from msgspec import structs
+
+from moorage.plugins.pool.choice import Job, Report, choose
+from moorage.plugins.pool.directory import Directory
+from moorage.plugins.pool.handoff import Sender, UnreachableError
+from moorage.plugins.pool.jobs import job_of
+from moorage.plugins.pool.local import LocalMember
+from moorage.plugins.pool.secret import Secret
+from moorage.plugins.pool.stand_ins import find
+from moorage.sdk import (
+    Caller,
+    Event,
+    Events,
+    Failed,
+    Heartbeat,
+    Host,
+    NotFoundError,
+    Request,
+    Result,
+    Started,
+    UnavailableError,
+    Warned,
+    canonical_name,
+    log,
+)
+
+_TRIES = 3
+_DEGRADED = Warned(
+    "pool_degraded", "This member cannot reach Valkey, so it counts only its own use of quotas."
+)
+
+
+class Router:
+    def __init__(
+        self, host: Host, local: LocalMember, directory: Directory, sender: Sender, secret: Secret
+    ) -> None:
+        self._host, self._local, self._directory, self._sender, self._secret = (
+            host,
+            local,
+            directory,
+            sender,
+            secret,
+        )
+        self._prompts: dict[str, str] = {}
+        """The member of each `prompt_id` in flight. Its other choices follow, and are charged for it once."""
+
+    async def route(
+        self, request: Request, caller: Caller, call_next: Callable[[Request], Events]
+    ) -> AsyncIterator[Event | Result]:
+        await self._directory.refresh()
+        if self._directory.is_degraded:
+            yield _DEGRADED
+        job = job_of(await self._model(request.model, caller), request, caller, self._secret)
+        prompt, tried = getattr(request, "prompt_id", ""), list[str]()
+        member = self._choose(job, tried, prompt) or self._local.report()
+        try:
+            while True:
+                tried.append(member.url)
+                self._prompts |= {prompt: member.url} if prompt else {}
+                if member.url == self._local.url:
+                    events = self._local.run(job, partial(call_next, request))
+                else:
+                    events = self._hand_on(member, request, caller, job)
+                async with aclosing(_held_until_answered(events)) as answer:
+                    async for event, is_untouched in answer:
+                        if (
+                            is_untouched
+                            and _may_succeed_elsewhere(event)
+                            and (other := self._choose(job, tried))
+                        ):
+                            break
+                        yield event
+                    else:
+                        return
+                assert isinstance(event, Failed)
+                yield Warned("member_failed", f"The request went to another member. {event.cause}")
+                member = other
+        finally:
+            self._prompts.pop(prompt, None)
+
+    async def _model(self, reference: str, caller: Caller) -> str:
+        """The canonical name. Only a spelling that no member has published needs a look at the disk."""
+        listings = (*self._local.listings.values(), *self._directory.listings())
+        try:
+            found = find(listings, reference, patterns=False) or await self._host.resolve(reference, caller)
+        except NotFoundError as error:
+            if not self._directory.is_degraded:
+                raise
+            cause = f"{error.cause} This member cannot reach Valkey, to learn whether another has it."
+            raise UnavailableError(cause, "Try again, or ask another member.") from error
+        return canonical_name(found.name)
+
+    def _choose(self, job: Job, tried: list[str], prompt: str = "") -> Report | None:
+        reports = [
+            each for each in (self._local.report(), *self._directory.others.values()) if each.url not in tried
+        ]
+        reports = [each for each in reports if each.url == self._prompts.get(prompt)] or reports
+        return (
+            choose(reports, job, self._local.url, self._directory.avoided()) if len(tried) < _TRIES else None
+        )
+
+    async def _hand_on(
+        self, member: Report, request: Request, caller: Caller, job: Job
+    ) -> AsyncGenerator[Event | Result, None]:
+        self._directory.note_job(member.url, job)
+        named = structs.replace(request, model=member.listings[job.model].name)  # an alias may be only ours
+        try:
+            async with aclosing(self._sender.send(member.url, named, caller, job)) as events:
+                async for event in events:
+                    yield event
+        except UnreachableError as error:
+            log.warning("member_unreachable", member=member.url, error=str(error))
+            self._directory.note_unreachable(member.url, str(error))
+            cause = f"Member {member.url.partition('://')[2]} of the pool stopped answering."
+            yield UnavailableError(cause, "Send the request again.", retry_after=1).event()
+
+
+async def _held_until_answered(
+    events: AsyncGenerator[Event | Result, None],
+) -> AsyncGenerator[tuple[Event | Result, bool], None]:
+    """Each event, and whether the client has yet to get any of this reply.
+
+    `Started` waits for the first token. Until then another member can take over; and since no header has been
+    sent, so can the load balancer if this member dies.
+    """
+    held: list[Event] | None = []
+    async with aclosing(events):
+        async for event in events:
+            if held is None or isinstance(event, Heartbeat | Failed):
+                yield event, held is not None
+            elif isinstance(event, Started | Warned):
+                held.append(event)
+            else:
+                for each in (*held, event):
+                    yield each, False
+                held = None
+
+
+def _may_succeed_elsewhere(event: Event | Result) -> bool:
+    """A crash is left out: the request may be its cause, and would then crash every member."""
+    return isinstance(event, Failed) and isinstance(event.error(), UnavailableError | NotFoundError)

@@ -1,0 +1,358 @@
+"""Three members and a real Valkey. The first has no model of its own."""
+
+import json
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+from valkey import Valkey
+
+from moorage.sdk.testing import wait_until
+from tests.pool.cluster import EXAMPLE, PATH, SECRET, Cluster, Member, accepts, free_port, parrots, program
+
+LIMITS = {
+    "ann": "",
+    "bob": "",
+    "narrow": ', models = ["left"]',
+    "daily": ", tokens_per_day = 100",
+    "runner": ", tokens_per_day = 100",
+    "hasty": ", requests_per_minute = 4",
+    "offline": "",
+    "counted": "",
+    "idle": "",
+}
+KEYS = ", ".join(f'{{ key = "{name}-key", name = "{name}"{more} }}' for name, more in LIMITS.items())
+CONFIG = f'[server]\nspare_child = false\napi_keys = ["admin-key", {KEYS}]\n'
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pool")
+    with Cluster(
+        folder, CONFIG, [parrots(folder, names) for names in ("", "both left", "both right")]
+    ) as pool:
+        yield pool
+
+
+@pytest.fixture
+def front(pool):
+    return pool.members[0]
+
+
+def as_key(name):
+    return {"x-api-key": f"{name}-key"}
+
+
+def chat(member, text="hello", model="both", key="ann", history=(), **more):
+    body = {"model": model, "messages": [*history, {"role": "user", "content": text}], **more}
+    return member.http.post("/v1/chat/completions", json=body, headers=as_key(key))
+
+
+def said(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def busy(pool):
+    """The member that is running a request."""
+    running = (
+        m
+        for m in pool.members[1:]
+        if any(r["running"] for r in m.http.get("/moorage/requests").json()["requests"])
+    )
+    return next(running, None)
+
+
+@contextmanager
+def restarted_afterwards(pool):
+    try:
+        yield
+    finally:
+        for member in pool.members:
+            if member.process.poll() is not None:
+                member.start()
+                member.wait()
+        pool.settle()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO}, '"content":"hello"'),
+        ("/v1/chat/completions", {"messages": HELLO, "stream": True}, "data: [DONE]"),
+        ("/v1/responses", {"input": "hello"}, '"text":"hello"'),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 9}, '"text":"hello"'),
+        ("/api/chat", {"messages": HELLO, "stream": False}, '"content":"hello"'),
+        ("/completion", {"prompt": "hello"}, '"content":"hello"'),
+        ("/v1/embeddings", {"input": "hello"}, '"embedding":['),
+    ],
+)
+def test_any_member_answers_on_every_api_and_says_where(pool, front, path, body, expected):
+    response = front.http.post(path, json=body | {"model": "Right:latest"})
+    assert expected in response.text
+    assert response.headers["x-moorage-member"] == pool.members[2].name
+
+
+def test_every_member_lists_the_pools_models(pool, front):
+    for member in pool.members:
+        assert sorted(model["id"] for model in member.http.get("/v1/models").json()["data"]) == [
+            "both",
+            "left",
+            "right",
+        ]
+    assert "completion" in front.http.post("/api/show", json={"model": "left"}).json()["capabilities"]
+    assert 'Did you mean "left"' in chat(front, model="lefts").json()["error"]["message"]
+    assert pool.members[1].name in front.http.post("/moorage/plan", json={"model": "left"}).json()["error"]
+
+
+def test_the_caller_travels_along_and_plugins_see_a_request_once(front):
+    assert said(chat(front, "caller?", key="bob", priority=7)) == "bob 7"
+    assert (
+        front.http.post("/completion", json={"model": "left", "prompt": "mark"}).json()["content"] == "mark!"
+    )
+
+
+def test_a_key_sees_only_its_own_models(front):
+    said(chat(front, model="left", key="narrow"))
+    assert chat(front, model="right", key="narrow").status_code == 403
+    for path in ("/moorage/pool", "/v1/models", "/api/tags"):
+        text = front.http.get(path, headers=as_key("narrow")).text
+        assert "left" in text and "right" not in text and "both" not in text
+
+
+def test_a_conversation_follows_its_prefix_but_not_another_keys(pool):
+    _, left, right = pool.members
+    for member in (left, right):
+        wait_until(lambda member=member: loaded_on(member))
+    history = [{"role": "user", "content": "word " * 2000}, {"role": "assistant", "content": "yes"}]
+    home = chat(left, history=history).headers["x-moorage-member"]
+    away = right if home == left.name else left
+    history += [*HELLO, {"role": "assistant", "content": "hello"}]
+    assert chat(away, "more", history=history).headers["x-moorage-member"] == home
+    wait_until(
+        lambda: (
+            not any(
+                model["requests"]
+                for m in away.http.get("/moorage/pool").json()["members"]
+                for model in m["models"]
+            )
+        )
+    )
+    assert chat(away, "more", history=history, key="bob").headers["x-moorage-member"] == away.name
+
+
+def loaded_on(member):
+    """Keeps the other members busy with this model until the member loads it too."""
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(lambda number: chat(member, f"{number}" * 200), range(12)))
+    return any(model["name"] == "both" for model in member.http.get("/moorage/status").json()["models"])
+
+
+def test_one_daily_quota_holds_across_members(pool):
+    said(chat(pool.members[0], "x" * 25, "left", "daily"))
+    said(chat(pool.members[1], "x" * 25, "right", "daily"))
+    wait_until(lambda: pool.usage("daily") == (2, 50, 50), 20)
+    assert [chat(member, "x", key="daily").status_code for member in pool.members] == [429] * 3
+
+
+def test_a_reply_that_is_running_elsewhere_counts(pool, front):
+    _, left, right = pool.members
+    with ThreadPoolExecutor() as threads, left.holding("rest"):
+        first = threads.submit(chat, front, "x" * 99, "left", "runner")
+        probe = {"model": "right", "input": "x"}
+        wait_until(
+            lambda: (
+                right.http.post("/v1/embeddings", json=probe, headers=as_key("runner")).status_code == 429
+            ),
+            20,
+        )
+    assert first.result().json()["choices"][0]["finish_reason"] == "length"
+
+
+def test_one_rate_holds_across_members(pool):
+    with ThreadPoolExecutor(9) as threads:
+        responses = list(threads.map(lambda member: chat(member, key="hasty", n=2), pool.members * 3))
+    assert sorted(response.status_code for response in responses) == [200] * 4 + [429] * 5
+    assert all(0 < int(r.headers["retry-after"]) <= 60 for r in responses if r.status_code == 429)
+
+
+def test_usage_adds_up_on_every_member_and_a_key_sees_only_its_own(pool, front):
+    for member in pool.members:
+        said(chat(member, key="counted", n=2))
+    for member in pool.members:
+        wait_until(lambda member=member: pool.usage("counted", member) == (6, 15, 30), 20)
+    assert front.http.get("/moorage/usage", headers=as_key("idle")).json()["usage"] == []
+    rows = [line.split() for line in front.cli("usage", "--days", "2").stdout.splitlines()]
+    assert [row[2:] for row in rows if row[0] == "counted"] == [["both", "6", "15", "0", "30"]]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_continues_on_any_member_for_its_own_key(pool, front, stream):
+    _, left, right = pool.members
+    text = front.http.post("/v1/responses", json={"model": "left", "input": "one", "stream": stream}).text
+    name = (json.loads(text.rpartition("data: ")[2])["response"] if stream else json.loads(text))["id"]
+    body = {"model": "right", "input": "history?", "previous_response_id": name}
+    assert (
+        left.http.post("/v1/responses", json=body).json()["output"][0]["content"][0]["text"]
+        == "one|one|history?"
+    )
+    assert left.http.post("/v1/responses", json=body, headers=as_key("bob")).status_code == 400
+    assert right.http.delete(f"/v1/responses/{name}").status_code == 200
+    assert front.http.get(f"/v1/responses/{name}").status_code == 404
+
+
+def test_valkey_holds_nothing_readable_and_everything_expires(pool, front):
+    valkey = Valkey(port=pool.valkey.port, host="127.0.0.1")
+    with valkey, valkey.monitor() as monitor:
+        front.http.post(
+            "/v1/responses", json={"model": "right", "input": "confidential"}, headers=as_key("offline")
+        )
+        valkey.echo("the end")
+        heard = []
+        while b"the end" not in (line := monitor.connection.read_response()):
+            heard.append(line)
+        assert any(b"HSET" in line for line in heard)
+        for word in (b"confidential", b"offline", b"right", b"system prompt", SECRET.encode()):
+            assert not any(word in line for line in heard)
+        assert all(valkey.ttl(key) != -1 for key in valkey.scan_iter())
+
+
+@pytest.mark.parametrize("ticket", ["", "zz", "00", "00" * 40])
+def test_only_a_member_may_hand_a_request_on(front, ticket):
+    assert front.http.post("/moorage/pool/requests", headers={"x-moorage-ticket": ticket}).status_code == 403
+
+
+def test_the_command_shows_every_member(pool, front):
+    rows = [line.split() for line in front.cli("pool").stdout.splitlines()]
+    assert {row[0] for row in rows[1:4]} == {member.name for member in pool.members}
+    assert ["right", pool.members[2].name] in [row[:2] for row in rows]
+
+
+def test_a_member_that_dies_is_replaced_before_the_first_token_and_reported_after(pool, front):
+    _, left, right = pool.members
+    with restarted_afterwards(pool), ThreadPoolExecutor() as threads:
+        with left.holding("start"), right.holding("start"):
+            waiting = threads.submit(chat, front, stream=True)
+            victim = wait_until(lambda: busy(pool))
+            (victim.home / "hold-rest").touch()
+            victim.kill()
+        (victim.home / "hold-rest").unlink()
+        response = waiting.result()
+        survivor = right if victim is left else left
+        assert response.headers["x-moorage-member"] == survivor.name and "[DONE]" in response.text
+        assert victim.name in response.headers["x-moorage-warning"]
+
+        body = {"model": "both", "messages": HELLO}
+        with survivor.holding("rest"), front.http.stream("POST", "/api/chat", json=body) as begun:
+            lines = begun.iter_lines()
+            assert json.loads(next(lines))["message"]["content"] == "h"
+            survivor.kill()
+            assert f"Member {survivor.name} of the pool stopped answering" in json.loads(next(lines))["error"]
+        assert chat(front).status_code == 503
+
+
+@pytest.mark.slow
+def test_without_valkey_members_serve_say_so_and_settle_afterwards(pool, front):
+    said(chat(front, model="left", key="offline"))
+    pool.valkey.kill()
+    try:
+        for member in pool.members:
+            response = chat(member, model="right", key="offline")
+            assert said(response) == "hello"
+        wait_until(lambda: "pool_degraded" in front.problems())
+        assert "Valkey" in chat(front).headers["x-moorage-warning"]
+        assert front.http.get("/ready").status_code == 200
+        assert "Only this server's" in front.http.get("/moorage/usage").json()["warnings"][0]
+    finally:
+        pool.valkey.start()
+        pool.settle()
+
+    def served():
+        return sum(
+            line["key"] == "offline" and bool(line["model"])
+            for m in pool.members
+            for line in m.log("request_ended")
+        )
+
+    wait_until(
+        lambda: pool.usage("offline")[0] >= served() >= 4 and "pool_degraded" not in front.problems(), 20
+    )
+
+
+@pytest.mark.slow
+def test_a_draining_member_finishes_its_reply_and_takes_no_more(pool, front):
+    with restarted_afterwards(pool), ThreadPoolExecutor() as threads:
+        with pool.members[1].holding("rest"), pool.members[2].holding("rest"):
+            first = threads.submit(chat, front)
+            leaving = wait_until(lambda: busy(pool))
+            leaving.process.terminate()
+            leaving.wait_for("draining")
+            second = threads.submit(chat, front)
+            wait_until(lambda: front.states()[leaving.name] == "draining")
+        assert first.result().headers["x-moorage-member"] == leaving.name
+        assert second.result().headers["x-moorage-member"] != leaving.name
+        leaving.process.wait()
+        wait_until(lambda: front.states()[leaving.name] == "down")
+
+
+@pytest.mark.slow
+def test_a_client_that_leaves_cancels_the_work_on_the_other_member(pool, front):
+    with pool.members[1].holding("rest"):
+        with front.http.stream("POST", "/api/chat", json={"model": "left", "messages": HELLO}):
+            assert busy(pool)
+        wait_until(lambda: not busy(pool), 10)
+
+
+@pytest.mark.slow
+def test_a_frozen_member_or_valkey_only_delays_a_request(pool, front):
+    frozen = next(m for m in pool.members if m.name == chat(front).headers["x-moorage-member"])
+    for process in (frozen.process, pool.valkey.process):
+        process.send_signal(signal.SIGSTOP)
+        try:
+            assert said(chat(front)) == "hello"
+        finally:
+            process.send_signal(signal.SIGCONT)
+        pool.settle()
+
+
+@pytest.mark.slow
+def test_a_member_with_another_secret_is_left_out_and_one_without_keys_is_refused(pool, front, tmp_path):
+    stranger = Member(pool.table.replace(SECRET, "short"), tmp_path / "stranger", parrots(tmp_path, "odd"))
+    unlocked = Member(pool.table, tmp_path / "unlocked", {})
+    for member in (stranger, unlocked):
+        member.start()
+        pool.push(member)
+        member.wait()
+    wait_until(lambda: "pool_member_unreadable" in front.problems())
+    assert chat(front, model="odd").status_code == chat(stranger).status_code == 404
+    assert "pool_secret_weak" in stranger.problems()
+    assert "Give every member the same keys" in chat(unlocked).json()["error"]["message"]
+    for member in (stranger, unlocked):
+        member.stop()
+
+
+@pytest.mark.slow
+def test_the_example_starts_a_pool_on_loopback_and_stops_it(tmp_path):
+    program("haproxy")
+    port = wait_until(lambda: (port := free_port()) and not any(map(accepts, range(port, port + 5))) and port)
+    env = os.environ | parrots(tmp_path, "both") | {"PATH": PATH}
+    with subprocess.Popen([EXAMPLE / "start", tmp_path, str(port)], env=env) as script:
+        try:
+            wait_until(lambda: all(map(accepts, range(port, port + 5))))
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+                wait_until(lambda: http.get("/moorage/pool").text.count('"up"') == 3, 30)
+                wait_until(lambda: "hello" in http.post("/completion", json={"prompt": "hello"}).text, 30)
+            children = psutil.Process(script.pid).children()
+            listening = {
+                c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"
+            }
+            assert listening == {"127.0.0.1"}
+        finally:
+            script.terminate()
+    assert not any(map(accepts, range(port, port + 5)))
