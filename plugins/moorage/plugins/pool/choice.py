@@ -14,7 +14,7 @@ _BATCHED_SHARE = 0.25
 _IDLE_SHARE = 0.05
 """An idle model may soon be busy, so new models spread over the members."""
 _WASTE_WEIGHT = 4
-"""A load, or a prompt computed again, also delays other requests and evicts their models and caches."""
+"""An eviction, or a prompt that is computed again, costs other requests their time and their caches too."""
 
 
 class Listing(Struct, frozen=True, kw_only=True):
@@ -103,7 +103,7 @@ def expected_seconds(report: Report, job: Job) -> float:
     ahead = offer.requests + job.background * offer.background
     rounds = 1 + max(ahead + 1 - offer.slots, 0) / offer.slots
     work = (_WASTE_WEIGHT * prefill + job.reply_tokens / offer.tokens_per_second) * rounds
-    return _WASTE_WEIGHT * _load_seconds(report, job) + work * slowdown(report, job.model, ahead)
+    return _load_seconds(report, job) + work * slowdown(report, job.model, ahead)
 
 
 def slowdown(report: Report, model: str, ahead: int) -> float:
@@ -122,4 +122,4 @@ def _load_seconds(report: Report, job: Job) -> float:
     if offer.fits and all(other.loaded for other in victims):
         return offer.load_seconds
     evictions = (v.load_seconds + v.requests * job.reply_tokens / v.tokens_per_second for v in victims)
-    return offer.load_seconds + min(evictions, default=0)
+    return _WASTE_WEIGHT * (offer.load_seconds + min(evictions, default=0))

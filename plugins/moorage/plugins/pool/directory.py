@@ -16,7 +16,7 @@ from moorage.sdk import Host, MoorageError, Problem, UnavailableError, log
 
 _TICK_SECONDS = 1
 _LISTING_TICKS = 3
-_PAUSE_SECONDS = 0.002
+PAUSE_SECONDS = 0.002
 """For each member, between two writes or two reads. A larger pool thus has older news, not more of it."""
 _AVOID_SECONDS = 5
 _REMEMBER_SECONDS = 600
@@ -79,7 +79,7 @@ class Directory:
             await asyncio.shield(self._reading)
 
     def _pause(self) -> float:
-        return _PAUSE_SECONDS * (len(self.others) + 1)
+        return PAUSE_SECONDS * (len(self.others) + 1)
 
     async def _read(self) -> None:
         try:
