@@ -111,7 +111,9 @@ class Drafter(ABC):
             stats.wait(self.prefill_cost(sequence, tokens))
         # The last draft token, if accepted, has yet to be decoded.
         catch_up = cost * (draft_cost.traits.cost(2) - 1)
-        if stats.paused or not draft_cost.best(repeat(_OPTIMISTIC_RATE, limit), cost + catch_up)[0]:
+        # Sampled replies share their rate, so it is known. Beside others, a wasted draft delays them all.
+        hoped = stats.rate if draft.draw and draft_cost.batch > 1 else _OPTIMISTIC_RATE
+        if stats.paused or not draft_cost.best(repeat(hoped, limit), cost + catch_up)[0]:
             return []
         acceptances: list[float] = []
         with closing(self.predict(sequence, tokens, draft.tokens)) as rows:
