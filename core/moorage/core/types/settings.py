@@ -87,7 +87,7 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     """How long an idle model stays where neither the config nor a request says."""
     max_loaded_models: Count | None = None
     """The most models loaded at once. Unset, memory is the only limit."""
-    max_queue: Count = 512
+    max_queue: Count = 4096
     """The most requests that may wait. The next gets 503."""
     queue_timeout: Seconds = 600
     """The longest that a request may wait."""
