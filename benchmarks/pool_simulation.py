@@ -1,8 +1,8 @@
 """The pool's choice of a member, simulated beside least connections: `python -m benchmarks.pool_simulation`.
 
-Members have three speeds, ten of 40 models on disk, and room for two. They report as seldom as real ones do in
-a pool of that size, and no member knows what another has sent since. Least connections knows every count at
-once, and which members have the model.
+Members have three speeds, up to ten models on disk, and room for two. Each five members bring a model.
+They report as seldom as real ones do in a pool of that size, and none knows what has been sent since. Least
+connections knows every count at once, and which members have the model.
 """
 
 import heapq

@@ -155,3 +155,15 @@ def test_a_key_whose_usage_cannot_be_read_is_refused(toy, config, tmp_path, dama
         (tmp_path / "usage.db").unlink()
         wait_until(lambda: "usage_unavailable" not in server.http.get("/health", headers=key("writer")).text)
         assert rows(tmp_path) == [("rated", "m", 1, 2, 1)]
+
+
+def test_the_usage_command_reads_one_machines_record_with_or_without_its_server(serve, toy, config):
+    server = serve(config, toy.env)
+    usage = ask(server, "writer").json()["usage"]
+    wait_until(lambda: server.http.get("/moorage/usage", headers=key("writer")).json()["usage"])
+    assert server.http.get("/moorage/usage", headers=key("long")).json()["usage"] == []
+    assert server.http.get("/moorage/usage?days=0", headers=key("long")).status_code == 400
+    server.stop()
+    name, _, model, requests, prompt, _, reply = server.cli("usage").stdout.splitlines()[1].split()
+    assert (name, model, requests) == ("writer", "m", "1")
+    assert (int(prompt), int(reply)) == (usage["prompt_tokens"], usage["completion_tokens"])

@@ -2,17 +2,24 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import psutil
 import pytest
+import trustme
+from playwright.sync_api import expect
 from valkey import Valkey
 
-from moorage.sdk.testing import wait_until
+from moorage.sdk.testing import run_cli, wait_until
+from tests.browser.conftest import browser  # noqa: F401
+from tests.browser.steps import opened, turn_to, unlock
 from tests.pool.cluster import EXAMPLE, PATH, SECRET, Cluster, Member, accepts, free_port, parrots, program
 
 LIMITS = {
@@ -335,6 +342,85 @@ def test_a_member_with_another_secret_is_left_out_and_one_without_keys_is_refuse
     assert "Give every member the same keys" in chat(unlocked).json()["error"]["message"]
     for member in (stranger, unlocked):
         member.stop()
+
+
+@pytest.mark.slow
+def test_a_member_under_tls_is_reached_and_mistakes_in_the_set_up_are_named(pool, front, tmp_path):
+    trustme.CA().issue_cert("elsewhere.test").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "pem"
+    )
+    tls = f'[server]\ntls_certificate = "{pem}"\ntls_key = "{pem}"\n{pool.table}'
+    secure = Member(tls, tmp_path / "secure", parrots(tmp_path, "secure left") | {"PARROT_BYTES": "1"})
+    twin = Member(f'{pool.table}advertise = "{front.name}"', tmp_path / "twin", {})
+    with ExitStack() as members:
+        for member in (secure, twin):
+            member.start()
+            members.push(member)
+            member.wait()
+        assert said(chat(front, model="secure")) == "hello"
+        wait_until(lambda: "pool_models_differ" in pool.members[1].problems(), 20)
+        wait_until(lambda: "pool_address_shared" in front.problems() + twin.problems(), 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ('valkey = "redis://127.0.0.1:1"', "needs a `secret`"),
+        ('valkey = "127.0.0.1:1"\nsecret = "s"', "is not a URL"),
+        ('valkey = "redis://127.0.0.1:1"\nsecret = "s"\nadvertise = "a:b"', "is not an address"),
+        ('valkey = "redis://127.0.0.1:1"\nsecret = "no extra"', "needs the package valkey"),
+    ],
+)
+def test_a_server_that_cannot_join_does_not_start(tmp_path, table, complaint):
+    (tmp_path / "valkey.py").write_text("raise ModuleNotFoundError(name='valkey')")
+    env = {"PYTHONPATH": str(tmp_path)} if "no extra" in table else {}
+    result = run_cli(
+        "serve", "--listen", "127.0.0.1:0", home=tmp_path, config=f"[plugins.pool]\n{table}", env=env
+    )
+    assert result.returncode == 1 and complaint in result.stderr
+
+
+@pytest.mark.slow
+def test_a_real_model_answers_through_a_member_that_lacks_it(pool, front, tmp_path, chat_model):
+    with ExitStack() as members:
+        member = Member(
+            f'{pool.table}[models.real]\nsource = "{chat_model}"\naliases = ["gpt-*"]', tmp_path, {}
+        )
+        member.start()
+        members.push(member)
+        member.wait()
+        options = {"max_tokens": 20, "temperature": 0, "logprobs": True, "top_logprobs": 2}
+        direct, handed = (chat(each, "Tell a long story.", "gpt-4", **options) for each in (member, front))
+        assert said(handed) == said(direct) and handed.json()["choices"][0]["logprobs"]["content"]
+        assert handed.json()["usage"]["prompt_tokens"] == direct.json()["usage"]["prompt_tokens"]
+        offers = (model for m in member.http.get("/moorage/pool").json()["members"] for model in m["models"])
+        assert next(model for model in offers if model["name"] == "real")["tokens_per_second"] > 0
+        assert front.http.post("/tokenize", json={"model": "real", "content": "hi"}).json()["tokens"]
+        assert f"ran on CPU at {member.name}" in front.cli("run", "real", "Say only yes.").stderr
+
+
+@pytest.mark.slow
+def test_the_dashboard_shows_every_member(pool, front, browser):  # noqa: F811
+    with opened(browser, front.url) as page:
+        unlock(page, "narrow-key")
+        turn_to(page, "Pool")
+        card = page.locator("li.card", has_text=pool.members[1].name)
+        expect(card).to_contain_text("left")
+        expect(card).not_to_contain_text("both")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+@pytest.mark.parametrize("name", ["moorage-valkey.service", "moorage-haproxy.service"])
+def test_systemd_has_no_complaint_about_the_units(tmp_path, name):
+    (path := tmp_path / name).write_text(
+        re.sub(r"(?<=ExecStart=)\S+", sys.executable, (EXAMPLE / name).read_text())
+    )
+    verified = subprocess.run(
+        ["systemd-analyze", "verify", path], capture_output=True, text=True, check=False
+    )
+    assert verified.returncode == 0 and name not in verified.stderr
 
 
 @pytest.mark.slow

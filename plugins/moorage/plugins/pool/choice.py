@@ -55,11 +55,13 @@ class Report(Struct, frozen=True, kw_only=True):
     listings: dict[str, Listing] = {}
     prefixes: frozenset[int] = frozenset()
     """Keyed hashes of the prompts that it has lately computed."""
+    process: int = 0
+    """A random number, which tells two servers that claim one URL apart."""
     draining: bool = False
     devices: tuple[str, ...] = ()
     total_bytes: int = 0
     free_bytes: int = 0
-    """What no model holds of its GPUs' memory, or of its RAM if it has no GPU."""
+    """Of its GPUs' memory, or of its RAM if it has no GPU."""
 
     def with_job(self, job: "Job") -> "Report":
         """What it will say once the job has reached it."""

@@ -21,6 +21,8 @@ PAUSE_SECONDS = 0.002
 _AVOID_SECONDS = 5
 _REMEMBER_SECONDS = 600
 """While a member restarts, its models stay listed, and requests for them get 503 and not 404."""
+_TWIN_SECONDS = 60
+"""Two servers with one URL overwrite each other's report, so each sees the other's only now and then."""
 _LEAST_SECRET = 16
 
 
@@ -35,7 +37,7 @@ class Directory:
         self._unreadable: set[str] = set()
         self._unreachable: dict[str, tuple[float, str]] = {}
         self._reading: asyncio.Task[None] | None = None
-        self._read_at = 0.0
+        self._read_at = self._has_twin_until = 0.0
         self._problems: list[Problem] = []
 
     @asynccontextmanager
@@ -89,13 +91,14 @@ class Directory:
         finally:
             self._reading, self._read_at = None, time.monotonic()
         now, others = time.monotonic(), dict(self.others)
-        changed.pop(self._local.url, None)
         self._unreadable = (self._unreadable & members) - changed.keys()
         for url, data in changed.items():
             try:
                 others[url] = msgpack.decode(data or b"", type=Report)
             except DecodeError:
                 self._unreadable.add(url)
+        if (own := others.pop(self._local.url, None)) and own.process != self._local.process:
+            self._has_twin_until = now + _TWIN_SECONDS
         self.gone = {url: self.gone.get(url, now) for url in others.keys() - (members - self._unreadable)}
         self.others = {
             url: each for url, each in others.items() if now - self.gone.get(url, now) < _REMEMBER_SECONDS
@@ -145,7 +148,21 @@ class Directory:
                 message=f"The report of {url} cannot be read, so it is left out of the pool.",
                 remedy="Give all members one `secret` and version, or each pool its own Valkey database.",
             )
+        if time.monotonic() < self._has_twin_until:
+            message = f"Another member also advertises {self._local.url}."
+            yield Problem(
+                code="pool_address_shared", message=message, remedy="Give each its own `advertise`."
+            )
         notice = partial(Problem, severity="notice")
+        for url, report in self.others.items():
+            for name, theirs in report.listings.items():
+                if (ours := self._local.listings.get(name)) and ours.size_bytes != theirs.size_bytes:
+                    yield notice(
+                        code="pool_models_differ",
+                        message=f'Model "{ours.name}" has other weights on {url}, and either may answer.',
+                        remedy="Pull it again on both, or give the two different names.",
+                        model=ours.name,
+                    )
         for url, (_, cause) in self._unreachable.items():
             yield notice(
                 code="pool_member_unreachable",

@@ -1,6 +1,7 @@
 """This member: the jobs that it runs, the speeds that it measures, and its report."""
 
 import asyncio
+import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
@@ -46,6 +47,7 @@ _UNKNOWN_BYTES = 10**9
 class LocalMember:
     def __init__(self, host: Host, url: str) -> None:
         self.url, self.name = url, url.partition("://")[2]
+        self.process = secrets.randbits(62)
         self.changed = asyncio.Event()
         """Set when the others should hear of something."""
         self._host = host
@@ -59,6 +61,8 @@ class LocalMember:
         """By a model's digest, the fields of its offer that have been predicted or measured."""
         self._efficiency = 1.0
         """The last measured speed over its first guess. It corrects the guesses for other models."""
+        self._seen_free = self._held_by_others = 0
+        """Free memory is read only before a load. What other programs held then is taken to stay."""
         self._failed_at: dict[str, float] = {}
 
     async def list_models(self) -> None:
@@ -73,6 +77,9 @@ class LocalMember:
         placements = {loaded.pid or loaded.name: loaded.placement for loaded in status.models}.values()
         held = sum(use.total_bytes for each in placements for use in each.devices if use.id in devices)
         total = sum(device.total_bytes for device in devices.values())
+        if (seen := sum(device.free_bytes for device in devices.values())) != self._seen_free:
+            self._seen_free, self._held_by_others = seen, max(total - seen - held, 0)
+        free = max(total - held - self._held_by_others, 0)
         loaded = {canonical_name(model.name) for model in status.models}
         has_place = len(placements) < (self._host.config.server.max_loaded_models or len(placements) + 1)
         offers = {
@@ -80,7 +87,7 @@ class LocalMember:
                 **self._guess(model, gpus, self._efficiency) | self._known.get(model.digest, {}),
                 slots=model.settings.parallel,
                 loaded=name in loaded,
-                fits=has_place and model.size_bytes <= total - held,
+                fits=has_place and model.size_bytes <= free,
                 failing=time.monotonic() < self._failed_at.get(name, -_FAILING_SECONDS) + _FAILING_SECONDS
                 or any(problem.severity == "fault" for problem in model.problems),
                 requests=self._jobs[name, False],
@@ -93,10 +100,11 @@ class LocalMember:
             offers=offers,
             listings=self.listings,
             prefixes=frozenset(self._prefixes),
+            process=self.process,
             draining=any(problem.code == "draining" for problem in status.problems),
             devices=tuple(device.name for device in devices.values()),
             total_bytes=total,
-            free_bytes=max(total - held, 0),
+            free_bytes=free,
         )
 
     async def run(self, job: Job, start: Callable[[], Events]) -> AsyncGenerator[Event | Result, None]:

@@ -40,7 +40,7 @@ class Store:
         """A value of None marks an entry as deleted. Raises `UnavailableError`."""
         if shared := self._host.shared_state:
             for name, value in values.items():
-                if len(data := msgspec.json.encode(value)) <= self.capacity:
+                if len(data := msgspec.json.encode(value)) <= self.capacity or value is None:
                     await shared.write(_table(key, name), {"value": data}, _SHARED_SECONDS)
 
     def get(self, key: str, name: str) -> Any:
