@@ -91,6 +91,11 @@ def assert_usage_is_exact(pool, requests):
         wait_until(lambda member=member, expected=expected: pool.usage("team", member) == expected, 20)
 
 
+def test_haproxy_passes_on_the_last_refusal(pool):
+    response = pool.members[0].http.post(f"{pool.url}/api/chat", json={"model": "absent"})
+    assert response.status_code == 404 and "absent" in response.json()["error"]
+
+
 def test_a_rolling_restart_loses_no_request(pool):
     with traffic(pool) as (outcomes, go_on):
         for member in pool.members:

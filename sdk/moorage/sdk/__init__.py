@@ -83,7 +83,7 @@ from moorage.core.types.hardware import (
     Symptom,
     has_fault,
 )
-from moorage.core.types.host import Events, Hooks, Host, Probe, Reply
+from moorage.core.types.host import Events, Hooks, Host, Probe, Reply, SharedState
 from moorage.core.types.models import Capability, Model, ModelDetails, Progress
 from moorage.core.types.options import Options
 from moorage.core.types.placement import (
@@ -300,6 +300,7 @@ __all__ = [
     "Settings",
     "Shape",
     "Share",
+    "SharedState",
     "Started",
     "Status",
     "Symptom",

@@ -106,6 +106,7 @@ class ScriptedReply:
 
 class ScriptedHost:
     plugins = SimpleNamespace(request_fields={})
+    shared_state = None
 
     def __init__(self):
         self.reset()

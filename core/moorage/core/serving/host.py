@@ -37,7 +37,7 @@ from moorage.core.serving.streams import EventStream
 from moorage.core.types import requests
 from moorage.core.types.events import Embeddings, Result, Scores, Tokens
 from moorage.core.types.hardware import Backend, Inventory
-from moorage.core.types.host import Probe, Reply
+from moorage.core.types.host import Probe, Reply, SharedState
 from moorage.core.types.models import Model, Progress
 from moorage.core.types.placement import Plan
 from moorage.core.types.requests import Caller, Request, canonical_name
@@ -53,12 +53,12 @@ _CONCURRENT_PLANS = 2  # each is a process that holds memory on every card
 class CoreHost:
     """Implements `Host`, which documents the methods that they share. Use it as a context manager."""
 
-    def __init__(self, startup: Startup, *, serving: bool = False) -> None:
+    def __init__(self, startup: Startup, *, serving: bool = False, url: str = "") -> None:
         self.startup, self.plugins, self.runtime = startup, startup.plugins, Runtime(startup)
         self.problems: dict[str, list[Problem]] = {}
         """What went wrong with the server itself, by topic, until that is mended."""
         self.dropped_lines: Callable[[], int] = int
-        self._serving = serving
+        self._serving, self.url = serving, url
         self._catalog = Catalog(self, self.runtime)
         self._models = ModelManager(self, self.runtime)
         self._requests = RequestHandler(self, self.runtime, self._catalog, self._models)
@@ -82,6 +82,10 @@ class CoreHost:
     @property
     def config(self) -> Config:
         return self.runtime.config
+
+    @property
+    def shared_state(self) -> SharedState | None:
+        return next((shared for _, shared in self.plugins.call_each("moorage_share_state")), None)
 
     def submit(self, request: Request, caller: Caller) -> EventStream:
         return EventStream(partial(self._requests.handle, request, caller))

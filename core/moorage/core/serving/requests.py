@@ -73,7 +73,7 @@ class RequestHandler:
                 elif isinstance(event, Started):
                     if announced:  # a plugin has tried again
                         return
-                    announced = True
+                    announced = state.running = True
                 elif not announced and isinstance(event, Piece):  # a plugin answers by itself
                     announced = True
                     emit(Started(placement=UNMEASURED, prompt_tokens=0))
@@ -81,7 +81,7 @@ class RequestHandler:
 
             if not caller.may_use(request.model):  # a plugin may answer without ever resolving the model
                 await self._catalog.resolve(request.model, caller)
-            outcome = await self._wrap(state, self._wrappers(request), request, deliver)
+            outcome = await self._wrap(state, [] if caller.via else self._wrappers(request), request, deliver)
             if not isinstance(outcome, Result):
                 unseen = state.usage.completion_tokens - outcome.usage.completion_tokens
                 if outcome.reason == "length" and state.passes == 1 and unseen > 0:

@@ -70,6 +70,24 @@ class Hooks(Protocol):
         ...
 
 
+class SharedState(Protocol):
+    """Small tables that several servers share. Any may be lost, so keep what matters here too. Added in 0.3.
+
+    Begin a table's name with your plugin's. While the store cannot be reached, each method promptly raises
+    `UnavailableError`.
+    """
+
+    async def read(self, table: str) -> dict[str, bytes]: ...
+
+    async def write(self, table: str, entries: Mapping[str, bytes], seconds: float) -> None:
+        """Set these entries at once, and leave the others. The whole table expires after `seconds`."""
+        ...
+
+    async def admit(self, window: str, name: str, limit: int, seconds: float) -> float:
+        """Count `name` among at most `limit` in any `seconds`, and return 0; or say how long it must wait."""
+        ...
+
+
 class Probe(Protocol):
     """What a function has at hand when it runs in a child process."""
 
@@ -99,6 +117,16 @@ class Host(Protocol):
 
     @property
     def plugins(self) -> Hooks: ...
+
+    @property
+    def url(self) -> str:
+        """Where this server listens. Empty in a command's own host. Added in 0.3."""
+        ...
+
+    @property
+    def shared_state(self) -> SharedState | None:
+        """What this server shares with others, as in a pool. None if it stands alone. Added in 0.3."""
+        ...
 
     def submit(self, request: Request, caller: Caller) -> Events:
         """Send any request, even of a plugin's own kind, which only that plugin's models will take."""

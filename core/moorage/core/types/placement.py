@@ -123,6 +123,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     advice: str = ""
     kernels: tuple[Kernel, ...] = ()
     """For each kind of work that the model gives the CPU."""
+    member: str = ""
+    """In a reply from a pool: the address of the member that ran it. Added in 0.3."""
 
     @property
     def bytes_by_device(self) -> dict[str, int]:

@@ -237,6 +237,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     """The W3C header, if the client sent a valid one."""
     local: bool = False
     """True only on the command line, where a model may be named by its path."""
+    via: str = ""
+    """The server that handed the request on, having applied its plugins and limits. Added in 0.3."""
 
     def may_use(self, *names: str) -> bool:
         """Whether it may use the model that has these names."""

@@ -76,6 +76,14 @@ async def gives_sound_routes(subject: Subject, host: sdk.Host) -> None:
             )
 
 
+async def reads_back_what_it_wrote(subject: Subject, _: sdk.Host) -> None:
+    if (shared := subject.call()) is None:
+        raise NotApplicableError("it shares nothing from a command")
+    await shared.write("conformance", {"a": b"1"}, 10)
+    await shared.write("conformance", {"b": b"2"}, 10)
+    require(await shared.read("conformance") == {"a": b"1", "b": b"2"}, "it lost or changed an entry")
+
+
 async def gives_only_pages(subject: Subject, host: sdk.Host) -> None:
     for page in typed(subject.call(host=host) or [], list[sdk.Page]):
         require(
@@ -175,6 +183,7 @@ RULES: dict[str, Sequence[Callable[[Subject, sdk.Host], Awaitable[None]]]] = {
     "moorage_lifespan": [starts_and_stops],
     "moorage_authenticate": [makes_no_stranger_an_admin],
     "moorage_wrap_request": [ends_each_kind_of_request_as_it_must],
+    "moorage_share_state": [reads_back_what_it_wrote],
     "moorage_open_model": [opens_only_its_own_models],
     "moorage_find_backends": [its_backends_compute_right_answers],
     "moorage_check_template": [accepts_a_sound_template],
