@@ -34,8 +34,10 @@ def test_a_bad_file_fails_with_its_line(tmp_path):
     assert 'line 2: unknown key "ctx" in [models.a]. Did you mean "context"?' in checked.stderr
 
 
-def test_a_missing_model_is_a_fault_unless_it_can_wait_to_be_pulled(tmp_path):
-    config = "[models]\nlater = {}\nfile.source = './gone.gguf'\nearly.preload = true"
+@pytest.mark.parametrize(("pulls", "preloaded"), [("true", "notice"), ("false", "fault")])
+def test_a_missing_model_is_a_fault_unless_it_can_wait_to_be_pulled(tmp_path, pulls, preloaded):
+    models = "[models]\nlater = {}\nfile.source = './gone.gguf'\nearly.preload = true"
+    config = f"server.pull_models = {pulls}\n{models}"
     checked = run_cli("config", "check", "--json", home=tmp_path, config=config, env={"USE_GPU": "1"})
     report = json.loads(checked.stdout)
     assert (checked.returncode, report["ok"]) == (1, False)
@@ -43,7 +45,7 @@ def test_a_missing_model_is_a_fault_unless_it_can_wait_to_be_pulled(tmp_path):
         ("unknown_setting", "notice"),
         ("model_missing", "notice"),
         ("model_missing", "fault"),
-        ("model_missing", "fault"),
+        ("model_missing", preloaded),
     ]
 
 

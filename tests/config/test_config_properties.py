@@ -113,7 +113,7 @@ PLACES = [
 def test_any_value_of_any_key_is_a_fault_there_or_reaches_a_child_intact(registry, place, value):
     for name in reversed(place):
         value = {name: value}
-    tables, faults = check_tables(value, registry, Path("/folder"))
+    tables, faults = check_tables(value, registry, lambda _: Path("/folder"))
     assert all(fault.key[: len(place)] == place for fault in faults)
     if not faults:
         config = build_config(tables, home="/home", path=None, disabled=())

@@ -90,7 +90,10 @@ def test_the_manual_names_every_option_and_variable(schema):
     assert [name for name in (*options, *VARIABLES) if f"`{name}`" not in MANUAL] == []
 
 
-def test_the_manuals_examples_are_valid(read):
-    example, secret = re.findall(r"```toml\n(.*?)```", MANUAL, flags=re.DOTALL)
+def test_the_manuals_examples_are_valid(read, tmp_path):
+    example, secret, including = re.findall(r"```toml\n(.*?)```", MANUAL, flags=re.DOTALL)
     assert read(secret, CI_KEY="s3cret").config.server.api_keys[0].key == "s3cret"
+    (tmp_path / "shared.toml").write_text(example)
+    (tmp_path / "keys.toml").write_text(secret)
+    assert read(including, CI_KEY="s3cret").config.models["coder"].context == 16384
     assert read(example).config.models["coder"].placement == "gpu"

@@ -5,7 +5,7 @@ msgspec alone would stop at the first fault, and could not name the model that h
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,9 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 class Checker:
     """Gathers every fault in `faults`. What it returns is sound only while there are none."""
 
-    def __init__(self, folder: Path, model_tables: Iterable[type] = ()) -> None:
-        """`model_tables` hold the keys that plugins add to a model's."""
-        self._folder = folder
+    def __init__(self, folder_of: Callable[[Key], Path], model_tables: Iterable[type] = ()) -> None:
+        """`folder_of` says where a key's relative path starts. `model_tables` hold plugins' model keys."""
+        self._folder_of = folder_of
         self._model_tables = (ModelSettings, *model_tables)
         self.faults: list[Fault] = []
 
@@ -48,7 +48,7 @@ class Checker:
         match kind, value:
             case types.Metadata(), _:
                 unit = (kind.extra or {}).get("unit")
-                return self._convert(self._resolve(value, unit), kind.type, key)
+                return self._convert(self._resolve(value, unit, key), kind.type, key)
             case types.UnionType(), _:
                 return self._union(value, kind, key)
             case types.StructType(), dict(table):
@@ -85,19 +85,19 @@ class Checker:
         chosen = next((member for member in members if _is_natural(value, member)), members[0])
         return self._convert(value, chosen, key)
 
-    def _resolve(self, value: object, unit: str | None) -> object:
+    def _resolve(self, value: object, unit: str | None, key: Key) -> object:
         if unit in _QUANTITIES:
             return _QUANTITIES[unit](value)
         if unit == "address" and type(value) in (str, int):
             parse_listen(str(value))
             return str(value).strip()
         if unit == "path" and isinstance(value, str):
-            return self._path(value)
+            return self._path(value, key)
         if unit == "reference" and isinstance(value, str):
-            return self._reference(value)
+            return self._reference(value, key)
         return value
 
-    def _path(self, text: str) -> str:
+    def _path(self, text: str, key: Key) -> str:
         if not text.strip():
             raise ConfigError("it is empty.", "Give it a value, or remove it.")
         if re.search(r"[\0-\x1f]", text):
@@ -105,11 +105,12 @@ class Checker:
                 f"{show_value(text)} has a control character.",
                 "Put a Windows path in single quotes, so that its backslashes stay as they are.",
             )
-        return str(self._folder / os.path.expanduser(text.strip()))  # noqa: PTH111 (Path's raises for ~nobody)
+        expanded = os.path.expanduser(text.strip())  # noqa: PTH111 (Path's raises for ~nobody)
+        return str(self._folder_of(key) / expanded)
 
-    def _reference(self, text: str) -> str:
+    def _reference(self, text: str, key: Key) -> str:
         """A model's name as it is; a path, made absolute."""
-        path, name = self._path(text), text.strip()
+        path, name = self._path(text, key), text.strip()
         is_path = name.startswith(("~", "./", "../", ".\\", "..\\")) or os.path.isfile(path)  # noqa: PTH113
         return path if is_path else name
 

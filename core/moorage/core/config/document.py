@@ -69,16 +69,11 @@ class Document(Struct, frozen=True):
 
 
 def read_document(path: Path) -> Document:
-    """Read and parse a file, or raise `ConfigError`."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(
-            f"The config file {path} cannot be read: {error.strerror}.", "Check --config and MOORAGE_CONFIG."
-        ) from error
+    """Read and parse a file. Raises `OSError` if it cannot be read, and `ConfigError` if it is not TOML."""
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path} is too large to be a config file.", "Check --config and MOORAGE_CONFIG.")
+        raise ConfigError(f"{path} is too large to be a config file.", "Check that it is the one you meant.")
     try:
         text = decode_text(data)
         return Document(path, text, tomllib.loads(text))

@@ -35,7 +35,7 @@ def read_defaults(manager: PluginManager, environment: Mapping[str, str]) -> Def
     problems = [problem for answer in answers for problem in answer.problems]
     for answer in reversed(answers):  # so that the plugin that is called first wins
         for variable, values in answer.values.items():
-            checked, faults = check_tables(values, manager, Path.cwd())
+            checked, faults = check_tables(values, manager, lambda _: Path.cwd())
             problems += [
                 Problem(code="bad_setting", message=f"{variable} is ignored: {f.cause}", remedy=f.remedy)
                 for f in faults

@@ -38,7 +38,7 @@ def _key(place: str, key: str, name: str = "", *words: str) -> ApiKey:
         forms = f"KEY, KEY NAME or KEY NAME admin; and after a name, any of {'=…, '.join(_LIMITS)}=…."
         raise ConfigError(f"{place}, is not a key.", f"Write {forms}")
     table |= {field: value.split(",") if field == "models" else value for field, _, value in limits}
-    checker = Checker(Path())
+    checker = Checker(lambda _: Path())
     table = checker.check(table, ApiKey)
     if checker.faults:
         raise ConfigError(f"{place}: {checker.faults[0].cause}", checker.faults[0].remedy)

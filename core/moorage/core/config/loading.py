@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from moorage.core.config.conflicts import find_conflicts
 from moorage.core.config.document import Document, Key, read_document
 from moorage.core.config.environment import read_defaults, read_overrides
+from moorage.core.config.includes import ConfigFiles
 from moorage.core.config.tables import build_config, check_model_keys, check_tables, disabled_plugins, merge
 from moorage.core.config.variables import Unset, expand_variables, remove_settings
 from moorage.core.errors import ConfigError, Problem, notice
@@ -44,20 +45,20 @@ def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Star
     Raises `ConfigError`, which lists every fault with its line. A variable that is not set is a fault only
     once `Startup.require` is asked for its setting.
     """
-    document, unset = _read(path or environment.get("MOORAGE_CONFIG"), environment)
-    disabled = disabled_plugins(document.tables)
-    startup = _assemble(document, PluginManager(disabled), disabled, dict(environment))
+    files, unset = _read(path or environment.get("MOORAGE_CONFIG"), environment)
+    disabled = disabled_plugins(files.tables)
+    startup = _assemble(files, PluginManager(disabled), disabled, dict(environment))
     return structs.replace(startup, unset=unset)
 
 
 def reload(first: Startup) -> Startup:
     """Read the file again, keeping the plugins. Raises as `start` does, having changed nothing."""
-    (document, unset), was = _read(first.config.path, first.environment), first.config
+    (files, unset), was = _read(first.config.path, first.environment), first.config
     structs.replace(first, unset=unset).require()
-    fresh = _assemble(document, first.plugins, was.disabled_plugins, first.environment)
+    fresh = _assemble(files, first.plugins, was.disabled_plugins, first.environment)
     changed = [key for key in _FIXED_KEYS if getattr(was.server, key) != getattr(fresh.config.server, key)]
     changed += ["tls_certificate"] if bool(was.server.tls_key) != bool(fresh.config.server.tls_key) else []
-    changed += ["disable"] if set(disabled_plugins(document.tables)) != set(was.disabled_plugins) else []
+    changed += ["disable"] if set(disabled_plugins(files.tables)) != set(was.disabled_plugins) else []
     remedy = "Restart the server to apply it. The rest of the file is in force."
     notices = [
         notice("restart_needed", f"`{key}` has changed, and is applied only at the start.", remedy)
@@ -73,37 +74,39 @@ def default_path() -> Path:
     return user_config_path("moorage", appauthor=False) / "moorage.toml"
 
 
-def _read(path: str | None, environment: Mapping[str, str]) -> tuple[Document, dict[Key, str]]:
-    document = _find_document(path)
-    tables, faults = expand_variables(document.tables, environment)
+def _read(path: str | None, environment: Mapping[str, str]) -> tuple[ConfigFiles, dict[Key, str]]:
+    files = ConfigFiles(_find_document(path), environment)
+    files.tables, faults = expand_variables(files.tables, environment)
     if not all(isinstance(fault, Unset) for fault in faults):
-        raise document.error(faults)
-    unset = {fault.key: document.error([fault]).cause for fault in faults}
-    remove_settings(tables, unset)
-    return structs.replace(document, tables=tables), unset
+        raise files.error(faults)
+    unset = {fault.key: files.error([fault]).cause for fault in faults}
+    remove_settings(files.tables, unset)
+    return files, unset
 
 
 def _find_document(path: str | None) -> Document:
-    if path:
-        return read_document(_absolute(path))
-    own = default_path()
-    return read_document(own) if os.path.lexists(own) else Document()
+    found = _absolute(path) if path else default_path()
+    try:
+        return read_document(found) if path or os.path.lexists(found) else Document()
+    except OSError as error:
+        cause = f"The config file {found} cannot be read: {error.strerror}."
+        raise ConfigError(cause, "Check --config and MOORAGE_CONFIG.") from error
 
 
 def _assemble(
-    document: Document, plugins: PluginManager, disabled: tuple[str, ...], environment: Mapping[str, str]
+    files: ConfigFiles, plugins: PluginManager, disabled: tuple[str, ...], environment: Mapping[str, str]
 ) -> Startup:
-    tables, faults = check_tables(document.tables, plugins, document.folder)
+    tables, faults = check_tables(files.tables, plugins, files.folder_of)
     if faults:  # a key that is unknown may be that of a plugin that is not running
         unknown = any(fault.cause.startswith("unknown key") for fault in faults)
-        raise ConfigError(document.error(faults).cause, plugins.inactive() if unknown else "")
+        raise ConfigError(files.error(faults).cause, plugins.inactive() if unknown else "")
     defaults = read_defaults(plugins, environment)
     tables = merge(defaults.tables, tables)
     tables = merge(tables, read_overrides(environment, tables.get("server", {})))
-    path = str(document.path) if document.path else None
+    path = str(files.path) if files.path else None
     config = build_config(tables, home=str(_home(environment)), path=path, disabled=disabled)
     if faults := [*find_conflicts(config), *check_model_keys(config, plugins)]:
-        raise document.error(faults)
+        raise files.error(faults)
     return Startup(config, plugins, defaults.problems, environment)
 
 

@@ -56,6 +56,8 @@ def unknown_key(key: Key, value: object, known: Collection[str]) -> Fault:
 
 
 def _remedy(table: Key, name: str, value: object, known: Collection[str]) -> str:
+    if name == "include":
+        return "It belongs at the top of the file, before any table."
     if not known:
         return "That table takes no keys."
     if _SYNONYMS.get(name) in known:

@@ -1,6 +1,6 @@
 """The layout of the config file, as plain tables: checking them, layering them, and making a `Config`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from moorage.core.types.settings import (
     ServerSettings,
     Settings,
 )
+from moorage.core.types.units import FilePath
 
 Tables = dict[str, Any]
 
@@ -29,6 +30,8 @@ _PLUGIN_LISTS = ("disable", "require")
 class File(Settings, frozen=True, kw_only=True):
     """The top of the file."""
 
+    include: tuple[FilePath, ...] = ()
+    """Other config files. Each overrides those before it, and this file overrides them all."""
     server: ServerSettings = ServerSettings()
     """How the server listens, whom it admits, and how long it waits."""
     limits: Limits = Limits()
@@ -44,10 +47,10 @@ class File(Settings, frozen=True, kw_only=True):
 
 
 def check_tables(
-    tables: Mapping[str, Any], manager: PluginManager, folder: Path
+    tables: Mapping[str, Any], manager: PluginManager, folder_of: Callable[[Key], Path]
 ) -> tuple[Tables, list[Fault]]:
     """The tables with their units resolved, and every fault in them."""
-    checker = Checker(folder, [manifest.model_settings for manifest in manager.manifests.values()])
+    checker = Checker(folder_of, [manifest.model_settings for manifest in manager.manifests.values()])
     checked: Tables = checker.check(dict(tables), File)
     if plugins := checked.get("plugins"):
         checked["plugins"] = {name: _check_plugin(name, plugins[name], manager, checker) for name in plugins}

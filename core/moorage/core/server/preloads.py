@@ -9,6 +9,7 @@ from msgspec import structs
 from moorage.core.errors import CancelledRequestError, Problem, describe
 from moorage.core.logs import log
 from moorage.core.scheduler import backoff_seconds
+from moorage.core.server.pulls import Puller
 from moorage.core.serving.access import SERVER
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.requests import canonical_name
@@ -30,16 +31,18 @@ class Preloader:
         self._failures: dict[str, tuple[int, float]] = {}
         """How many in a row, and when the last was."""
         self._retries: dict[str, asyncio.Task[None]] = {}
+        self._puller = Puller(host, self._load_pulled)
         host.runtime.observers.append(self._observe)
         host.runtime.on_load_failed = self._recheck
 
     async def load_all(self) -> None:
-        """In the config's order. A model that fails is a problem, and costs no other."""
+        """In the config's order. A model that fails, or must first be pulled, holds up no other."""
         names, loaded = self._preloaded(), {canonical_name(m.name) for m in self._host.status().models}
         self.down = names.keys() - loaded
         for key in [key for key in self._problems if not self._is_kept(key)]:
             self._report(key, None)
-        for name in names.values():
+        await self._puller.start()
+        for name in [name for name in names.values() if not self._puller.holds_up(name)]:
             await self._load(name)
 
     def stalled(self) -> bool:
@@ -49,6 +52,7 @@ class Preloader:
         return not silent.isdisjoint(self._preloaded())
 
     def close(self) -> None:
+        self._puller.close()
         self._host.runtime.observers.remove(self._observe)
         self._host.runtime.on_load_failed = lambda _: None
         for task in self._retries.values():
@@ -60,6 +64,11 @@ class Preloader:
         elif isinstance(event, ModelUnloaded) and event.cause in ("crashed", "stalled"):
             message, remedy = f'Model "{event.model}" has {event.cause}.', "It is being loaded again."
             self._retry(event.model, Problem(code="model_down", message=message, remedy=remedy))
+
+    def _load_pulled(self, names: list[str]) -> None:
+        for name in names:
+            if canonical_name(name) in self._preloaded() and not self._puller.holds_up(name):
+                self._retries[canonical_name(name)] = self._host.runtime.spawn(self._load(name))
 
     def _recheck(self, name: str) -> None:
         """A request's load may fail by what it asked for, so one with the config's own settings decides."""

@@ -52,9 +52,11 @@ async def _check(invocation: Invocation) -> int:
             *_missing_guards(invocation),
             *_missing_tables(invocation),
         ]
-        if not has_fault(missing) and any(model.preload for model in config.models.values()):
+        absent = {problem.model for problem in missing if problem.code == "model_missing"}
+        preloads = [name for name, model in config.models.items() if model.preload and name not in absent]
+        if preloads and not has_fault(missing):
             freed, doubts = await _held_by_server(invocation)
-            plans = await _plan_preloads(host, invocation, freed)
+            plans = await _plan_preloads(preloads, host, invocation, freed)
             problems += doubts
     problems += [*missing, *_misfits(plans)]
     report = _Report(
@@ -74,10 +76,12 @@ async def _check(invocation: Invocation) -> int:
     return 0 if report.ok else 1
 
 
-async def _plan_preloads(host: Host, invocation: Invocation, freed: Counter[str]) -> dict[str, Plan]:
+async def _plan_preloads(
+    names: list[str], host: Host, invocation: Invocation, freed: Counter[str]
+) -> dict[str, Plan]:
     """In the file's order, each in what the earlier ones leave."""
     plans, held = {}, Counter({device: -size for device, size in freed.items()})
-    for name in (name for name, settings in host.config.models.items() if settings.preload):
+    for name in names:
         plans[name] = plan = await host.plan(name, invocation.caller, held=held)
         held.update(plan.placement.bytes_by_device if plan.fits else {})
     return plans
@@ -117,10 +121,15 @@ async def _look_for(name: str, host: Host, invocation: Invocation) -> list[Probl
         model = await host.resolve(name, invocation.caller)
     except MoorageError as error:
         is_path = error.details.get("is_file") or os.path.isabs(settings.source or "")  # noqa: PTH117
-        can_wait = isinstance(error, NotFoundError) and not is_path and not settings.preload  # to be pulled
+        can_be_pulled, pulls = (
+            isinstance(error, NotFoundError) and not is_path,
+            host.config.server.pull_models,
+        )
+        can_wait = can_be_pulled and (pulls or not settings.preload)
         severity: Literal["fault", "notice"] = "notice" if can_wait else "fault"
         message = f"{table}: {error.cause}"
-        return [Problem(code="model_missing", message=message, remedy=error.remedy, severity=severity)]
+        remedy = "The server will try to pull it." if can_be_pulled and pulls else error.remedy
+        return [Problem(code="model_missing", message=message, remedy=remedy, severity=severity, model=name)]
     return [*model.problems, *_missing_projector(table, settings)]
 
 

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from msgspec import structs
 
 from moorage.sdk import Config, Model, MoorageError, OverloadedError
+from moorage.sdk.config import StoreSettings
 from moorage.sdk.files import Stamp, check_not_exhausted, stamp_of
 from moorage.sdk.gguf import describe, unusable
 from moorage.sdk.store._contents import layer_path, read_model
@@ -50,7 +51,7 @@ class StoreReader:
 
     @staticmethod
     def own(config: Config) -> "StoreReader":
-        return StoreReader(Path(config.home, "models"), config.home)
+        return StoreReader(Path(StoreSettings.of(config).store or Path(config.home, "models")), config.home)
 
     def identity(self) -> str:
         """Equal for two processes that have the same store, on the same machine."""

@@ -41,6 +41,9 @@ if TYPE_CHECKING:
 KEEP_LEFTOVERS_SECONDS = 7 * 24 * 3600
 """How long an unfinished download, or a blob that no model uses, waits for someone to come back for it."""
 
+_WORK_FOLDER = "[0-9a-f]" * 16 + "/"
+"""The store may be put in a folder that holds other things, so it deletes only names of its own making."""
+
 
 class DiskError(MoorageError):
     """The disk is full, or cannot be written."""
@@ -76,7 +79,7 @@ class Store(StoreReader):
         if needed > (free := shutil.disk_usage(self.root).free):
             raise DiskError(
                 f"This needs {format_bytes(needed)} in {self.root}, and only {format_bytes(free)} is free.",
-                "Free some space, or set MOORAGE_HOME to a folder on a larger disk.",
+                "Free some space, or set `store` under [plugins.library] to a folder on a larger disk.",
             )
 
     def commit(self, name: Name, data: bytes, *, local: bool = False) -> None:
@@ -163,14 +166,14 @@ class Store(StoreReader):
     def _forget_orphans(self) -> set[str]:
         """Drop the translations of files that have gone or changed, and give their blobs."""
         blobs = set()
-        for path in _files_under(self.translations):
+        for path in self.translations.glob("sha256-*.json"):
             if (record := TranslationRecord.read(path)) is None or record.is_orphan():
                 blobs |= _mentioned(str(path))
                 path.unlink()
         return blobs
 
     def _clear_dead_work(self) -> None:
-        for folder in self._work.glob("*/"):
+        for folder in self._work.glob(_WORK_FOLDER):
             try:
                 with file_lock(folder / "lock").acquire(blocking=False):
                     pass

@@ -141,7 +141,7 @@ def _recorded(store: StoreReader, source: Path) -> Sequence[Layer]:
 
 def _drop_outdated(store: Store) -> None:
     """Copies of an earlier original, and those by an earlier translator, make way."""
-    for path in store.translations.iterdir():
+    for path in store.translations.glob("sha256-*.json"):
         if (record := TranslationRecord.read(path)) and record.translator != families.VERSION:
             path.unlink(missing_ok=True)
             store.release(layer.digest for layer in record.layers)
