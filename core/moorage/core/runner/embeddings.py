@@ -71,7 +71,7 @@ class PoolingQueue:
 
 def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokenizer) -> Work:
     frame = tokenizer.encode([Plain("")], add_special=True)
-    limit = min(embedder.max_tokens, request.options.num_ctx or embedder.max_tokens)
+    limit = _least(embedder.max_tokens, request.options.num_ctx, request.max_input_tokens)
     if limit <= len(frame):
         raise _too_long("Any input", len(frame) + 1, limit)
     inputs = [_encode(text, tokenizer, limit, add_special=True) for text in request.inputs]
@@ -91,20 +91,26 @@ def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokeniz
 
 
 def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokenizer) -> Work:
-    limit = reranker.max_tokens
+    limit = _least(reranker.max_tokens, request.max_input_tokens)
     query = _encode(request.query, tokenizer, limit, add_special=False)
     taken = len(reranker.pair(query, []))
     if taken >= limit:
         raise _too_long("The query", taken, limit)
+    limit = _least(limit, request.max_document_tokens and taken + request.max_document_tokens)
     documents = [_encode(text, tokenizer, limit, add_special=False) for text in request.documents]
     pairs = [reranker.pair(query, document) for document in documents]
     warnings = _check_lengths(pairs, limit, "With the query, document", truncate=request.truncate)
 
     def answer(scores: Floats, usage: Usage) -> Outcome:
         _check_sound(np.isfinite(scores), "document")
-        return Scores(scores=tuple(scores.tolist()), usage=usage, warnings=warnings)
+        are_logits = not getattr(reranker, "gives_probabilities", False)
+        return Scores(scores=tuple(scores.tolist()), are_logits=are_logits, usage=usage, warnings=warnings)
 
     return Work([reranker.pair(query, document[: limit - taken]) for document in documents], answer)
+
+
+def _least(*limits: int | None) -> int:
+    return min(filter(None, limits))
 
 
 def _is_sound(row: "Floats | Failed") -> bool:

@@ -13,9 +13,10 @@ from moorage.sdk.gguf._header import (
 from moorage.sdk.gguf._kinds import TENSOR_TYPES, ValueType
 from moorage.sdk.gguf._models import describe, unusable
 from moorage.sdk.gguf._shards import Shard, shards_of
-from moorage.sdk.gguf._summary import Summary, summarize
+from moorage.sdk.gguf._summary import PROMPTS_KEY, Summary, summarize
 
 __all__ = [
+    "PROMPTS_KEY",
     "TENSOR_TYPES",
     "DamagedError",
     "Header",

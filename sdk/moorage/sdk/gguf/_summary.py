@@ -12,11 +12,14 @@ import msgspec
 
 from moorage.sdk import Capability, ModelDetails
 from moorage.sdk.files import FileCache
-from moorage.sdk.gguf._header import Header, read_header, unreadable
+from moorage.sdk.gguf._header import DamagedError, Header, read_header, unreadable
 from moorage.sdk.gguf._infill import fills_in_the_middle
 from moorage.sdk.gguf._kinds import QUANTIZATIONS
 
-_VERSION = 8  # raise it whenever a file would be summarised differently
+PROMPTS_KEY = "moorage.prompts"
+"""The key of a GGUF's metadata that holds `ModelDetails.prompts`, as a JSON object."""
+
+_VERSION = 9  # raise it whenever a file would be summarised differently
 _EMBEDDING_POOLINGS, _RANK_POOLING = (1, 2, 3), 4
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _ARRAY_HEAD_BYTES = 16
@@ -69,6 +72,7 @@ def _read(path: Path) -> Summary:
             embedding_length=header.number(f"{header.architecture}.embedding_length"),
             capabilities=_capabilities(path, header),
             vocabulary=_vocabulary(path, header),
+            prompts=_prompts(path, header),
         ),
         fingerprint=_fingerprint(path, header),
         shard=header.number("split.no") + 1,
@@ -108,6 +112,14 @@ def _capabilities(path: Path, header: Header) -> tuple[Capability, ...]:
     infill: list[Capability] = ["insert"] if fills_in_the_middle(path, header) else []
     # A template that knows no tools is lent a generic way to call them.
     return ("completion", "tools", *template_capabilities(template), *infill)
+
+
+def _prompts(path: Path, header: Header) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(header.text(PROMPTS_KEY) or "{}", type=dict[str, str])
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = f"{path} is damaged: its {PROMPTS_KEY} is not a JSON object of texts."
+        raise DamagedError(cause, "Pull or convert it again.") from error
 
 
 def _vocabulary(path: Path, header: Header) -> str:

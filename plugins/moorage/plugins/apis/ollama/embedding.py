@@ -14,6 +14,7 @@ async def embed(exchange: Exchange) -> Response:
     request = EmbedRequest(
         **structs.asdict(common),
         inputs=(body.input,) if isinstance(body.input, str) else body.input,
+        input_type=body.input_type,
         truncate=body.truncate,
         dimensions=body.dimensions if body.dimensions > 0 else None,
         exact_dimensions=False,

@@ -6,6 +6,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from moorage.plugins.apis.implied import implied_model
+from moorage.plugins.apis.openai.embeddings import TruncatePromptTokens, input_limit
 from moorage.sdk import BadRequestError, RerankRequest
 from moorage.sdk.web import Exchange, NoLora, NoTemplate, Wire, json_response, reply_headers
 
@@ -23,6 +24,7 @@ class RerankBody(Wire, kw_only=True):
     return_documents: bool = False
     return_text: bool = False
     truncation: bool = False
+    truncate_prompt_tokens: TruncatePromptTokens = None
     lora: NoLora = None
     template: NoTemplate = None
 
@@ -38,7 +40,8 @@ async def rerank(exchange: Exchange) -> Response:
         model=body.model or await implied_model(exchange.host, exchange.caller, "rerank"),
         query=body.query,
         documents=documents,
-        truncate=body.truncation,
+        truncate=body.truncation or body.truncate_prompt_tokens is not None,
+        max_input_tokens=input_limit(body.truncate_prompt_tokens),
         warnings=exchange.warnings(),
         extra=exchange.extra,
     )

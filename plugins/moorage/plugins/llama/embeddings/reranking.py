@@ -18,6 +18,7 @@ from moorage.sdk import Control, Floats, Plain
 from moorage.sdk.gguf import read_header
 
 _TEMPLATE = "tokenizer.chat_template.rerank"
+_WITH_SOFTMAX = ("qwen3", "qwen3vl")
 _SLOTS = re.compile(r"(\{query\}|\{document\})")
 
 
@@ -25,6 +26,7 @@ class LlamaReranker:
     def __init__(self, session: Session, tokenizer: LlamaTokenizer) -> None:
         self._tokenizer = tokenizer
         self._template = session.metadata.get(_TEMPLATE)
+        self.gives_probabilities = session.metadata.get("general.architecture") in _WITH_SOFTMAX
         self._opening, closing = tokenizer.affixes
         separator = [token for token in (llama.llama_vocab_sep(session.vocab),) if token >= 0]
         self._closing = closing or separator

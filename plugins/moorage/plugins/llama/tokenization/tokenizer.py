@@ -4,6 +4,7 @@ Special tokens are found here, where it is known whose text spells them. The eng
 """
 
 import ctypes
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import groupby
@@ -20,8 +21,11 @@ _STRIPS = llama.LLAMA_TOKEN_ATTR_LSTRIP | llama.LLAMA_TOKEN_ATTR_RSTRIP
 
 
 class LlamaTokenizer:
-    def __init__(self, vocab: llama.llama_vocab_p, more_ends: Iterable[int] = ()) -> None:
+    def __init__(self, vocab: llama.llama_vocab_p, more_ends: Iterable[int] = (), splitter: str = "") -> None:
+        """`splitter` is the file's `tokenizer.ggml.pre`."""
         self._vocab = vocab
+        self._composes = splitter == "modern-bert"
+        """Whether the makers' tokenizer joins a letter and its combining accents. The engine's never does."""
         self._kind = llama.llama_vocab_type(vocab)
         self._vocabulary, self._attributes = read_specials(vocab, more_ends)
         self._controls = SpecialTokenMatcher(self._vocabulary.controls)
@@ -119,6 +123,7 @@ class LlamaTokenizer:
 
     def _encode_run(self, text: str, opens_input: bool) -> list[int]:
         """Tokenize text that must yield no control token."""
+        text = unicodedata.normalize("NFC", text) if self._composes else text
         tokens: list[int] = []
         # The engine would match the controls that it takes for added tokens; it is never shown one whole.
         for index, part in enumerate(self._always_matched.split(text)):

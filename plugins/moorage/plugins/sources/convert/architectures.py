@@ -171,6 +171,38 @@ def _embedder(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
     return _bert(checkpoint, config) | {"{arch}.pooling_type": _pooling(checkpoint)}
 
 
+class _ModernBert(Struct):
+    """The rest of its config.json. Version 5 of `transformers` spells the layers and rotations anew."""
+
+    hidden_activation: str = "gelu"
+    norm_eps: _Positive = 1e-5
+    local_attention: _Count = 128
+    global_attn_every_n_layers: _Count = 3
+    global_rope_theta: _Positive = 160_000
+    local_rope_theta: _Positive | None = 10_000
+    rope_parameters: dict[str, Rope] | None = None
+
+
+def _modern_bert(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
+    own = checkpoint.decode("config.json", _ModernBert)
+    ropes, period = own.rope_parameters or {}, own.global_attn_every_n_layers
+    whole, window = (ropes.get(kind, Rope()) for kind in ("full_attention", "sliding_attention"))
+    layers = enumerate(config.layer_types or ())
+    is_periodic = all((kind == "full_attention") == (number % period == 0) for number, kind in layers)
+    if not is_periodic or {whole.kind, window.kind} != {"default"} or own.hidden_activation != "gelu":
+        raise UnsupportedError.about(checkpoint, "its layers are not those of the usual ModernBERT")
+    base = float(whole.rope_theta or own.global_rope_theta)
+    return {
+        "{arch}.attention.causal": False,
+        "{arch}.attention.layer_norm_epsilon": own.norm_eps,
+        "{arch}.attention.sliding_window": own.local_attention,
+        "{arch}.attention.sliding_window_pattern": period,
+        "{arch}.rope.freq_base": base,
+        "{arch}.rope.freq_base_swa": float(window.rope_theta or own.local_rope_theta or base),
+        "{arch}.pooling_type": _pooling(checkpoint),
+    }
+
+
 def _cross_encoder(checkpoint: Checkpoint, config: Hyperparameters) -> Metadata:
     if (labels := len(config.id2label) or 2) != 1:
         raise UnsupportedError.about(checkpoint, f"it is a classifier with {labels} labels, not a reranker")
@@ -228,6 +260,9 @@ ARCHITECTURES = {
         activation="gelu",
         quantization="F16",
         dropped=r"embeddings\.position_ids|(pooler|cls)\..*",
+    ),
+    "ModernBertModel": Architecture(
+        name="modern-bert", metadata=_modern_bert, activation="gelu", quantization="F16"
     ),
     "BertForSequenceClassification": Architecture(
         name="bert",

@@ -19,7 +19,7 @@ _VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _WEIGHTS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
 _NOTES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|modules)\.json|chat_template\.jinja"
-    r"|[0-9]+_Pooling/config\.json"
+    r"|config_sentence_transformers\.json|[0-9]+_Pooling/config\.json"
 )
 
 

@@ -9,7 +9,7 @@ from moorage.plugins.sources.convert.checkpoint import Checkpoint
 from moorage.sdk import Backend, BadRequestError, Host, MoorageError, Probe, Progress, Report
 from moorage.sdk.store import DiskError, Workspace, hash_file
 
-VERSION = 2
+VERSION = 3
 """Raise it when the same checkpoint would be imported differently, so that a pull makes the model again."""
 
 PRECISIONS = ("F16", "BF16", "F32")

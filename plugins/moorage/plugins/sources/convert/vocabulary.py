@@ -73,7 +73,9 @@ def _byte_pairs(
     checkpoint: Checkpoint, tokenizer: Tokenizer, tokens: list[str], kinds: list[_Kind]
 ) -> Metadata:
     splitter = _SPLITTERS.get(tuple(map(_split_name, _steps(tokenizer.pre_tokenizer))))
-    if splitter is None or _steps(tokenizer.normalizer):
+    if splitter == "gpt-2" and [step.type for step in _steps(tokenizer.normalizer)] == ["NFC"]:
+        splitter = "modern-bert"  # the same splits; Moorage's tokenizer composes the accents first
+    elif splitter is None or _steps(tokenizer.normalizer):
         raise _unknown_preparation(checkpoint)
     if splitter == "llama-bpe" and not tokenizer.model.ignore_merges:
         splitter = "dbrx"  # the same splits, but a word that is itself a token is still built by the merges

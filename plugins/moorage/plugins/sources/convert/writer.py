@@ -20,6 +20,7 @@ from moorage.plugins.sources.convert.architectures import (
     describe_shape,
 )
 from moorage.plugins.sources.convert.checkpoint import Checkpoint, Stored
+from moorage.plugins.sources.convert.prompts import describe_prompts
 from moorage.plugins.sources.convert.vocabulary import describe_vocabulary
 from moorage.sdk.files import extend_sparsely
 
@@ -58,6 +59,7 @@ def write_gguf(
     _add_sampling(writer, checkpoint)
     _add(writer, describe_shape(checkpoint, architecture, config))
     _add(writer, describe_vocabulary(checkpoint, config.vocab_size))
+    _add(writer, dict(describe_prompts(checkpoint)))
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), sizes[name], raw_dtype=types[name])
     writer.write_header_to_file()
@@ -128,8 +130,11 @@ def _unfused(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tup
 
 
 def _check_complete(checkpoint: Checkpoint, tensors: dict[str, _Tensor], layers: int) -> None:
-    parts = {name.split(".", 2)[2] for name in tensors if name.startswith("blk.")} | {"attn_q.weight"}
+    parts = {name.split(".", 2)[2] for name in tensors if name.startswith("blk.")}
+    parts |= set() if "attn_qkv.weight" in parts else {"attn_q.weight"}
     expected = ["token_embd.weight", *(f"blk.{n}.{part}" for n in range(layers) for part in sorted(parts))]
+    if "token_embd_norm.weight" in tensors and "blk.0.attn_norm.weight" in expected:
+        expected.remove("blk.0.attn_norm.weight")  # the embeddings' norm stands for it
     if missing := next((name for name in expected if name not in tensors), None):
         raise checkpoint.damaged("The weights", f"there is nothing for {missing}, so a shard may be missing")
 

@@ -12,6 +12,7 @@ from moorage.plugins.sources.convert.checkpoint import Checkpoint
 from moorage.plugins.sources.convert.external.packages import python_command
 from moorage.plugins.sources.convert.external.process import run
 from moorage.plugins.sources.convert.jobs import PRECISIONS, as_blob, quantize
+from moorage.plugins.sources.convert.prompts import describe_prompts
 from moorage.plugins.sources.convert.tokenizer_files import end_tokens
 from moorage.plugins.sources.servable import check_classes
 from moorage.sdk import Config, Host, MoorageError, Progress, Report
@@ -107,6 +108,8 @@ async def _writer(
     """A function that runs the converter on the checkpoint, and gives the file that it wrote."""
     python = await python_command(StoreSettings.of(host.config), converter.source, report)
     folder = await asyncio.to_thread(_stage, checkpoint, work.scratch() / "model")
+    added = folder.with_name("added.json")
+    await asyncio.to_thread(added.write_text, json.dumps(describe_prompts(checkpoint)))
     script = [*python, str(Path(__file__).with_name("script.py")), str(converter.source), str(folder)]
 
     async def write(status: str, precision: str, *options: str) -> Path:
@@ -116,6 +119,7 @@ async def _writer(
         variables = _OFFLINE | {
             "HF_HOME": str(folder.with_name("empty")),
             "END_TOKENS": " ".join(map(str, end_tokens(checkpoint))),
+            "ADDED_METADATA": str(added),
             "HF_HUB_CACHE": str(folder.with_name("empty")),
         }
         if fault := await run([*script, *arguments, *options], variables):

@@ -1,10 +1,12 @@
 """What the converter's Python runs: `script.py SOURCE ARGUMENT...`. It can import nothing of Moorage's."""
 
+import json
 import os
 import runpy
 import sys
 import threading
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 
@@ -36,6 +38,19 @@ def keep_end_tokens(tokens: list[int]) -> None:
     writer.add_eos_token_id = add_all
 
 
+def add_metadata(texts: dict[str, str]) -> None:
+    """Keys that the converter does not know."""
+    writer = import_module("gguf").GGUFWriter
+    add_architecture = writer.add_architecture
+
+    def add_all(self: Any) -> None:
+        add_architecture(self)
+        for key, text in texts.items():
+            self.add_string(key, text)
+
+    writer.add_architecture = add_all
+
+
 def read_vocabulary_only() -> None:
     """Have `--vocab-only` write nothing. Other keys may be known only once the tensors are read."""
     import_module("conversion.base").TextModel.write_vocab = lambda model: model.set_vocab()
@@ -52,6 +67,7 @@ if __name__ == "__main__":
     mend(tree)
     read_vocabulary_only()
     keep_end_tokens([int(token) for token in os.environ.get("END_TOKENS", "").split()])
+    add_metadata(json.loads(Path(os.environ["ADDED_METADATA"]).read_bytes()))
     try:
         runpy.run_path(f"{tree}/convert_hf_to_gguf.py", run_name="__main__")
     except Exception as error:  # its reason must be the last line
