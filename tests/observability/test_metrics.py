@@ -37,7 +37,7 @@ def test_metrics_follow_what_the_server_did(serve, toy):
     text = server.http.get("/metrics").text
     assert "private" not in text and "invented" not in text
     documented = re.findall(
-        r"^\| `(moorage_\w+)`", (Path(__file__).parents[2] / "docs/server.md").read_text(), re.M
+        r"^\| `((?:moorage_|vllm:)\w+)`", (Path(__file__).parents[2] / "docs/server.md").read_text(), re.M
     )
-    served = re.findall(r"^# TYPE (\w+)", text, re.M)
+    served = re.findall(r"^# TYPE (\S+)", text, re.M)
     assert set(documented) == {name for name in served if not name.endswith("_created")}

@@ -7,7 +7,7 @@ from typing import TypeVar
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from moorage.sdk import Host, Placement
+from moorage.sdk import BACKGROUND_PRIORITY, Host, Placement, Status
 
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
@@ -62,6 +62,23 @@ class Gauges(Collector):
             if not placement.unmeasured
         }
         yield _gauge("model_not_wholly_on_gpus", "1 if a layer or an expert is on the CPU.", partial, "model")
+        held = {(each.name,): each.kv_cache_tokens for each in status.models if (each.name,) in partial}
+        yield _gauge("model_kv_cache_tokens", "The context that running replies hold.", held, "model")
+        yield from _for_routers(status)
+
+
+def _for_routers(status: Status) -> Iterator[Metric]:
+    """Under vLLM's names, which routers read by default. They take one series of each, so none has labels.
+
+    Background work makes way for whatever a router sends, so it is no load.
+    """
+    admitted = [request.running for request in status.requests if request.priority < BACKGROUND_PRIORITY]
+    running = max(sum(admitted) - sum(model.paused for model in status.models), 0)
+    shares = (model.kv_cache_tokens / (model.placement.context or 1) for model in status.models)
+    yield GaugeMetricFamily("vllm:num_requests_running", "Requests that are being computed.", running)
+    yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests that wait.", len(admitted) - running)
+    meaning = "The share of the KV cache that running replies hold, from 0 to 1, in the fullest model."
+    yield GaugeMetricFamily("vllm:kv_cache_usage_perc", meaning, max(shares, default=0))
 
 
 def _is_partly_on_cpu(placement: Placement) -> bool:
