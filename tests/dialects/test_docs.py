@@ -11,6 +11,7 @@ from moorage.plugins.apis.llama_server import wire as llama_server
 from moorage.plugins.apis.ollama import wire as ollama
 from moorage.plugins.apis.ollama.environment import ELSEWHERE, NO_EQUIVALENT, VARIABLES
 from moorage.plugins.apis.openai.chat_wire import ChatBody
+from moorage.plugins.apis.openai.cohere_rerank import CohereRerankBody
 from moorage.plugins.apis.openai.completions import CompletionsBody
 from moorage.plugins.apis.openai.embeddings import EmbeddingsBody
 from moorage.plugins.apis.openai.rerank import RerankBody
@@ -55,6 +56,7 @@ def supported(body):
         (ResponsesBody, "api.md", [SAMPLING, CONVERSING, "POST /v1/responses"]),
         (EmbeddingsBody, "api.md", ["POST /v1/embeddings"]),
         (RerankBody, "api.md", ["POST /v1/rerank"]),
+        (CohereRerankBody, "api.md", ["POST /v2/rerank"]),
         (llama_server.CompletionBody, "api.md", [COMPLETING, "POST /completion"]),
         (llama_server.InfillBody, "api.md", [COMPLETING, "POST /infill"]),
         (llama_server.EmbeddingBody, "api.md", ["POST /embedding"]),

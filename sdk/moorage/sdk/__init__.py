@@ -140,6 +140,7 @@ from moorage.core.types.settings import (
     ModelSettings,
     Overflow,
     Policy,
+    Prompts,
     ServerSettings,
     Settings,
 )
@@ -280,6 +281,7 @@ __all__ = [
     "Progress",
     "PromptLogprobs",
     "PromptTooLongError",
+    "Prompts",
     "RateLimitError",
     "RecentWarning",
     "Rendered",

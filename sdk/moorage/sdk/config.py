@@ -21,6 +21,8 @@ _SERVICE_STORES = (
 class StoreSettings(Settings, frozen=True, kw_only=True):
     """Where models are found, and how they are downloaded: the `[plugins.library]` table."""
 
+    store: FilePath | None = None
+    """The folder that holds pulled and created models. Unset: `models` in Moorage's home."""
     folders: tuple[FilePath, ...] = ()
     """Folders whose GGUF files are served where they are."""
     ollama_stores: tuple[FilePath, ...] | None = None

@@ -1,5 +1,6 @@
 """The decode thread: the only one that runs the model."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,12 +11,13 @@ from moorage.core.process.context import failure
 from moorage.core.runner.embeddings import PoolingQueue, Work
 from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.plugin_requests import PluginRequests
-from moorage.core.runner.protocol import LOAD, Cached, Measured, MovePrefixes, Outgrown
+from moorage.core.runner.protocol import LOAD, Cached, Measured, MovePrefixes, Occupancy, Outgrown
 from moorage.core.runner.watchdog import Watchdog
 from moorage.core.types.engine import Floats, Generation, LoadedModel
 
 _IDLE_SECONDS = 0.05
 """A program's next request comes sooner than this, and should find no chore under way."""
+_OCCUPANCY_SECONDS = 0.05  # routers ask this often
 
 
 class Decoder:
@@ -33,6 +35,7 @@ class Decoder:
         self._generations: dict[int, Generation] = {}
         self._resizes: deque[tuple[int, int]] = deque()
         self._cached_bytes = 0
+        self._occupancy, self._occupancy_due = Occupancy(), 0.0
         self._outgrown = 0
         """The size of the context that the server has been asked to enlarge, until it answers."""
 
@@ -59,6 +62,7 @@ class Decoder:
                 self._outgrown = self.placement.context
                 self._outbox.send(LOAD, Outgrown(wanted))
             self._report_cache()
+            self._report_occupancy(busy)
             self._outbox.flush()
 
     def start(self, task: int, generation: Generation) -> None:
@@ -115,6 +119,14 @@ class Decoder:
         if (size := self._loaded.cached_bytes()) != self._cached_bytes:
             self._cached_bytes = size
             self._outbox.send(LOAD, Cached(size))
+
+    def _report_occupancy(self, busy: bool) -> None:
+        """While there are steps to come, it travels with the replies' events."""
+        if not busy or time.monotonic() >= self._occupancy_due:
+            self._occupancy_due = time.monotonic() + _OCCUPANCY_SECONDS
+            if (occupancy := Occupancy(*self._loaded.occupancy())) != self._occupancy:
+                self._occupancy = occupancy
+                self._outbox.add(LOAD, occupancy, urgent=not busy)
 
     def _resize(self, task: int, context: int) -> None:
         try:

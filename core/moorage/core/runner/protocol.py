@@ -89,6 +89,13 @@ class Cached(Struct, frozen=True, tag=True):
     size: int
 
 
+class Occupancy(Struct, frozen=True, tag=True):
+    """As `LoadedModel.occupancy` gives it."""
+
+    kv_cache_tokens: int = 0
+    paused: int = 0
+
+
 class Outgrown(Struct, frozen=True, tag=True):
     """A prompt with room for its reply, or else the running replies, need this much context."""
 
@@ -98,6 +105,6 @@ class Outgrown(Struct, frozen=True, tag=True):
 Outcome = Finished | Failed | Embeddings | Scores | Measured | Outgrown | Tokens | PluginResult
 """Exactly one ends each task that is not cancelled."""
 
-Report = Event | Outcome | Cached
+Report = Event | Outcome | Cached | Occupancy
 Batch = list[tuple[int, Report]]
 """Reports by task number. An empty batch is a heartbeat: the runner is idle, or making progress."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from moorage.core.errors import ForbiddenError, MoorageError, NotFoundError
+from moorage.core.errors import ForbiddenError, MoorageError, NotFoundError, UnavailableError
 from moorage.core.serving.access import hiding_folders, without_folders
 from moorage.core.serving.fetches import Fetches
 from moorage.core.serving.resolver import Resolver
@@ -43,7 +43,13 @@ class Catalog:
     ) -> Model:
         """The model, with files that an engine can load. Preparing those outlives the caller."""
         with hiding_folders(caller):
-            model = await self.resolve(reference, caller)
+            try:
+                model = await self.resolve(reference, caller)
+            except NotFoundError as error:
+                if _fetch_key(self.resolver.source_of(reference), local=True) not in self.fetches:
+                    raise
+                cause, remedy = f'Model "{reference}" is being pulled.', "/health shows the progress."
+                raise UnavailableError(cause, remedy, retry_after=10) from error
             if work := self._prepare(model, None, report):
                 return await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
             return model
@@ -71,7 +77,7 @@ class Catalog:
                 raise NotFoundError(missing.cause, f"Check its spelling. {missing.remedy}")
             return steps
 
-        return self.fetches.join(f"{caller.local} {canonical_name(source['reference'])}", start)
+        return self.fetches.join(_fetch_key(source["reference"], local=caller.local), start)
 
     def _prepare(
         self, model: Model, folder: str | None, report: Callable[[Progress], None]
@@ -84,6 +90,10 @@ class Catalog:
         """What a plugin is told in order to fetch `reference`."""
         allowed = None if caller.local else self._runtime.config.server.pull_hosts
         return {"host": self._host, "reference": self.resolver.source_of(reference), "allowed_hosts": allowed}
+
+
+def _fetch_key(source: str, *, local: bool) -> str:
+    return f"{local} {canonical_name(source)}"
 
 
 async def _awaited(work: Awaitable[Model]) -> Model:

@@ -44,6 +44,9 @@ class Fetches:
     def __init__(self) -> None:
         self._running: dict[str, _Fetch] = {}
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._running
+
     def fail(self, error: MoorageError) -> None:
         """Stop every fetch, and tell its readers why. What it has downloaded is kept for the next."""
         for fetch in self._running.values():

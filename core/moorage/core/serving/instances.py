@@ -24,6 +24,7 @@ from moorage.core.runner.protocol import (
     LimitCache,
     Measured,
     MovePrefixes,
+    Occupancy,
     Outgrown,
     Resize,
 )
@@ -92,6 +93,7 @@ class ModelInstance(ScheduledModel, ABC):
     """Why it serves no more."""
     cached_bytes = wanted_cache_bytes = 0
     """The host RAM that its cached prefixes take, and the most that they may."""
+    occupancy = Occupancy()
     _fallback_remedy = "`moorage plan {}` shows what would put it wholly on GPUs."
 
     def __init__(self, load: LoadRequest, placement: Placement) -> None:
@@ -200,6 +202,7 @@ class RunnerInstance(ModelInstance):
         """Whether a larger context would let it take more. An encoder's is its longest input."""
         self._cache_limit = plan.model.settings.prefix_cache_ram
         self.wanted_cache_bytes = wanted_cache_bytes(load.model) if measured.saves_prefixes else 0
+        runner.on_occupancy = partial(setattr, self, "occupancy")
         runner.on_cached = partial(setattr, self, "cached_bytes")
         runner.on_outgrown = lambda needed: runtime.spawn(self._grow_for_replies(needed))
 
@@ -390,6 +393,7 @@ def same_load(first: Model, second: Model) -> bool:
             "keep_alive": None,
             "preload": False,
             "overflow": None,
+            "prompts": None,
         }
         settings = structs.replace(m.settings, **per_request)
         return m.digest, m.stamps, m.files, m.projector, m.adapters, m.draft, m.template, settings

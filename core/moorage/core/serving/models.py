@@ -389,6 +389,8 @@ class ModelManager:
             expires_at=datetime.now(UTC) + timedelta(seconds=left) if left < _FAR_FUTURE else None,
             running=len(instance.running),
             waiting=len(self._scheduler.waiting(instance.name)),
+            kv_cache_tokens=instance.occupancy.kv_cache_tokens,
+            paused=instance.occupancy.paused,
         )
 
 

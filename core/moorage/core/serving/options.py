@@ -11,6 +11,7 @@ from msgspec import structs
 from moorage.core.errors import BadRequestError, TooLargeError
 from moorage.core.placement.candidates import has_gpus
 from moorage.core.serving.access import load_options
+from moorage.core.serving.embedding_prompts import missing_prompts, with_prompt
 from moorage.core.serving.instances import LoadRequest, ModelInstance, RunnerInstance
 from moorage.core.types.events import Warned
 from moorage.core.types.models import Model
@@ -81,7 +82,8 @@ def resolve(request: Request, model: Model, caller: Caller) -> Request:
             changes["input"] = _resolve_chat(request.input, model, changes["options"])
     elif overflow and isinstance(request, EmbedRequest | RerankRequest):
         changes["truncate"] = overflow == "truncate"
-    return structs.replace(request, **changes)
+    request = structs.replace(request, **changes)
+    return with_prompt(request, model) if isinstance(request, EmbedRequest) else request
 
 
 def _resolve_chat(chat: Chat, model: Model, options: Options) -> Chat:
@@ -127,6 +129,7 @@ def warnings(
     if isinstance(asked, EmbedRequest | RerankRequest) and _has_own_template(model):
         message = f'The template of model "{model.name}" has no effect: texts are read as they are sent.'
         yield Warned("option_overridden", f"{message} Put any prefix in each text.")
+    yield from missing_prompts(asked, model) if isinstance(asked, EmbedRequest) else ()
     if isinstance(asked, GenerateRequest) and isinstance(asked.input, Chat):
         last = {tool.name: tool for tool in asked.input.tools}
         if name := next((tool.name for tool in asked.input.tools if tool != last[tool.name]), None):

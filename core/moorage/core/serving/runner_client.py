@@ -42,6 +42,7 @@ class RunnerClient:
         self.ended: asyncio.Future[MoorageError] = asyncio.Future()
         self.on_outgrown: Callable[[int], object] = lambda _: None
         """Is given the context that the running replies need. It must have `Answered` sent, in the end."""
+        self.on_occupancy: Callable[[protocol.Occupancy], object] = lambda _: None
         self.on_cached: Callable[[int], object] = lambda _: None
         self._child = child
         self._name = plan.model.name
@@ -164,6 +165,9 @@ class RunnerClient:
             return
         if isinstance(report, protocol.Cached):
             self.on_cached(report.size)
+            return
+        if isinstance(report, protocol.Occupancy):
+            self.on_occupancy(report)
             return
         outcome, emit = self._pending.get(number, (None, None))
         if outcome is None or outcome.done():

@@ -152,6 +152,7 @@ class RequestTracker:
                 client=state.caller.client,
                 running=state.running,
                 seconds=round(state.seconds, 3),
+                priority=state.caller.priority,
             )
             for state in sorted(self.active, key=lambda state: state.began)
         )

@@ -150,7 +150,7 @@ class Reranker(Protocol):
         ...
 
     def score(self, pairs: Sequence[Sequence[int]]) -> Floats:
-        """One score for each pair."""
+        """One score for each pair: a logit, unless the attribute `gives_probabilities` is true."""
         ...
 
 
@@ -223,6 +223,13 @@ class LoadedModel(ABC):
     def cached_bytes(self) -> int:
         """The host RAM that its cached prefixes take, outside the context. Asked after each step."""
         return 0
+
+    def occupancy(self) -> tuple[int, int]:
+        """The KV cache's cells that running jobs hold, and how many started jobs wait.
+
+        Background jobs make way, so they count for neither. Asked between steps. Added in 0.3.
+        """
+        return 0, 0
 
     def limit_cache(self, size: int) -> None:  # noqa: B027
         """Hold those to `size` from now on, in place of `prefix_cache_ram`. Called on the decode thread."""

@@ -134,6 +134,8 @@ class Scores(Result, frozen=True, kw_only=True, tag="scores"):
 
     scores: tuple[float, ...]
     """One for each document, in the order given; higher is more relevant."""
+    are_logits: bool = False
+    """Whether they are known to be logits, which a sigmoid makes into probabilities."""
 
 
 class Tokens(Result, frozen=True, kw_only=True, tag="tokens"):

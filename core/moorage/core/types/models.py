@@ -26,6 +26,8 @@ class ModelDetails(Struct, frozen=True, kw_only=True):
     capabilities: tuple[Capability, ...] = ()
     vocabulary: str = ""
     """A hash that is equal for models which can draft for each other, or empty. Added in 0.3."""
+    prompts: dict[str, str] = {}
+    """What its makers put before a text to embed, by input type. The empty name is the default's."""
 
 
 class Model(Struct, frozen=True, kw_only=True):

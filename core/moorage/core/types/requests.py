@@ -206,6 +206,10 @@ class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
     normalize: bool = True
     exact_dimensions: bool = True
     """Whether more `dimensions` than the model has are refused. Otherwise they earn a warning."""
+    input_type: str = ""
+    """Chooses the model's prompt, such as `query` or `document`. Core puts that before each input."""
+    max_input_tokens: int | None = None
+    """A limit on each input, where it is lower than the model's."""
 
 
 class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
@@ -214,6 +218,9 @@ class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
     query: str
     documents: tuple[str, ...]
     truncate: bool = False
+    max_input_tokens: int | None = None
+    """A limit on the query and a document together, where it is lower than the model's."""
+    max_document_tokens: int | None = None
 
 
 class Caller(Struct, frozen=True, kw_only=True):

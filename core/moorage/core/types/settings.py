@@ -79,6 +79,8 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     """Further web origins whose pages may call the server. `*` is a wildcard."""
     pull_hosts: tuple[str, ...] = ("hf.co", "registry.ollama.ai")
     """Where an HTTP client may have the server pull from. An entry with no port allows each port."""
+    pull_models: bool = True
+    """Pull the models that the config names and this machine lacks, at the start and on a reload."""
     strict_requests: bool = False
     """Refuse a request that would earn a warning about its fields."""
     default_context: Count | None = None
@@ -131,6 +133,15 @@ class BackendSettings(Settings, frozen=True, kw_only=True):
     """How long discovery, or a backend's trial on a device, may take."""
 
 
+class Prompts(Settings, frozen=True, kw_only=True):
+    """What goes before a text to embed, by the request's `input_type`."""
+
+    query: str | None = None
+    """For a question. Unset, the model's own."""
+    document: str | None = None
+    """For a text that is to be searched. Unset, the model's own."""
+
+
 class ModelSettings(Settings, frozen=True, kw_only=True):
     """A `[models.NAME]` table, laid over `[defaults]`. None leaves the choice to Moorage or the request."""
 
@@ -158,6 +169,8 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     """False leaves the vision projector out, and frees its memory."""
     pooling: Literal["mean", "cls", "last", "rank"] | None = None
     """Makes it embed by pooling its tokens in this way, or with `rank` rerank. Unset, the file decides."""
+    prompts: Prompts = Prompts()
+    """What goes before a `query` or a `document` to embed. Unset, the model's own."""
     keep_alive: Seconds | None = None
     """How long it stays when idle. Set, it is pinned; `"forever"` is never evicted."""
     preload: bool = False

@@ -26,6 +26,10 @@ class LoadedStatus(Struct, frozen=True, kw_only=True):
     """None for a model that stays for ever."""
     running: int
     waiting: int
+    kv_cache_tokens: int = 0
+    """How much of its context the running replies hold. Cached prefixes and background work do not count."""
+    paused: int = 0
+    """How many of `running` wait inside the engine, for room or their turn. Background work is left out."""
 
 
 class LoadingStatus(Struct, frozen=True, kw_only=True):
@@ -48,6 +52,7 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
     running: bool
     """False while it waits for its model or a slot."""
     seconds: float
+    priority: int = 0
 
 
 class RecentWarning(Struct, frozen=True, kw_only=True):

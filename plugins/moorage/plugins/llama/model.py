@@ -94,7 +94,8 @@ class LlamaModel(LoadedModel):
             )
             self.warnings = [*self._weights.log.quality_warnings, *no_vision]
             self.metadata = self._weights.metadata
-            self.tokenizer = LlamaTokenizer(self._weights.vocab, listed_ends(model.files[0]))
+            splitter = self.metadata.get("tokenizer.ggml.pre", "")
+            self.tokenizer = LlamaTokenizer(self._weights.vocab, listed_ends(model.files[0]), splitter)
             self._open(layout)
             with ExitStack() as on_failure:
                 on_failure.callback(self.session.close)
@@ -146,6 +147,9 @@ class LlamaModel(LoadedModel):
 
     def cached_bytes(self) -> int:
         return self._batcher.cache.host_cache.size if self._batcher else 0
+
+    def occupancy(self) -> tuple[int, int]:
+        return self._batcher.occupancy() if self._batcher else (0, 0)
 
     def limit_cache(self, size: int) -> None:
         if self._batcher and self._model.settings.prefix_cache:

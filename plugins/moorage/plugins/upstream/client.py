@@ -176,15 +176,15 @@ class Client:
                     raise ValueError("it has no count of the prompt's tokens")
                 return sdk.Tokens(usage=sdk.Usage(prompt_tokens=count, completion_tokens=1))
             case sdk.EmbedRequest(inputs=inputs):
-                answer = await call("/v1/embeddings", {"input": inputs}, wire.Embeddings, len(inputs))
+                body = {"input": inputs} | requests.truncation(request)
+                answer = await call("/v1/embeddings", body, wire.Embeddings, len(inputs))
                 rows = {row.index: row.embedding for row in answer.data}
                 return self._counted(
                     _embeddings(request, [rows[i] for i in range(len(inputs))]), answer.usage, request
                 )
             case sdk.RerankRequest(query=query, documents=texts):
-                ranked = await call(
-                    "/v1/rerank", {"query": query, "documents": texts, "top_n": len(texts)}, wire.Scores
-                )
+                body = {"query": query, "documents": texts, "top_n": len(texts)}
+                ranked = await call("/v1/rerank", body | requests.truncation(request), wire.Scores)
                 scores = {row.index: row.relevance_score for row in ranked.results}
                 return self._counted(
                     sdk.Scores(scores=tuple(scores[i] for i in range(len(texts)))), ranked.usage, request

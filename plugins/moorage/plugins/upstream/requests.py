@@ -12,9 +12,11 @@ from moorage.sdk import (
     BadRequestError,
     Chat,
     Completion,
+    EmbedRequest,
     GenerateRequest,
     Image,
     Message,
+    RerankRequest,
     TokenizeRequest,
     ToolCall,
     Warned,
@@ -90,6 +92,13 @@ def tokenization(request: TokenizeRequest) -> dict[str, Any]:
         "parse_special": request.parse_special,
         "with_pieces": request.with_pieces,
     }
+
+
+def truncation(request: EmbedRequest | RerankRequest) -> dict[str, Any]:
+    """In vLLM's spelling."""
+    per_document = request.max_document_tokens if isinstance(request, RerankRequest) else None
+    limits = {"truncate_prompt_tokens": request.max_input_tokens, "max_tokens_per_doc": per_document}
+    return {name: limit for name, limit in limits.items() if limit}
 
 
 def warnings(request: GenerateRequest, body: dict[str, Any]) -> Iterator[Warned]:

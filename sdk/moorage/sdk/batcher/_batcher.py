@@ -13,6 +13,7 @@ from moorage.sdk.batcher._prefix_cache import PrefixCache
 from moorage.sdk.batcher._primitives import Decoder, Sampler
 from moorage.sdk.batcher._request import Clock, Request
 from moorage.sdk.batcher._scheduler import Scheduler, SequenceState
+from moorage.sdk.batcher._slots import cells_in_use
 from moorage.sdk.batcher._speculation import Speculator
 
 _GROWTH = 256
@@ -106,6 +107,14 @@ class Batcher:
             self._fail_running(error)
         self._free_finished()
         return bool(scheduler.running or scheduler.waiting) and not self._blocked
+
+    def occupancy(self) -> tuple[int, int]:
+        """For `LoadedModel.occupancy`. Cells that sequences share count once."""
+        scheduler = self.scheduler
+        running = [each for each in scheduler.running if not each.request.background]
+        paused = sum(not each.background and not each.finished for each in scheduler.waiting)
+        paused += len(running) - sum(not each.request.background for each in scheduler.unpaused())
+        return cells_in_use((each.slot, len(each.slot.tokens)) for each in running), paused
 
     def tidy(self) -> bool:
         """For `LoadedModel.tidy`."""

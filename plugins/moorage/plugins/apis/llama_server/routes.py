@@ -4,6 +4,7 @@ from functools import partial
 
 from moorage.plugins.apis.llama_server import embeddings, generation, properties, tokens, wire
 from moorage.plugins.apis.llama_server.errors import error_response
+from moorage.plugins.apis.routers import without_filled_in
 from moorage.sdk import Host, Route
 from moorage.sdk.web import json_route
 
@@ -16,7 +17,7 @@ def routes(host: Host) -> list[Route]:
         post("/infill", generation.infill, body=wire.InfillBody, plugin_fields=True),
         post("/embedding", embeddings.embed, body=wire.EmbeddingBody, plugin_fields=True),
         post("/embeddings", embeddings.embed, body=wire.EmbeddingBody, plugin_fields=True),
-        post("/tokenize", tokens.tokenize, body=wire.TokenizeBody),
+        post("/tokenize", without_filled_in(tokens.tokenize), body=wire.TokenizeBody),
         post("/detokenize", tokens.detokenize, body=wire.DetokenizeBody),
         Route(path="/props", handler=partial(properties.properties, host), on_error=error_response),
     ]

@@ -6,16 +6,21 @@ from starlette.responses import Response
 
 from moorage.plugins.apis.implied import implied_model
 from moorage.plugins.apis.llama_server import wire
+from moorage.plugins.apis.openai.chat import prompt_of
 from moorage.sdk import Failed, MoorageError, TokenizeRequest, Tokens
 from moorage.sdk.web import Exchange, json_response, reply_headers
 
 
 async def tokenize(exchange: Exchange) -> Response:
+    """vLLM's route of the same name, which routers call, takes `messages` or `prompt`."""
+    if "messages" in exchange.body:
+        chat = await prompt_of(exchange)
+        return json_response({"tokens": chat.tokens}, reply_headers(chat.placement, chat.warnings))
     body = exchange.read(wire.TokenizeBody)
     request = TokenizeRequest(
         model=body.model or await implied_model(exchange.host, exchange.caller, "completion"),
-        text=body.content,
-        add_special=body.add_special,
+        text=body.content or body.prompt,
+        add_special=body.add_special if body.content or not body.prompt else body.add_special_tokens,
         parse_special=body.parse_special,
         with_pieces=body.with_pieces,
         warnings=exchange.warnings(),

@@ -90,7 +90,9 @@ class EmbeddingBody(Wire, kw_only=True):
 
 class TokenizeBody(Named, kw_only=True):
     content: str = ""
+    prompt: str = ""
     add_special: bool = False
+    add_special_tokens: bool = True
     parse_special: bool = True
     with_pieces: bool = False
 

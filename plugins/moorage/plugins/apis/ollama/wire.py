@@ -117,6 +117,7 @@ class ChatBody(Generating, kw_only=True):
 
 class EmbedBody(Loading, kw_only=True):
     input: str | tuple[str, ...] = ()
+    input_type: str = ""
     truncate: bool = True
     dimensions: Annotated[int, Meta(lt=2**31)] = 0
     prompt: Annotated[Any, refused('This route takes "input"; /api/embeddings takes "prompt".')] = None

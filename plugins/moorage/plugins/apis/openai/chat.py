@@ -52,6 +52,12 @@ async def count_tokens(exchange: Exchange) -> Response:
 
 
 async def apply_template(exchange: Exchange) -> Response:
+    result = await prompt_of(exchange)
+    return json_response({"prompt": result.text}, reply_headers(result.placement, result.warnings))
+
+
+async def prompt_of(exchange: Exchange) -> Tokens:
+    """The text and the tokens that the model would read for a chat."""
     body = exchange.read(wire.TemplateBody)
     if not body.add_generation_prompt:
         raise BadRequestError(
@@ -63,7 +69,7 @@ async def apply_template(exchange: Exchange) -> Response:
     result = await exchange.host.count_tokens(structs.replace(request, return_tokens=True), exchange.caller)
     if not (isinstance(result, Tokens) and result.text):
         raise BadRequestError(f'Another program writes the prompts of model "{body.model}".', "Ask that one.")
-    return json_response({"prompt": result.text}, reply_headers(result.placement, result.warnings))
+    return result
 
 
 async def _request(exchange: Exchange, body: wire.ChatBody, toolbox: Toolbox) -> GenerateRequest:
