@@ -1,4 +1,4 @@
-"""A batch against the same lines sent to llama-server, and a chat beside it: `python -m benchmarks.batches`."""
+"""A batch against llama-server's time for its lines, and a chat beside it: `python -m benchmarks.batches`."""
 
 import argparse
 import json
@@ -43,7 +43,7 @@ _TOPICS = {
 _TAGGER = (
     "You tag passages of a programming manual for its search index. Choose the one topic that fits best:\n"
     + "".join(f"- {name}: {meaning}\n" for name, meaning in _TOPICS.items())
-    + 'Also say whether a beginner could follow it. Reply in JSON, as in {"topic": "types", "beginner": true}.'
+    + 'Also say if a beginner could follow it. Reply in JSON, as in {"topic": "types", "beginner": true}.'
 )
 _TAGS = {
     "type": "object",
@@ -150,7 +150,7 @@ def beside(server: Server, http: httpx.Client, bodies: Sequence[Body], seed: str
     medians = [statistics.median(waits) for waits in (alone, busy)]
     return (
         f"a chat's first token takes {medians[0]:.0f} ms alone (at worst {max(alone):.0f}) and "
-        f"{medians[1]:.0f} ms beside the batch (at worst {max(busy):.0f}): {medians[1] / medians[0]:.2f} times"
+        f"{medians[1]:.0f} ms beside it (at worst {max(busy):.0f}): {medians[1] / medians[0]:.2f} times"
     )
 
 
@@ -181,7 +181,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> Iterator[str]:
                 name = f"llama-server {' '.join(flags)}"
                 theirs.append(timed(row, name, partial(as_requests, peer, slots, bodies)))
         if theirs:
-            yield f"{row}: the batch ends {min(theirs) / ours:.2f} times sooner than llama-server at its best."
+            yield f"{row}: the batch ends {min(theirs) / ours:.2f} times sooner than llama-server's best."
 
 
 def main() -> None:

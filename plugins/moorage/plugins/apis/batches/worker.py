@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -53,6 +54,10 @@ class _Lane:
     @property
     def is_wary(self) -> bool:
         return bool(self.pauses) or any(map(self.failures.get, [*self.flights, *islice(self.queue, 1)]))
+
+    @property
+    def can_start(self) -> bool:
+        return bool(self.queue) and self.resumes <= time.monotonic() and not (self.flights and self.is_wary)
 
     def pause(self, error: MoorageError) -> None:
         if self.resumes <= (now := time.monotonic()):
@@ -136,13 +141,13 @@ class Worker:
         return list(lanes.values())
 
     async def _start_lines(self, status: Status) -> None:
-        """Each key works on one lane: the one that it has begun, or else one whose model is loaded."""
+        """Each key works on one model: the one that it has begun, or else one that is loaded."""
         if _is_draining(status):
             return
         by_key: dict[str, list[_Lane]] = {}
         for lane in chain(*self._lanes.values()):
             by_key.setdefault(lane.job.key, []).append(lane)
-        loaded, now = {model.name for model in status.models}, time.monotonic()
+        loaded = {model.name for model in status.models}
         running = Counter(each.key for each in status.requests if each.running and each.client == CLIENT)
         queued = max(min(_QUEUED_LINES, self.host.config.server.max_queue // 4) // len(by_key), 1)
         for key, lanes in by_key.items():
@@ -150,20 +155,24 @@ class Worker:
                 for job in {lane.job.id: lane.job for lane in lanes}.values():
                     await self.store.stop(job, Result("errored", error=REVOKED))
                 self.refresh()
-            elif ready := [lane for lane in lanes if lane.flights or (lane.queue and lane.resumes <= now)]:
-                lane = min(ready, key=lambda lane: (not lane.flights, lane.model not in loaded))
-                if lane.resumes <= now:
-                    self._fill(lane, caller, 1 if lane.is_wary else running[key] + queued)
+            elif ready := [lane for lane in lanes if lane.flights or lane.can_start]:
+                model = min(ready, key=lambda lane: (not lane.flights, lane.model not in loaded)).model
+                self._fill([lane for lane in ready if lane.model == model], caller, running[key] + queued)
 
-    def _fill(self, lane: _Lane, caller: Caller, width: int) -> None:
+    def _fill(self, lanes: Sequence[_Lane], caller: Caller, width: int) -> None:
+        """Start lines, of the oldest jobs first, until `width` are under way."""
         try:
             self.store.check_room(caller.key)
         except StorageFullError as error:
-            lane.pause(error)
-            return
-        while lane.queue and len(lane.flights) < width:
-            number = lane.queue.popleft()
-            lane.flights[number] = asyncio.create_task(self._run_line(lane, number, caller))
+            for lane in lanes:
+                lane.pause(error)
+        room = width - sum(len(lane.flights) for lane in lanes)
+        for lane in lanes:
+            while room > 0 and lane.can_start:
+                number, room = lane.queue.popleft(), room - 1
+                lane.flights[number] = asyncio.create_task(self._run_line(lane, number, caller))
+            if lane.is_wary:
+                return
 
     async def _run_line(self, lane: _Lane, number: int, caller: Caller) -> None:
         try:
