@@ -39,6 +39,14 @@ def test_an_eviction_waits_for_no_preemptible_request():
     assert scheduler.schedule(1) == [Preempt(line)]
 
 
+def test_preemptible_requests_leave_a_slot_free_on_a_model_that_cannot_pause_them():
+    scheduler = with_loaded("upstream", slots=2)
+    first, _ = (submit(scheduler, "upstream", preemptible=True) for _ in range(2))
+    assert scheduler.schedule(1) == [Admit(first)]
+    person = submit(scheduler, "upstream")
+    assert scheduler.schedule(1) == [Admit(person)]
+
+
 class InterruptedDecoder(PaperDecoder):
     """Something arrives during every step."""
 

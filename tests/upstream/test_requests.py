@@ -44,6 +44,7 @@ def server(tmp_path_factory, behind):
 {standin("echo")}upstream_model = "there"
 options.top_k = 3
 {standin("picky", "picky", "owner=llamacpp")}
+{standin("kin", "owner=moorage")}
 """
     with closed, LiveServer(config, tmp_path_factory.mktemp("home"), toy.env) as live:
         yield live
@@ -252,6 +253,13 @@ def test_a_call_that_was_cut_short_is_sent_with_no_arguments(server):
     body, warning = passed_on(server, "echo", messages)
     assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == "{}"
     assert "not a JSON object" in warning
+
+
+def test_a_later_priority_reaches_only_another_moorage(server):
+    def priority(model, asked):
+        return passed_on(server, model, HELLO, priority=asked)[0].get("priority")
+
+    assert [priority("kin", 100), priority("kin", -1), priority("echo", 100)] == [100, None, None]
 
 
 def test_a_thinking_budget_reaches_llama_server_and_is_warned_of_elsewhere(server):

@@ -134,8 +134,10 @@ class Client:
         path, body = requests.generation(request)
         if await self._is_llama_server():
             path, body = requests.for_llama_server(request, path, body)
-        if (await self.listed_model()).owned_by in _OBEY_BUDGETS:
+        if (program := (await self.listed_model()).owned_by) in _OBEY_BUDGETS:
             body |= requests.thinking_budget(request)
+        if program == "moorage" and caller.priority > 0:  # vLLM refuses one unless it was started for them
+            body["priority"] = caller.priority
         for warning in requests.warnings(request, body):
             yield warning
         body |= {"stream": True, "stream_options": {"include_usage": True}}
