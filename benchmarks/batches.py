@@ -190,7 +190,7 @@ def main() -> None:
     add("--model", default="hf.co/HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or a name to pull")
     add("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--lines", type=int, default=64, help=f"at most {len(passages())}")
-    choices = ["1", "4", "4u", "8", "16", "16u", "32"]
+    choices = ["4", "4u", "8", "16", "32", "32u", "64"]
     add("--concurrency", nargs="*", default=choices, help="llama-server's slots and clients; u: --kv-unified")
     add("--chats", type=int, default=25, help="how many first tokens to time, alone and beside a batch")
     add("--threads", type=int, default=psutil.cpu_count(logical=False) or 1)

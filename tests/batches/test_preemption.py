@@ -41,7 +41,7 @@ def test_an_eviction_waits_for_no_preemptible_request():
 
 def test_preemptible_requests_leave_a_slot_free_on_a_model_that_cannot_pause_them():
     scheduler = with_loaded("upstream", slots=2)
-    first, _ = (submit(scheduler, "upstream", preemptible=True) for _ in range(2))
+    first, _ = (submit(scheduler, "upstream", priority=100, preemptible=True) for _ in range(2))
     assert scheduler.schedule(1) == [Admit(first)]
     person = submit(scheduler, "upstream")
     assert scheduler.schedule(1) == [Admit(person)]

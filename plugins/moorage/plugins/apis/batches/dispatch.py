@@ -1,6 +1,7 @@
 """Sends one line to the route that serves its endpoint."""
 
 import asyncio
+from collections.abc import Sequence
 
 import msgspec
 from starlette.requests import Request
@@ -25,7 +26,8 @@ CLIENT = "moorage-batches"
 
 
 def route_of(host: Host, endpoint: str) -> Route:
-    for route in host.routes.get(endpoint, ()):
+    routes: Sequence[Route] = host.routes.get(endpoint, ())
+    for route in routes:
         if "POST" in route.methods and not route.when:
             return route
     raise BadRequestError(f"No plugin serves {endpoint}.", "See `moorage plugin list`.", field="endpoint")
