@@ -1,6 +1,7 @@
 """Files and batches through the official clients."""
 
 import json
+from pathlib import Path
 
 import anthropic
 import openai
@@ -8,6 +9,7 @@ import pytest
 from anthropic.types.messages import MessageBatch, MessageBatchIndividualResponse
 from openai.types import Batch, FileObject
 
+from moorage.plugins.apis.batches.settings import BatchSettings
 from moorage.sdk.testing import LiveServer, wait_until
 from tests.batches.support import CHAT, User, body, jsonl, line, text_of
 from tests.toy import Toy
@@ -212,6 +214,11 @@ def test_a_spent_quota_holds_a_batch_up_and_cuts_no_reply(server):
     with pytest.raises(openai.RateLimitError):
         eve.openai.chat.completions.create(**body("hi"))
     assert eve.batches.cancel(batch.id).waiting is None
+
+
+def test_the_manual_states_each_limit():
+    page = (Path(__file__).parents[2] / "docs/batches.md").read_text("utf-8")
+    assert [name for name in BatchSettings.__struct_fields__ if f"`{name}`" not in page] == []
 
 
 def test_each_limit_refuses_with_its_name(server, ann):

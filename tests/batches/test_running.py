@@ -106,7 +106,7 @@ def test_lines_are_grouped_by_model_and_give_way_to_a_model_that_is_in_use(serve
     server.wait_for("load_stopped", 2)
     batch = user.batches.retrieve(batch.id)
     assert "in use" in batch.waiting and batch.request_counts.completed == 0
-    assert loads() == ["a", "b", "chat"]
+    assert loads() == ["a", "b", "chat"] and len(server.log("model_evicting")) == 2
     server.http.post("/api/generate", json={"model": "chat", "keep_alive": 0})
     assert user.wait(batch).request_counts.completed == 2
     assert sorted(loads()[3:]) == ["a", "b"]

@@ -178,7 +178,7 @@ def test_it_is_not_given_a_variable_that_holds_a_key(server):
 
 
 def test_only_routes_for_inference_pass_through(server):
-    paths = ("/v1/load_lora_adapter", "/v1/files", "/v1/sleep", "/v1/audio/speech", "/v1/videos")
+    paths = ("/v1/load_lora_adapter", "/v1/assistants", "/v1/sleep", "/v1/audio/speech", "/v1/videos")
     assert [server.http.post(path, json={"model": "m"}).status_code for path in paths] == [404] * 3 + [
         201
     ] * 2
