@@ -47,6 +47,16 @@ def moorage_authenticate(host: Host, state: Any, headers: Mapping[str, str], add
 
 
 @hookspec(firstresult=True)
+def moorage_find_caller(host: Host, state: Any, key: str) -> Caller | None:
+    """Give the caller that `moorage_authenticate` would now give for the name `key`, or return None to pass.
+
+    Runs in the server, on the event loop, several times a second while work goes on after its request has
+    ended, as a batch does: do not block. The first answer wins. If all pass, the caller counts as revoked.
+    An exception holds that work up. Added in 0.3.
+    """
+
+
+@hookspec(firstresult=True)
 def moorage_wrap_request(
     host: Host, state: Any, request: Request, caller: Caller, call_next: Callable[[Request], Events]
 ) -> AsyncIterator[Event | Result] | None:

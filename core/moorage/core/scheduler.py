@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ _SLOTLESS_PER_SLOT = 8
 _PAUSED_PER_SLOT = 4
 _MOST_OVERTAKES = 8
 """Each time that this many requests have gone ahead of an older, less urgent one, the oldest goes next."""
+
+_IN_USE_SECONDS, _IN_USE_AGAIN_SECONDS = 30, 300
+"""How long after a request its model is safe from preemptible ones; the second, once they have evicted it."""
 
 _Lane = tuple[str, str, bool, int]
 
@@ -38,6 +41,7 @@ class ScheduledRequest:
     needs_memory: bool = True
     """Whether loading its model takes any. If not, that load waits for no other."""
     priority: int = 0
+    preemptible: bool = False
 
     @property
     def lane(self) -> _Lane:
@@ -74,6 +78,8 @@ class ScheduledModel:
     background_slots: int = 0
     """If it has any, it pauses requests by itself, and so is given an urgent one even when it is full."""
     overtakes: int = 0
+    in_use_until: float = -math.inf
+    """Until then, no load evicts it for preemptible requests alone."""
 
     @property
     def expires(self) -> float:
@@ -90,6 +96,12 @@ class Admit(Struct, Generic[_R], frozen=True):
 
 class Expire(Struct, Generic[_R], frozen=True):
     """The request waited too long, and has been released."""
+
+    request: _R
+
+
+class Preempt(Struct, Generic[_R], frozen=True):
+    """A preemptible request must end, since another model needs the memory. It may be told more than once."""
 
     request: _R
 
@@ -113,7 +125,7 @@ class CancelLoad(Struct, frozen=True):
     model: str
 
 
-Decision = Admit[_R] | Expire[_R] | Load | Unload | CancelLoad
+Decision = Admit[_R] | Expire[_R] | Preempt[_R] | Load | Unload | CancelLoad
 
 
 class Scheduler(Generic[_R, _M]):
@@ -123,6 +135,8 @@ class Scheduler(Generic[_R, _M]):
         self._lanes: dict[_Lane, OrderedDict[_R, None]] = {}
         self._numbers = count()
         self._last_served: dict[str, int] = {}
+        self._displaced: set[str] = set()
+        """The models that were evicted for preemptible requests, after others had used them."""
 
     def waiting(self, model: str | None = None) -> list[_R]:
         """The queue, or one model's part of it, the oldest first."""
@@ -153,6 +167,9 @@ class Scheduler(Generic[_R, _M]):
         elif (model := self.models.get(request.model)) and request in model.running:
             model.running.remove(request)
             model.last_used = now
+            if not request.preemptible:
+                is_back = model.name in self._displaced
+                model.in_use_until = now + (_IN_USE_AGAIN_SECONDS if is_back else _IN_USE_SECONDS)
 
     def loaded(self, model: _M, now: float) -> None:
         seconds = now - self._end_load(model.name).began
@@ -193,7 +210,7 @@ class Scheduler(Generic[_R, _M]):
         return sorted(candidates, key=lambda m: (not m.unload_cause, bool(m.running), m.last_used))
 
     def schedule(self, now: float) -> list[Decision[_R]]:
-        decisions: list[Decision[_R]] = []
+        decisions = [decision for name in list(self.loads) for decision in self._preempt(name, now)]
         for model in self.models.values():
             decisions += self._admit(model)
             if not model.running and not model.unloading and (model.unload_cause or model.expires <= now):
@@ -219,6 +236,19 @@ class Scheduler(Generic[_R, _M]):
         """When `schedule` will have something to say even if nothing else happens."""
         idle = (m.expires for m in self.models.values() if not m.running and not m.unloading)
         return min((*idle, *(request.deadline for request in self._expirable())), default=math.inf)
+
+    def _preempt(self, name: str, now: float) -> list[Decision[_R]]:
+        """Where a load needs other models' memory, the preemptible requests on either side give way."""
+        victims = self._busy_victims(self.loads[name])
+        if not victims or not (waiting := self.waiting(name)):
+            return []
+        if not all(request.preemptible for request in waiting):
+            theirs = (r for v in victims for r in (*cast(set[_R], v.running), *self.waiting(v.name)))
+            return [Preempt(request) for request in theirs if request.preemptible]
+        if any(victim.running or now < victim.in_use_until for victim in victims):
+            return [CancelLoad(name), *map(Preempt, self.load_failed(name))]
+        self._displaced |= {victim.name for victim in victims if victim.in_use_until > -math.inf}
+        return []
 
     def _heads(self) -> Iterator[_R]:
         return (next(iter(lane)) for lane in self._lanes.values())
@@ -257,10 +287,9 @@ class Scheduler(Generic[_R, _M]):
         if request.model != model.name or request.number >= model.admits_below:
             return False
         alike = [other.priority for other in model.running if other.takes_slot == request.takes_slot]
-        if not request.takes_slot:
-            return len(alike) < model.slots * _SLOTLESS_PER_SLOT
-        if not model.background_slots:
-            return len(alike) < model.slots
+        if not (request.takes_slot and model.background_slots):
+            slots = model.slots * (1 if request.takes_slot else _SLOTLESS_PER_SLOT)
+            return len(alike) < max(slots - request.preemptible, 1)  # It cannot pause, so it leaves one free.
         slots = model.background_slots if request.priority >= BACKGROUND_PRIORITY else model.slots
         ahead = sum(priority <= request.priority for priority in alike)
         return ahead < slots and len(alike) < model.background_slots + model.slots * _PAUSED_PER_SLOT

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from moorage.core.errors import ConfigError, ForbiddenError, MoorageError, UnauthorizedError
 from moorage.core.guards import AUTHENTICATE
 from moorage.core.plugins import PluginManager
-from moorage.core.serving.access import with_aliased_models
+from moorage.core.serving.access import is_open, with_aliased_models
 from moorage.core.serving.containment import run_contained
 from moorage.core.serving.host import CoreHost
 from moorage.core.types.extensions import Route
@@ -21,11 +21,6 @@ from moorage.core.types.settings import Config
 
 _CLIENT_CHARACTERS = 100
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-
-
-def is_open(config: Config, plugins: PluginManager) -> bool:
-    """Whether nobody has asked for authentication, so that anyone is an admin."""
-    return not config.server.api_keys and plugins.built_in.issuperset(plugins.implementers(AUTHENTICATE))
 
 
 def check_guards(config: Config, plugins: PluginManager, before: Config | None = None) -> None:

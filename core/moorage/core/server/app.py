@@ -47,7 +47,7 @@ class Application:
         """The requests under way, by id."""
         self._heap = HeapTrimmer()
         self._on_loopback = on_loopback
-        self._routes = self._gather_routes()
+        self._routes = host.routes = self._gather_routes()
         wildcards_last = sorted(self._routes, key=lambda path: ("{" in path, -path.find("{")))
         paths = [routing.Route(path, _Path(self, self._routes[path])) for path in wildcards_last]
         router = routing.Router(paths, redirect_slashes=False, default=_Path(self, ()))

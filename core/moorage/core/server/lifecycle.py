@@ -15,13 +15,14 @@ from moorage.core.config.loading import Startup, reload
 from moorage.core.errors import MoorageError, Problem, notice
 from moorage.core.logs import log, set_log_level
 from moorage.core.scheduler import backoff_seconds
-from moorage.core.server.access import check_guards, is_open
+from moorage.core.server.access import check_guards
 from moorage.core.server.app import Application
 from moorage.core.server.connections import serving
 from moorage.core.server.listener import hypercorn_config, listen, raise_descriptor_limit, tls_context
 from moorage.core.server.log_stream import lossy_stderr
 from moorage.core.server.origins import is_loopback
 from moorage.core.server.preloads import Preloader
+from moorage.core.serving.access import is_open
 from moorage.core.serving.host import CoreHost
 
 _LONGEST_RETRY_SECONDS = 30

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from moorage.core.errors import ForbiddenError, MoorageError, Problem, UnauthorizedError
+from moorage.core.guards import AUTHENTICATE
+from moorage.core.plugins import PluginManager
 from moorage.core.types.models import Model
 from moorage.core.types.options import Options
 from moorage.core.types.requests import Caller
@@ -37,6 +39,11 @@ _FOLDERS = re.compile(
     re.VERBOSE,
 )
 """The folders of an absolute path that is no route. A folder's name may have spaces, but ends no clause."""
+
+
+def is_open(config: Config, plugins: PluginManager) -> bool:
+    """Whether nobody has asked for authentication, so that anyone is an admin."""
+    return not config.server.api_keys and plugins.built_in.issuperset(plugins.implementers(AUTHENTICATE))
 
 
 def with_aliased_models(caller: Caller, config: Config) -> Caller:

@@ -27,7 +27,15 @@ from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.process.child import Child
 from moorage.core.progress import reporting
 from moorage.core.serving import options
-from moorage.core.serving.access import SERVER, asking, check_revised, visible_problems, without_folders
+from moorage.core.serving.access import (
+    SERVER,
+    asking,
+    check_revised,
+    is_open,
+    visible_problems,
+    with_aliased_models,
+    without_folders,
+)
 from moorage.core.serving.catalog import Catalog
 from moorage.core.serving.instances import same_load
 from moorage.core.serving.models import ModelManager
@@ -36,6 +44,7 @@ from moorage.core.serving.runtime import Runtime
 from moorage.core.serving.streams import EventStream
 from moorage.core.types import requests
 from moorage.core.types.events import Embeddings, Result, Scores, Tokens
+from moorage.core.types.extensions import Route
 from moorage.core.types.hardware import Backend, Inventory
 from moorage.core.types.host import Probe, Reply
 from moorage.core.types.models import Model, Progress
@@ -57,6 +66,7 @@ class CoreHost:
         self.startup, self.plugins, self.runtime = startup, startup.plugins, Runtime(startup)
         self.problems: dict[str, list[Problem]] = {}
         """What went wrong with the server itself, by topic, until that is mended."""
+        self.routes: Mapping[str, Sequence[Route]] = {}
         self.dropped_lines: Callable[[], int] = int
         self._serving = serving
         self._catalog = Catalog(self, self.runtime)
@@ -82,6 +92,13 @@ class CoreHost:
     @property
     def config(self) -> Config:
         return self.runtime.config
+
+    def find_caller(self, key: str) -> Caller | None:
+        for plugin in self.plugins.implementers(hook := "moorage_find_caller"):
+            with self.plugins.blaming(plugin, hook):
+                if caller := self.plugins.call(plugin, hook, host=self, key=key):
+                    return with_aliased_models(caller, self.config)
+        return Caller(admin=True) if not key and is_open(self.config, self.plugins) else None
 
     def submit(self, request: Request, caller: Caller) -> EventStream:
         return EventStream(partial(self._requests.handle, request, caller))

@@ -23,7 +23,7 @@ from moorage.core.errors import (
 from moorage.core.logs import log
 from moorage.core.placement.plans import Sizes, with_contexts
 from moorage.core.process.child import with_log_tail
-from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Scheduler, Unload
+from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Preempt, Scheduler, Unload
 from moorage.core.serving.access import keep_alives_after
 from moorage.core.serving.attempts import Evictable, Retry, Room
 from moorage.core.serving.backoff import CrashBackoff
@@ -211,6 +211,11 @@ class ModelManager:
                     cause = f"The request waited {settings.queue_timeout:g} s for its turn."
                     remedy = "Try again, or raise `queue_timeout`."
                     _refuse(state, OverloadedError(cause, remedy, retry_after=5))
+                case Preempt(state):
+                    cause = "There is no room for the model beside another that is in use."
+                    state.abort(
+                        OverloadedError(cause, "It has to wait until that one is idle.", retry_after=5)
+                    )
                 case CancelLoad(name):
                     self._cancel_load(name)
                 case Load(name):
@@ -296,10 +301,10 @@ class ModelManager:
         return Room(evictable, spare[:excess], claims)
 
     async def _evict(self, names: Sequence[str], making_room_for: str) -> None:
-        for name in names:
-            log.info("model_evicting", model=name, making_room_for=making_room_for)
         self._scheduler.evict(names, making_room_for)
         self._step()
+        for name in names if making_room_for in self._loading else ():  # the scheduler may have refused
+            log.info("model_evicting", model=name, making_room_for=making_room_for)
         if names:
             await asyncio.wait([self._reapers[name] for name in names])
 

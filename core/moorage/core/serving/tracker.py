@@ -77,6 +77,7 @@ class RequestTracker:
     @asynccontextmanager
     async def track(self, caller: Caller, kind: str) -> AsyncIterator[RequestState]:
         state = RequestState(caller=caller, kind=kind, owner=caller.key, priority=caller.priority)
+        state.preemptible = caller.preemptible
         outcome, started_at = "failed", datetime.now(UTC)
         try:
             try:

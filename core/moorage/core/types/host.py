@@ -100,6 +100,15 @@ class Host(Protocol):
     @property
     def plugins(self) -> Hooks: ...
 
+    @property
+    def routes(self) -> Mapping[str, Sequence[Any]]:
+        """Every `Route` that is being served, by path; none until all are registered. Added in 0.3."""
+        ...
+
+    def find_caller(self, key: str) -> Caller | None:
+        """What the key with this name may do now; None if it has been revoked. Added in 0.3."""
+        ...
+
     def submit(self, request: Request, caller: Caller) -> Events:
         """Send any request, even of a plugin's own kind, which only that plugin's models will take."""
         ...

@@ -244,6 +244,9 @@ class Caller(Struct, frozen=True, kw_only=True):
     """The W3C header, if the client sent a valid one."""
     local: bool = False
     """True only on the command line, where a model may be named by its path."""
+    preemptible: bool = False
+    """Set by a plugin that sends a request again after an `OverloadedError`. Such a request gets that error
+    rather than evict a model that is in use, or hold up its own model's eviction. Added in 0.3."""
 
     def may_use(self, *names: str) -> bool:
         """Whether it may use the model that has these names."""

@@ -28,6 +28,11 @@ def moorage_authenticate(state: "Guard | None", headers: Mapping[str, str]) -> C
     return state.identify(headers) if state else None
 
 
+@hookimpl
+def moorage_find_caller(state: "Guard | None", key: str) -> Caller | None:
+    return state.find(key) if state else None
+
+
 @hookimpl(tryfirst=True)
 def moorage_wrap_request(
     state: "Guard | None", request: Request, caller: Caller, call_next: Callable[[Request], Events]

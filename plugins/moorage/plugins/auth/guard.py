@@ -31,14 +31,11 @@ class Guard:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for offered in filter(None, (token if scheme.lower() == "bearer" else "", headers.get("x-api-key"))):
             if key := self._by_digest.get(_digest(offered)):
-                return Caller(
-                    key=key.name,
-                    admin=key.admin,
-                    models=key.models,
-                    scope=key.scope or "",
-                    priority=key.priority,
-                )
+                return _caller(key)
         return None
+
+    def find(self, name: str) -> Caller | None:
+        return _caller(key) if (key := self.key_of(name)) else None
 
     def key_of(self, name: str) -> ApiKey | None:
         self._index()
@@ -54,6 +51,12 @@ class Guard:
             digest = _digest(key.key)
             self._by_digest[digest] = structs.replace(key, name=key.name or f"key-{digest[:8]}")
         self._by_name = {key.name: key for key in self._by_digest.values()}
+
+
+def _caller(key: ApiKey) -> Caller:
+    return Caller(
+        key=key.name, admin=key.admin, models=key.models, scope=key.scope or "", priority=key.priority
+    )
 
 
 def _digest(key: str) -> str:

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from moorage.sdk import Floats, Generation, Job, Media, ModelSettings, MoorageError, OutOfMemoryError
 from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._history import DraftHistory
 from moorage.sdk.batcher._host_cache import HostKVCache
+from moorage.sdk.batcher._interrupts import Interrupter
 from moorage.sdk.batcher._prefix_cache import PrefixCache
 from moorage.sdk.batcher._primitives import Decoder, Sampler
 from moorage.sdk.batcher._request import Clock, Request
@@ -24,9 +27,12 @@ _GROWTH = 256
 class _Generation:
     request: Request
     scheduler: Scheduler
+    interrupter: Interrupter
     processes_logits = True
 
     def start(self) -> None:
+        if not self.request.background:
+            self.interrupter.set(False)
         self.scheduler.enqueue(self.request)
 
     def cancel(self) -> None:
@@ -59,6 +65,7 @@ class Batcher:
         self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
         self._batch_builders = _batch_builders(decoder)
+        self._interrupter = Interrupter()
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -92,7 +99,9 @@ class Batcher:
 
     def prepare(self, job: Job) -> Generation:
         request = Request(job, self._make_sampler(job), self.decoder.traits, self._settings, self._clock)
-        return _Generation(request, self.scheduler)
+        if not request.background:
+            self._interrupter.set(True)
+        return _Generation(request, self.scheduler, self._interrupter)
 
     def step(self) -> bool:
         scheduler, self._blocked = self.scheduler, False
@@ -102,7 +111,8 @@ class Batcher:
                 scheduler.admit()
             if scheduler.running:
                 scheduler.age(self._clock())
-                self._run_batch()
+                with suppress(InterruptedError):
+                    self._run_batch()
         except MoorageError as error:
             self._fail_running(error)
         self._free_finished()
@@ -146,11 +156,12 @@ class Batcher:
         speculate = self._settings.speculation and not prefilling
         background = all(sequence.request.background for sequence in sequences)
         builder = self._batch_builders[background]
+        decode = partial(self._interrupter.decode, self.decoder) if background else self.decoder.decode
         while not self._blocked and (batch := builder.build(self.scheduler.unpaused(), budget)):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
-            if (rows := self.decoder.decode([scheduled.span() for scheduled in batch])) is not None:
+            if (rows := decode([scheduled.span() for scheduled in batch])) is not None:
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)

@@ -13,7 +13,7 @@ from moorage.sdk.web import Exchange, Harmless, NoLora, Wire, ignored, refused
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent"]
-NoFiles = Annotated[Any, refused("Moorage stores no files. Send the content itself.")]
+NoFiles = Annotated[Any, refused("Moorage stores files only for batches. Send the content itself.")]
 
 
 class StreamOptions(Wire, kw_only=True):

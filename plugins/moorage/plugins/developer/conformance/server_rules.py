@@ -34,6 +34,12 @@ async def lists_only_what_resolves(subject: Subject, _: sdk.Host) -> None:
         require(found, f'"{model.name}" does not resolve')
 
 
+async def finds_no_stranger(subject: Subject, host: sdk.Host) -> None:
+    require(
+        subject.call(host=host, key="conformance-stranger") is None, "it found a caller that it never named"
+    )
+
+
 async def accepts_a_sound_template(subject: Subject, _: sdk.Host) -> None:
     subject.call(template="{% for message in messages %}{{ message.content }}{% endfor %}")
 
@@ -174,6 +180,7 @@ async def _settled(answer: Any) -> Any:
 RULES: dict[str, Sequence[Callable[[Subject, sdk.Host], Awaitable[None]]]] = {
     "moorage_lifespan": [starts_and_stops],
     "moorage_authenticate": [makes_no_stranger_an_admin],
+    "moorage_find_caller": [finds_no_stranger],
     "moorage_wrap_request": [ends_each_kind_of_request_as_it_must],
     "moorage_open_model": [opens_only_its_own_models],
     "moorage_find_backends": [its_backends_compute_right_answers],

@@ -7,7 +7,7 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from moorage.plugins.llama.bindings.native import llama
@@ -28,6 +28,7 @@ class CapturedLog:
 
     def __init__(self, echo: bool) -> None:
         self.echo = echo
+        self.is_muted: Callable[[], bool] = bool
         self.entries: list[tuple[int, bytes]] = []
 
     @property
@@ -74,6 +75,8 @@ def _receive(level: int, text: bytes, _user_data: object) -> None:
     captured = _state.captured
     if captured is not None:
         captured.entries.append((level, text))
+        if captured.is_muted():
+            return
     if level == _ERROR or (level != _DEBUG and (captured is None or captured.echo)):
         with suppress(OSError):  # Nobody is left to read it.
             os.write(_STDERR, text)

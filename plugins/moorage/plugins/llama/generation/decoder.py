@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.generation.aborting import aborting
 from moorage.plugins.llama.generation.batch import Batch
 from moorage.plugins.llama.generation.mtp import MtpHead
 from moorage.plugins.llama.generation.plain_kernel import plain_kernel_switch
@@ -22,7 +23,7 @@ from moorage.plugins.llama.loading.session import Session
 from moorage.sdk import Floats, Media, MoorageError
 from moorage.sdk.batcher import Span, State
 
-_KV_CACHE_FULL = 1
+_KV_CACHE_FULL, _ABORTED = 1, 2
 _WHOLE = 0
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -73,6 +74,8 @@ class LlamaDecoder:
         status = self._compute()
         if status == _KV_CACHE_FULL:
             return None
+        if status == _ABORTED:
+            raise InterruptedError
         if status:
             raise MoorageError(f"The engine failed to decode (status {status}).", "Run `moorage doctor`.")
         for span in spans:
@@ -80,6 +83,13 @@ class LlamaDecoder:
         if self.head:
             self.head.follow(spans)
         return self._logits(rows)  # This waits for any GPU.
+
+    def decode_unless(self, spans: Sequence[Span], flag: bytearray) -> Floats | None:
+        """Only a plain KV cache is as it was after an abort, and a GPU cannot be stopped."""
+        if self.traits.memory != "full" or self.head or self._session.draft or self._session.layout.gpus:
+            return self.decode(spans)
+        with aborting(self._session, flag):
+            return self.decode(spans)
 
     def decode_media(self, sequence: int, media: Media) -> bool:
         length = self.length(sequence) + media.tokens
