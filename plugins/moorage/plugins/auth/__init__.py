@@ -45,6 +45,11 @@ def moorage_authenticate(state: "Guard | None", headers: Mapping[str, str]) -> C
     return state.identify(headers) if state else None
 
 
+@hookimpl
+def moorage_find_caller(state: "Guard | None", key: str) -> Caller | None:
+    return state.find(key) if state else None
+
+
 @hookimpl(tryfirst=True)
 def moorage_wrap_request(
     host: Host,
