@@ -45,9 +45,10 @@ class Parrot(sdk.ExternalModel):
             if isinstance(source, sdk.Chat)
             else [source.text]
         )
-        reply = {"caller?": f"{caller.key} {caller.priority}", "history?": "|".join(texts)}.get(
-            texts[-1], texts[-1]
-        )
+        reply = {
+            "caller?": f"{caller.key} {caller.priority} {caller.preemptible}",
+            "history?": "|".join(texts),
+        }.get(texts[-1], texts[-1])
         usage = sdk.Usage(prompt_tokens=len("".join(texts)), completion_tokens=len(reply))
         yield sdk.Started(prompt_tokens=usage.prompt_tokens)
         await held("hold-start")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import httpx
 import psutil
@@ -119,10 +120,21 @@ def test_every_member_lists_the_pools_models(pool, front):
 
 
 def test_the_caller_travels_along_and_plugins_see_a_request_once(front):
-    assert said(chat(front, "caller?", key="bob", priority=7)) == "bob 7"
+    assert said(chat(front, "caller?", key="bob", priority=7)) == "bob 7 False"
     assert (
         front.http.post("/completion", json={"model": "left", "prompt": "mark"}).json()["content"] == "mark!"
     )
+
+
+def test_a_batch_runs_on_other_members_as_background_work(front):
+    params = {"model": "right", "max_tokens": 99, "messages": [{"role": "user", "content": "caller?"}]}
+    lines = [{"custom_id": f"line-{number}", "params": params} for number in range(20)]
+    name = front.http.post("/v1/messages/batches", json={"requests": lines}, headers=as_key("bob")).json()[
+        "id"
+    ]
+    get = partial(front.http.get, headers=as_key("bob"))
+    wait_until(lambda: get(f"/v1/messages/batches/{name}").json()["processing_status"] == "ended", 30)
+    assert get(f"/v1/messages/batches/{name}/results").text.count("bob 100 True") == 20
 
 
 def test_a_key_sees_only_its_own_models(front):

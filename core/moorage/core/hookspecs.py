@@ -194,7 +194,9 @@ def moorage_check_template(template: str) -> None:
 
 
 @hookspec(firstresult=True)
-def moorage_resolve_model(config: Config, reference: str, allow_paths: bool, state: Any) -> Model | None:
+def moorage_resolve_model(
+    config: Config, reference: str, allow_paths: bool, state: Any = None
+) -> Model | None:
     """Find a model that is on this machine, or return None to pass.
 
     Runs in the server, on a worker thread, for each request: keep it quick, and use no network. Unless
@@ -205,7 +207,7 @@ def moorage_resolve_model(config: Config, reference: str, allow_paths: bool, sta
 
 
 @hookspec
-def moorage_list_models(config: Config, state: Any) -> Sequence[Model] | None:
+def moorage_list_models(config: Config, state: Any = None) -> Sequence[Model] | None:
     """List the models that `moorage_resolve_model` would find by name.
 
     Runs in the server, on a worker thread. All results count; of two with one name, the first is kept.
