@@ -13,9 +13,10 @@ from moorage.core import launch
 from moorage.core.errors import BadRequestError
 from moorage.core.placement.plans import LoadPlan, open_engine
 from moorage.core.process.context import ChildContext, failure
+from moorage.core.runner.chores import Chores
 from moorage.core.runner.decoder import Decoder
 from moorage.core.runner.outbox import Outbox
-from moorage.core.runner.protocol import LOAD, Cancel, Measured, Task
+from moorage.core.runner.protocol import LOAD, Cancel, Chore, Measured, Task
 from moorage.core.runner.tasks import Action, Preparer
 from moorage.core.runner.watchdog import Watchdog
 
@@ -24,23 +25,32 @@ _PREPARING_THREADS = 4
 
 def run_model(child: ChildContext, chosen: LoadPlan) -> None:
     """Never returns: from the first moment it speaks in batches of reports, not as a called function."""
-    outbox = Outbox(child.channel)
+    outbox, wanted = Outbox(child.channel), set[int]()
     watchdog = Watchdog(child.channel, child.config.server.stall_timeout)
     try:
         engine, binding = open_engine(child, chosen.backend, chosen.devices)
         loaded = engine.load(chosen.model, chosen.plan.layout, binding)
         decoder = Decoder(loaded, outbox, watchdog)
-        measure = partial(engine.measure, chosen.model, devices=binding)
-        preparer = Preparer(child, chosen, loaded, measure, decoder, outbox)
+        make_preparer = partial(Preparer, child, loaded, decoder, outbox, wanted)
+        chores = Chores(
+            chosen, loaded, partial(engine.measure, devices=binding), make_preparer, decoder, outbox
+        )
     except Exception as error:
         outbox.send(LOAD, failure(error))
         os._exit(1)
-    abilities = loaded.resizes_live, loaded.saves_prefixes, loaded.tokens_per_second, bool(loaded.generator)
-    outbox.send(
-        LOAD, Measured(decoder.placement, tuple(loaded.warnings), *abilities, loaded.background_slots)
+    measured = Measured(
+        decoder.placement,
+        tuple(loaded.warnings),
+        resizes_live=loaded.resizes_live,
+        saves_prefixes=loaded.saves_prefixes,
+        swaps_adapters=loaded.swaps_adapters,
+        tokens_per_second=loaded.tokens_per_second,
+        generates=bool(loaded.generator),
+        background_slots=loaded.background_slots,
     )
+    outbox.send(LOAD, measured)
     launch.settle()  # or each full collection would walk the vocabulary and every module, in mid-reply
-    dispatcher = _Dispatcher(preparer, decoder, outbox, watchdog)
+    dispatcher = _Dispatcher(chores, wanted, decoder, outbox, watchdog)
     threading.Thread(target=dispatcher.listen, args=(child,), name="dispatch", daemon=True).start()
     try:
         decoder.run()
@@ -53,16 +63,18 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
 class _Dispatcher:
     """Hands tasks to the preparing threads, and what those leave to the decode thread."""
 
-    def __init__(self, preparer: Preparer, decoder: Decoder, outbox: Outbox, watchdog: Watchdog) -> None:
-        self._preparer, self._decoder, self._outbox, self._watchdog = preparer, decoder, outbox, watchdog
-        self._wanted = preparer.wanted
+    def __init__(
+        self, chores: Chores, wanted: set[int], decoder: Decoder, outbox: Outbox, watchdog: Watchdog
+    ) -> None:
+        self._chores, self._decoder, self._outbox, self._watchdog = chores, decoder, outbox, watchdog
+        self._wanted = wanted
 
     def listen(self, child: ChildContext) -> None:
         threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
-        numbered = msgpack.Decoder(tuple[int, Raw])
+        numbered = msgpack.Decoder(tuple[int, int, Raw])
         tasks = msgpack.Decoder(Task | Cancel)
         while True:
-            number, raw = numbered.decode(child.channel.receive())
+            number, name, raw = numbered.decode(child.channel.receive())
             try:
                 task = tasks.decode(raw)
             except DecodeError as error:  # a constructor checks no ranges, so they are first met here
@@ -73,14 +85,17 @@ class _Dispatcher:
                 self._decoder.post(partial(self._decoder.cancel, number))
             else:
                 self._wanted.add(number)
-                threads.submit(self._prepare, number, task)
+                threads.submit(self._prepare, number, name, task)
 
-    def _prepare(self, number: int, task: Task) -> None:
+    def _prepare(self, number: int, name: int, task: Task) -> None:
         if number not in self._wanted:
             return
         try:
             with self._watchdog.preparing(number):
-                prepared = self._preparer.prepare(number, task)
+                if isinstance(task, Chore):
+                    prepared = self._chores.prepare(number, task)
+                else:
+                    prepared = self._chores.preparers[name].prepare(number, task)
         except Exception as error:
             prepared = failure(error)
         if callable(prepared):

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from moorage.core.errors import Failed
 from moorage.core.logits import PluginTables
 from moorage.core.types.events import Embeddings, Event, Finished, Scores, Tokens, Warned
+from moorage.core.types.models import Model
 from moorage.core.types.placement import Placement
 from moorage.core.types.requests import (
     CountTokensRequest,
@@ -19,6 +20,8 @@ from moorage.core.types.requests import (
 
 LOAD = 0
 """The number under which a runner answers for its load, and later speaks of its own needs."""
+FIRST_NAME = 0
+"""The number of the name that a runner was loaded for. Each task comes with that of its own name."""
 
 
 class Generate(Struct, frozen=True, tag=True):
@@ -36,6 +39,17 @@ class PluginTask(Struct, frozen=True, tag=True):
 
     kind: str
     request: Raw
+
+
+class AddName(Struct, frozen=True, tag=True):
+    """Serve `model` too, with its own chat format and adapters, under the number `name`."""
+
+    name: int
+    model: Model
+
+
+class RemoveName(Struct, frozen=True, tag=True):
+    name: int
 
 
 class DryRun(Struct, frozen=True, tag=True):
@@ -65,8 +79,9 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 Unstreamed = EmbedRequest | RerankRequest | CountTokensRequest | TokenizeRequest | DetokenizeRequest
-Chore = DryRun | Resize | Answered | MovePrefixes | LimitCache
-Task = Generate | PluginTask | Unstreamed | Chore
+Chore = AddName | RemoveName | DryRun | Resize | Answered | MovePrefixes | LimitCache
+NamedTask = Generate | PluginTask | Unstreamed
+Task = NamedTask | Chore
 
 
 class Measured(Struct, frozen=True, tag=True):
@@ -74,6 +89,7 @@ class Measured(Struct, frozen=True, tag=True):
     warnings: tuple[Warned, ...] = ()
     resizes_live: bool = False
     saves_prefixes: bool = False
+    swaps_adapters: bool = False
     tokens_per_second: float = 0
     generates: bool = False
     background_slots: int = 0

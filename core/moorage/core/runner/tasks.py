@@ -1,6 +1,6 @@
 """Prepares each task, off the decode thread, so that a long prompt or a hard schema stalls no reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -8,7 +8,6 @@ from msgspec import structs
 
 from moorage.core.errors import BadRequestError, RateLimitError
 from moorage.core.logits import ProcessorFactory, skip_processors
-from moorage.core.placement.plans import LoadPlan
 from moorage.core.process.context import ChildContext
 from moorage.core.runner import embeddings, overflow, protocol
 from moorage.core.runner.decoder import Decoder
@@ -16,10 +15,10 @@ from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.output import OutputProcessor
 from moorage.core.runner.plugin_requests import read_request
 from moorage.core.runner.prompt import Prompt, PromptBuilder, check_tokens
-from moorage.core.runner.protocol import Outcome, Task
-from moorage.core.types.engine import Generation, Job, LoadedModel
+from moorage.core.runner.protocol import NamedTask, Outcome
+from moorage.core.types.engine import Adapters, Generation, Job, LoadedModel, adapted_scope, combine_adapters
 from moorage.core.types.events import Started, Tokens, Usage
-from moorage.core.types.placement import Measure
+from moorage.core.types.models import Model
 from moorage.core.types.prompts import Control, Plain, Tokenizer
 from moorage.core.types.requests import (
     CountTokensRequest,
@@ -39,21 +38,22 @@ Action = Callable[[], object]
 
 
 class Preparer:
+    """For one of the model's names. `wanted` has the tasks that are being prepared, and not cancelled."""
+
     def __init__(
         self,
         child: ChildContext,
-        chosen: LoadPlan,
         loaded: LoadedModel,
-        measure: Measure,
         decoder: Decoder,
         outbox: Outbox,
+        wanted: Container[int],
+        model: Model,
     ) -> None:
-        self.wanted: set[int] = set()
-        """Tasks that are being prepared, and have not been cancelled."""
-        self._model, self._layout = chosen.model, chosen.plan.layout
-        self._loaded, self._measure = loaded, measure
+        self.model, self._loaded, self._wanted = model, loaded, wanted
+        self.adapters: Sequence[str] = ()
+        """The engine's id for each of the model's adapters, where it swaps them."""
         self._decoder, self._outbox, self._plugins = decoder, outbox, child.plugins
-        given = {"config": child.config, "model": chosen.model}
+        given = {"config": child.config, "model": model}
         self._any_tokenizer: Tokenizer | None = (
             child.plugins.call_first("moorage_load_tokenizer", **given) or loaded.tokenizer
         )
@@ -64,20 +64,20 @@ class Preparer:
             tokenizer=self._tokenizer,
             syntaxes=child.plugins.collect("moorage_register_syntaxes", Syntax),
         )
-        self._prompts = PromptBuilder(chosen.model, loaded, self._tokenizer, chat) if chat else None
-        self._processors = ProcessorFactory(child.plugins, child.config, chosen.model)
+        self._prompts = PromptBuilder(model, loaded, self._tokenizer, chat) if chat else None
+        self._processors = ProcessorFactory(child.plugins, child.config, model)
 
     @property
     def _tokenizer(self) -> Tokenizer:
         return self._able(self._any_tokenizer, "read text", "a language model")
 
-    def prepare(self, number: int, task: Task) -> Outcome | Action:
+    def prepare(self, number: int, task: NamedTask) -> Outcome | Action:
         decoder = self._decoder
         match task:
             case protocol.Generate():
                 return self._generate(number, task)
             case protocol.PluginTask():
-                request = read_request(task, self._loaded, self._model.name)
+                request = read_request(task, self._loaded, self.model.name)
                 return partial(decoder.plugin_requests.start, number, request)
             case EmbedRequest():
                 embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
@@ -96,21 +96,6 @@ class Preparer:
             case DetokenizeRequest():
                 check_tokens(task.tokens, self._tokenizer)
                 return Tokens(text=self._tokenizer.decode(task.tokens))
-        return self._chore(number, task)
-
-    def _chore(self, number: int, task: protocol.Chore) -> Outcome | Action:
-        decoder = self._decoder
-        match task:
-            case protocol.DryRun(context):
-                return protocol.Measured(self._measure(structs.replace(self._layout, context=context)))
-            case protocol.Resize(context):
-                return partial(decoder.resize_soon, number, context)
-            case protocol.Answered():
-                return partial(decoder.end_wait, number)
-            case protocol.LimitCache(size):
-                return partial(decoder.limit_cache, number, size)
-            case protocol.MovePrefixes():
-                return partial(decoder.move_prefixes, number, task)
 
     def _count(self, number: int, request: CountTokensRequest) -> Tokens:
         prompt = self._builder(number, request)(request.input)
@@ -132,7 +117,7 @@ class Preparer:
 
     def _generate(self, number: int, task: protocol.Generate) -> Outcome | Action:
         request, placement = task.request, self._decoder.placement
-        may_cache = request.cache_prompt and self._model.settings.prefix_cache
+        may_cache = request.cache_prompt and self.model.settings.prefix_cache
         build = self._builder(number, request, _scope(task) if may_cache else None)
         most = max(task.max_context * task.may_refuse, placement.context)
         overflow.check_images(request, self._loaded.image_tokens, most)
@@ -155,7 +140,7 @@ class Preparer:
         return partial(self._decoder.start, number, generation)
 
     def _generation(self, number: int, task: protocol.Generate, prompt: Prompt) -> Generation:
-        request, rendered = task.request, prompt.rendered
+        request, rendered, adapters = task.request, prompt.rendered, self._adapters_for(task.request)
         on_end = partial(self._decoder.post, partial(self._decoder.cancel, number))
         output = OutputProcessor(
             number,
@@ -177,8 +162,9 @@ class Preparer:
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs and request.logprobs is not None,
             priority=task.priority,
-            scope=_scope(task),
+            scope=adapted_scope(_scope(task), adapters),
             cache_prompt=request.cache_prompt,
+            adapters=adapters,
             thinking_budget=rendered.thinking_budget,
             max_context=task.max_context if self._loaded.resizes_live else 0,
             logits_processors=self._processors.create(request, self._tokenizer, task.processors),
@@ -186,19 +172,24 @@ class Preparer:
         assert self._loaded.generator
         generation = self._loaded.generator.prepare(job)
         if not getattr(generation, "processes_logits", False):
-            for warning in skip_processors(self._plugins, job.logits_processors, request, self._model):
+            for warning in skip_processors(self._plugins, job.logits_processors, request, self.model):
                 self._outbox.add(number, warning)
         return generation
+
+    def _adapters_for(self, request: GenerateRequest) -> Adapters:
+        asked = {each.id: each.scale for each in request.lora}
+        scales = (asked.get(at, 0) if asked else own.scale for at, own in enumerate(self.model.all_adapters))
+        return combine_adapters(zip(self.adapters, scales, strict=False))
 
     def _builder(self, number: int, request: GenerateRequest, scope: str | None = None) -> overflow.Build:
         self._able(self._loaded.generator, "generate text", "a chat model")
         if self._prompts is None:
             raise self._plugins.missing("moorage_load_chat_format", "write this model's prompts")
-        return partial(self._prompts.build, request, lambda: number in self.wanted, scope)
+        return partial(self._prompts.build, request, lambda: number in self._wanted, scope)
 
     def _able(self, ability: _T | None, verb: str, instead: str) -> _T:
         if ability is None:
-            raise BadRequestError(f'Model "{self._model.name}" cannot {verb}.', f"Use {instead}.")
+            raise BadRequestError(f'Model "{self.model.name}" cannot {verb}.', f"Use {instead}.")
         return ability
 
 

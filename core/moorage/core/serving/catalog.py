@@ -45,7 +45,9 @@ class Catalog:
         with hiding_folders(caller):
             model = await self.resolve(reference, caller)
             if work := self._prepare(model, None, report):
-                return await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
+                prepared = await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
+                made = (ascii(file) for file in prepared.files if file not in model.files)
+                return structs.replace(prepared, stamps=(*model.stamps, *made))
             return model
 
     async def plannable(self, reference: str, caller: Caller, folder: str) -> Model:

@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppr
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import structs
@@ -18,6 +20,8 @@ from moorage.core.errors import MoorageError, OutOfMemoryError, Problem, Unavail
 from moorage.core.logs import log
 from moorage.core.placement.plans import LoadPlan, annotated, memory_cost
 from moorage.core.runner.protocol import (
+    FIRST_NAME,
+    AddName,
     Answered,
     DryRun,
     Generate,
@@ -25,13 +29,15 @@ from moorage.core.runner.protocol import (
     Measured,
     MovePrefixes,
     Outgrown,
+    RemoveName,
     Resize,
 )
 from moorage.core.scheduler import ScheduledModel
-from moorage.core.serving.access import KeepAlives
 from moorage.core.serving.containment import Relay, StalledError
+from moorage.core.serving.identity import is_rewritten, same_adapters, same_definition, same_load
+from moorage.core.serving.names import LoadedName
 from moorage.core.serving.pace import Pace
-from moorage.core.serving.parking import prefix_folder
+from moorage.core.serving.parking import mark_prefix_folder, prefix_folder
 from moorage.core.serving.runner_client import RunnerClient
 from moorage.core.serving.runtime import Runtime
 from moorage.core.serving.streams import Emit, Outcome
@@ -39,7 +45,6 @@ from moorage.core.types.events import Finished, Warned
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.hardware import CPU
 from moorage.core.types.models import Model
-from moorage.core.types.options import Options
 from moorage.core.types.placement import Placement
 from moorage.core.types.requests import Caller, GenerateRequest, Request
 from moorage.core.types.settings import ModelSettings
@@ -63,8 +68,8 @@ class LoadRequest:
     caller: Caller = field(compare=False)
     cause: str = field(default="request", compare=False)
     keep_alive: float | None = field(default=None, compare=False)
-    keep_alives: KeepAlives = field(default_factory=dict, compare=False)
-    """Those of the instance that it replaces."""
+    key: str = field(default="", compare=False)
+    """What the scheduler knows its instance by."""
     external: ExternalModel | None = field(default=None, compare=False)
     warnings: list[Warned] = field(default_factory=list, compare=False)
     """For the requests that wait for it."""
@@ -85,25 +90,53 @@ class LoadRequest:
 
 
 class ModelInstance(ScheduledModel, ABC):
-    """A loaded model."""
+    """A loaded model. Its `name` is its load's key, and `names` has those by which requests know it."""
 
     pid: int
     ended: asyncio.Future[MoorageError]
     """Why it serves no more."""
     cached_bytes = wanted_cache_bytes = 0
     """The host RAM that its cached prefixes take, and the most that they may."""
+    swaps_adapters = False
     _fallback_remedy = "`moorage plan {}` shows what would put it wholly on GPUs."
 
     def __init__(self, load: LoadRequest, placement: Placement) -> None:
-        super().__init__(load.model.name, load.model.settings.parallel)
+        super().__init__(load.key, load.model.settings.parallel)
         self.load = load
         self.model = load.model
-        self.keep_alives = load.keep_alives
+        self.names = {load.model.name: LoadedName(load.model)}
+        """Never empty."""
+        self.leases: dict[object, Model] = {}
+        """The model of each request that it is serving."""
         self.placement = placement
         """The one measurement that every report is made from."""
 
+    @property
+    def label(self) -> str:
+        """The name that stands for it in the log."""
+        return next(iter(self.names))
+
+    @property
+    def expires(self) -> float:
+        return max(each.expires for each in self.names.values())
+
+    def serves(self, model: Model) -> bool:
+        return same_load(self.model, model) and (self.swaps_adapters or same_adapters(self.model, model))
+
+    def is_outdated_by(self, model: Model) -> bool:
+        """Of a model that it does not serve: whether that is to replace it, as no other name needs it."""
+        known = self.names.get(model.name)
+        return known is not None and (len(self.names) == 1 or is_rewritten(known.model, model))
+
+    async def prepare(self, model: Model) -> bool:
+        """Get ready to serve a name. Return False if its adapters do not fit."""
+        return True
+
+    def free_unused(self) -> None:
+        """Free what it holds for names that have gone or changed, once their requests have ended."""
+
     @abstractmethod
-    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome: ...
+    async def serve(self, request: Request, model: Model, caller: Caller, emit: Emit) -> Outcome: ...
 
     async def limit_cache(self, size: int) -> None:
         """Return once its cached prefixes take no more than `size`."""
@@ -120,12 +153,12 @@ class ModelInstance(ScheduledModel, ABC):
         """Wait until its memory is free."""
 
     @abstractmethod
-    def warnings(self) -> Iterator[Warned]:
+    def warnings(self, name: str) -> Iterator[Warned]:
         """What each of its replies must say."""
 
-    def problems(self) -> Iterator[Problem]:
-        for warning in (warning for warning in self.warnings() if warning.code == "cpu_fallback"):
-            remedy = self._fallback_remedy.format(self.name)
+    def problems(self, name: str) -> Iterator[Problem]:
+        for warning in (warning for warning in self.warnings(name) if warning.code == "cpu_fallback"):
+            remedy = self._fallback_remedy.format(name)
             yield Problem(code=warning.code, message=warning.message, remedy=remedy)
 
 
@@ -141,7 +174,14 @@ class ExternalInstance(ModelInstance):
         self._relays: set[Relay] = set()
         self._watcher = asyncio.create_task(self._watch())
 
-    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
+    def serves(self, model: Model) -> bool:
+        """Its plugin was given the whole model, once."""
+        before = self.model
+        is_same = (before.name, before.digest, before.template) == (model.name, model.digest, model.template)
+        tables = [(each.settings.source, each.settings.template) for each in (before, model)]
+        return is_same and tables[0] == tables[1] and super().serves(model)
+
+    async def serve(self, request: Request, model: Model, caller: Caller, emit: Emit) -> Outcome:
         if isinstance(request, GenerateRequest) and request.takes_slot:
             plugins = self._runtime.plugins
             for warning in logits.skip_processors(
@@ -153,7 +193,7 @@ class ExternalInstance(ModelInstance):
         try:
             outcome = await relay.run(self._external.serve(request, caller))
         except StalledError:
-            cause = f'Model "{self.name}" stopped answering: it sent nothing for {seconds:g} s.'
+            cause = f'Model "{model.name}" stopped answering: it sent nothing for {seconds:g} s.'
             raise UnavailableError(cause, "If it is only slow, raise `stall_timeout`.") from None
         finally:
             self._relays.remove(relay)
@@ -170,11 +210,11 @@ class ExternalInstance(ModelInstance):
         self._watcher.cancel()
         await self._external.close()
 
-    def warnings(self) -> Iterator[Warned]:
+    def warnings(self, name: str) -> Iterator[Warned]:
         return iter(self._external.warnings)
 
-    def problems(self) -> Iterator[Problem]:
-        yield from super().problems()
+    def problems(self, name: str) -> Iterator[Problem]:
+        yield from super().problems(name)
         yield from self._external.problems
 
     async def _watch(self) -> None:
@@ -191,7 +231,11 @@ class RunnerInstance(ModelInstance):
         super().__init__(load, annotated(measured.placement, plan.backend.name, plan.plan.placement))
         self.pid, self.ended, self.plan = runner.pid, runner.ended, plan
         self._runner, self._runtime, self._engine_warnings = runner, runtime, measured.warnings
-        self._resizing = asyncio.Lock()
+        self._resizing, self._naming = asyncio.Lock(), asyncio.Lock()
+        self.swaps_adapters = measured.swaps_adapters
+        self._prepared, self._name_numbers = {FIRST_NAME: load.model}, count(FIRST_NAME + 1)
+        """The names that the runner is ready to serve, by their numbers there."""
+        self._folder = prefix_folder(runtime.config.home, load.model.name, load.key)
         self._pace = Pace(self.placement.tokens_per_second or measured.tokens_per_second)
         self._begun = self._replying = 0
         self.background_slots = measured.background_slots
@@ -209,30 +253,93 @@ class RunnerInstance(ModelInstance):
         fixed = self.model.settings.context is not None or not self.grows
         return max(self.placement.context, 0 if fixed else self.plan.shape.trained_context)
 
-    async def serve(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
+    async def prepare(self, model: Model) -> bool:
+        if self._number_of(model) is None:  # Like a load, this outlives its caller.
+            return await asyncio.shield(self._runtime.spawn(self._add_name(model)))
+        return True
+
+    def free_unused(self) -> None:
+        for number, model in self._idle_names():
+            if not (model.name in self.names and same_definition(self.names[model.name].model, model)):
+                self._remove_name(number)
+
+    async def serve(self, request: Request, model: Model, caller: Caller, emit: Emit) -> Outcome:
+        name = self._number_of(model)
+        assert name is not None
         if type(request) is not GenerateRequest:
-            return await self._runner.submit(request, emit)
+            return await self._runner.submit(request, name, emit)
         self._begun, self._replying = self._begun + 1, self._replying + 1
         alone = self._begun if self._replying == 1 else None
         try:
-            outcome = await self._generate(request, caller, emit)
+            outcome = await self._generate(request, name, caller, emit)
         finally:
             self._replying -= 1
         if alone == self._begun and isinstance(outcome, Finished):
             self._pace.add(outcome.usage)
         return outcome
 
-    async def _generate(self, request: GenerateRequest, caller: Caller, emit: Emit) -> Outcome:
+    async def _generate(self, request: GenerateRequest, name: int, caller: Caller, emit: Emit) -> Outcome:
         processors = logits.plugin_tables(self._runtime.plugins, self._runtime.config)
         task = Generate(
             request, caller.key, self.max_context, processors=processors, priority=caller.priority
         )
-        while isinstance(outcome := await self._runner.generate(task, emit), Outgrown):
+        while isinstance(outcome := await self._runner.generate(task, name, emit), Outgrown):
             if not await self.resize(outcome.context, "prompt", caller):
                 message = f"The context stays at {self.placement.context:,}: no memory is free for more."
                 emit(Warned("context_not_grown", message))
             task = structs.replace(task, may_refuse=False)  # grown or not, it must now make do
         return outcome
+
+    def _number_of(self, model: Model) -> int | None:
+        return next((number for number, each in self._prepared.items() if same_definition(each, model)), None)
+
+    def _idle_names(self) -> list[tuple[int, Model]]:
+        busy = list(self.leases.values())
+        prepared = self._prepared.items()
+        return [(n, model) for n, model in prepared if not any(same_definition(model, each) for each in busy)]
+
+    async def _add_name(self, model: Model) -> bool:
+        takes_memory = self.swaps_adapters and self._new_adapter_bytes(model)
+        async with self._runtime.memory if takes_memory else nullcontext(), self._naming:
+            if self._number_of(model) is not None:
+                return True
+            if takes_memory and not await self._make_room(self._new_adapter_bytes(model)):
+                await asyncio.gather(*(self._remove_name(number) for number, _ in self._idle_names()))
+                if not await self._make_room(self._new_adapter_bytes(model)):
+                    return False
+            number = next(self._name_numbers)
+            await self._change_names(AddName(number, model))
+            self._prepared[number] = model
+        return True
+
+    def _remove_name(self, number: int) -> asyncio.Task[None]:
+        async def remove() -> None:
+            with suppress(MoorageError):  # it has ended, and so holds nothing
+                await self._change_names(RemoveName(number))
+
+        del self._prepared[number]
+        return self._runtime.spawn(remove())
+
+    async def _change_names(self, task: AddName | RemoveName) -> None:
+        self.placement = annotated(await self._runner.measure(task), self.plan.backend.name, self.placement)
+
+    def _new_adapter_bytes(self, model: Model) -> int:
+        loaded = {stamp for each in self._prepared.values() for stamp in each.adapter_stamps}
+        files = zip(model.all_adapters, model.adapter_stamps, strict=True)
+        with suppress(OSError):  # the engine says what is wrong with it
+            return sum(Path(adapter.path).stat().st_size for adapter, stamp in files if stamp not in loaded)
+        return 0
+
+    async def _make_room(self, size: int) -> bool:
+        """For adapters, which lie beside the layers. They may take half of what a plan keeps in reserve."""
+        devices, ram = await self._runtime.devices.read(self.plan.devices), self._runtime.ram
+        ram.measure(devices)
+        sizes = {use.id: size * use.layers // self.placement.layers for use in self.placement.devices}
+        need = memory_cost(sizes, devices, self.model.settings.reserve // 2)
+        if any(need.get(d.id, 0) > d.free_bytes + ram.cached_bytes * (d.id == CPU) for d in devices):
+            return False
+        await ram.share_out(need[CPU])
+        return True
 
     async def limit_cache(self, size: int) -> None:
         if size != self._cache_limit:
@@ -246,24 +353,23 @@ class RunnerInstance(ModelInstance):
             await self._runner.measure(LimitCache(size))
 
     async def restore_prefixes(self) -> None:
-        with self._runtime.ram.parked.taking(self.name) as memory:
+        with self._runtime.ram.parked.taking(self.model.name, self.name) as memory:
             await self._move_prefixes("restore", memory)
 
     async def save_prefixes(self, *, in_memory: bool) -> None:
-        with self._runtime.ram.parked.filling(
-            self.name, self.wanted_cache_bytes if in_memory else 0
-        ) as memory:
+        room = self.wanted_cache_bytes if in_memory else 0
+        with self._runtime.ram.parked.filling(self.model.name, room, self.name) as memory:
             await self._move_prefixes("save", memory)
+        mark_prefix_folder(self._runtime.config.home, self.model.name, self.name)
 
     async def _move_prefixes(self, direction: Literal["save", "restore"], memory: str | None) -> None:
         """A failure costs only the time to compute them again."""
         if self._saves_prefixes:
-            folder = prefix_folder(self._runtime.config.home, self.name)
             try:
                 async with asyncio.timeout(_SAVE_SECONDS):
-                    await self._runner.measure(MovePrefixes(direction, memory, folder))
+                    await self._runner.measure(MovePrefixes(direction, memory, self._folder))
             except (MoorageError, TimeoutError) as error:
-                log.warning("prefixes_lost", model=self.name, direction=direction, error=repr(error))
+                log.warning("prefixes_lost", model=self.label, direction=direction, error=repr(error))
 
     def stop(self, error: MoorageError) -> None:
         self._runner.stop(error)
@@ -271,7 +377,7 @@ class RunnerInstance(ModelInstance):
     async def close(self) -> None:
         await self._runner.close()
 
-    def warnings(self) -> Iterator[Warned]:
+    def warnings(self, name: str) -> Iterator[Warned]:
         placement = self.placement
         if on_cpu := placement.layers - placement.gpu_layers:
             part = f"{on_cpu} of its {placement.layers} layers"
@@ -280,21 +386,21 @@ class RunnerInstance(ModelInstance):
         else:
             part = "its vision projector" if self.plan.plan.layout.projector == CPU else ""
         if part and self.plan.gpus_expected:
-            summary = f'Model "{self.name}" runs {part} on the CPU.'
+            summary = f'Model "{name}" runs {part} on the CPU.'
             yield Warned("cpu_fallback", " ".join([summary, *placement.reasons]))
         for problem in dict.fromkeys(kernel.problem for kernel in placement.kernels if kernel.problem):
             yield Warned(problem.code, problem.message)
         yield from self._engine_warnings
 
-    def problems(self) -> Iterator[Problem]:
-        yield from super().problems()
+    def problems(self, name: str) -> Iterator[Problem]:
+        yield from super().problems(name)
         yield from (kernel.problem for kernel in self.placement.kernels if kernel.problem)
-        yield from self._pace.problems(self.name, self.placement)
+        yield from self._pace.problems(name, self.placement)
         timeout = self._runner.stall_timeout
         if self._runner.silent_seconds >= min(_STALL_NOTICE_SECONDS, timeout / 2):
             yield Problem(
                 code="runner_stalled",
-                message=f'The runner of "{self.name}" (pid {self.pid}) makes no progress.',
+                message=f'The runner of "{name}" (pid {self.pid}) makes no progress.',
                 remedy=f"It is replaced once that has lasted {timeout:g} s (`stall_timeout`).",
             )
 
@@ -333,7 +439,7 @@ class RunnerInstance(ModelInstance):
                     await self._runtime.ram.share_out(more_ram)
                     before, measured = self.placement, await self._runner.measure(Resize(context))
                     self.placement = annotated(measured, self.plan.backend.name, before)
-                    facts: dict[str, Any] = {"model": self.name, "cause": cause}
+                    facts: dict[str, Any] = {"model": self.label, "cause": cause}
                     log.info("context_resized", **facts, before=before.context, context=context)
                     self._runtime.observe(ContextResized(**facts, placement=self.placement, **origin))
                     break
@@ -378,23 +484,6 @@ def origin_of(caller: Caller) -> dict[str, Any]:
         "traceparent": caller.traceparent,
         "started_at": datetime.now(UTC),
     }
-
-
-def same_load(first: Model, second: Model) -> bool:
-    """Whether an instance of one serves the other. What is left out here is applied to each request."""
-
-    def identity(m: Model) -> object:
-        per_request = {
-            "options": Options(),
-            "aliases": (),
-            "keep_alive": None,
-            "preload": False,
-            "overflow": None,
-        }
-        settings = structs.replace(m.settings, **per_request)
-        return m.digest, m.stamps, m.files, m.projector, m.adapters, m.draft, m.template, settings
-
-    return identity(first) == identity(second)
 
 
 def load_refusal(model: Model, *reasons: str) -> UnavailableError:

@@ -5,10 +5,11 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
+from typing import cast
 
 from msgspec import structs
 
@@ -27,17 +28,19 @@ from moorage.core.scheduler import Admit, CancelLoad, Expire, Load, Scheduler, U
 from moorage.core.serving.access import keep_alives_after
 from moorage.core.serving.attempts import Evictable, Retry, Room
 from moorage.core.serving.backoff import CrashBackoff
+from moorage.core.serving.identity import load_key, same_adapters
 from moorage.core.serving.instances import (
     LoadRequest,
     ModelInstance,
     RunnerInstance,
     load_refusal,
     origin_of,
-    same_load,
 )
 from moorage.core.serving.loader import Loader
+from moorage.core.serving.names import LoadedName, renaming
 from moorage.core.serving.runtime import Runtime
 from moorage.core.serving.tracker import RequestState
+from moorage.core.types.events import Warned
 from moorage.core.types.external import ExternalModel
 from moorage.core.types.host import Host
 from moorage.core.types.models import Model
@@ -49,6 +52,8 @@ _FAR_FUTURE = 100 * 365 * 86400
 
 
 class ModelManager:
+    """The scheduler knows a load and its instance by a key, which all names for the same weights share."""
+
     def __init__(self, host: Host, runtime: Runtime) -> None:
         self._host, self._runtime, self._loader = host, runtime, Loader(runtime)
         self._scheduler: Scheduler[RequestState, ModelInstance] = Scheduler()
@@ -58,6 +63,8 @@ class ModelManager:
         self._loading: dict[str, tuple[LoadRequest, asyncio.Task[None]]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         """Loads that have yet to give their memory back."""
+        self._replaced: dict[str, LoadedName] = {}
+        """The names of instances that a request had to reload, for their successors to take over."""
         self._reapers: dict[str, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         runtime.devices.held = lambda: sum(
@@ -68,28 +75,35 @@ class ModelManager:
     @asynccontextmanager
     async def lease(self, state: RequestState) -> AsyncIterator[ModelInstance | None]:
         """Wait for the model and a slot, which are held until the block ends. None: resolve it again."""
-        settings = self._runtime.config.server
-        state.deadline, state.admitted = time.monotonic() + settings.queue_timeout, asyncio.Future()
-        if state.model not in self.instances and state.model not in self._loading:
-            state.load.external = self._open_external(state.load.model)
-        state.needs_memory = state.load.holds_memory
-        if refused := self._scheduler.submit(state, settings.max_queue):
-            cause = f"The queue is full: {settings.max_queue} requests are waiting."
-            _refuse(refused, OverloadedError(cause, "Try again soon, or raise `max_queue`.", retry_after=1))
+        load, model, instance = state.load, state.load.model, None
+        state.deadline = time.monotonic() + self._runtime.config.server.queue_timeout
+        state.admitted = asyncio.Future()
+        for each in self._holders(model.name):
+            if not _is_due_to(each, model):
+                self._drop_name(each, model.name, "changed")
+        if not (key := self._present_key(model)):
+            load.external = self._open_external(model)
+        self._submit(state, key or self._new_key(load))
         try:
             self._step()
-            if instance := await state.admitted:
-                self.keep_alive(instance, state.load.model, state.caller, state.load.keep_alive)
-            yield instance
+            if (admitted := await state.admitted) and _is_due_to(admitted, model):
+                instance, admitted.leases[state] = admitted, model
+            with renaming((instance or load).model.name, model.name):
+                yield instance
         finally:
-            self._scheduler.release(state, time.monotonic())
+            self._scheduler.release(state, now := time.monotonic())
+            if instance:
+                del instance.leases[state]
+                if model.name in instance.names:
+                    instance.names[model.name].last_used = now
+                instance.free_unused()
             self._step()
 
     async def reload_reason(
         self, instance: ModelInstance, load: LoadRequest, num_ctx: int | None
     ) -> str | None:
         """Why a request needs another instance than this. None if it will do, as it is or resized."""
-        if not same_load(instance.model, load.model):
+        if not instance.serves(load.model):
             return "changed"
         if not isinstance(instance, RunnerInstance):
             return None
@@ -99,48 +113,80 @@ class ModelManager:
         if held_back and has_gpus and (wanted is None or wanted > placement.gpu_layers):
             return "num_gpu"
         needed = min(num_ctx or 0, instance.max_context)
-        if needed <= placement.context or await instance.resize(needed, "num_ctx", load.caller):
+        if not await instance.prepare(load.model):
+            reason, context = "adapters", load.context
+        elif needed <= placement.context or await instance.resize(needed, "num_ctx", load.caller):
             return None
-        plan = await self.plan(dataclasses.replace(load, context=needed), {})
+        else:
+            reason, context = "num_ctx", needed
+        plan = await self.plan(dataclasses.replace(load, context=context), {})
         if not plan.fits:  # keep what is loaded: a reload would only lose it
             raise load_refusal(load.model, *plan.placement.reasons)
-        return "num_ctx"
+        return reason
 
     async def plan(self, load: LoadRequest, held: Sizes) -> Plan:
         """Where a model would go if it were loaded afresh, in place of its present instance if it has one."""
-        name, load.external = load.model.name, self._open_external(load.model)
-        own = self.instances[name].placement.bytes_by_device if name in self.instances else {}
+        load.external = self._open_external(load.model)
+        key = self._present_key(load.model) or self._new_key(load)
+        own = self.instances[key].placement.bytes_by_device if key in self.instances else {}
         own = with_contexts(own, self._runtime.devices.inventory.devices)
-        others = {other: sizes for other, sizes in self._evictable().items() if other != name}
+        others = {
+            next(filter(load.caller.may_use, each.names), each.label): each.placement.bytes_by_device
+            for each in self._scheduler.evictable()
+            if each.name != key
+        }
         return await self._loader.plan(
             load, {d: held.get(d, 0) - own.get(d, 0) for d in {*held, *own}}, others
         )
 
+    def use(self, instance: ModelInstance, load: LoadRequest) -> list[Warned]:
+        """Have an instance keep a request's name, as the request defines it and for as long as it asks."""
+        model, known = load.model, instance.names.get(load.model.name)
+        if known is None:
+            self._add_name(instance, LoadedName(model), load.caller)
+        is_retrained = known and not same_adapters(known.model, model)
+        self.keep_alive(instance, model, load.caller, load.keep_alive)
+        said = "The model's adapters were reloaded: its files or its settings had changed."
+        return [Warned("model_reloaded", said)] if is_retrained else []
+
     def keep_alive(self, instance: ModelInstance, model: Model, caller: Caller, asked: float | None) -> None:
         """Apply a request's `keep_alive`. The config overrides it, and naming none shortens nothing."""
-        configured, default = model.settings.keep_alive, self._runtime.config.server.default_keep_alive
-        instance.keep_alives = keep_alives_after(instance.keep_alives, caller, asked, default)
-        instance.keep_alive = max(instance.keep_alives.values()) if configured is None else configured
-        instance.pinned = configured == math.inf
+        known, default = instance.names[model.name], self._runtime.config.server.default_keep_alive
+        known.model, known.keep_alives = model, keep_alives_after(known.keep_alives, caller, asked, default)
         self._step()
 
-    def let_go(self, instance: ModelInstance, caller: Caller) -> bool:
+    def let_go(self, instance: ModelInstance, name: str, caller: Caller) -> bool:
         """Drop the caller's wish that a model stay loaded, and return whether nobody else has one."""
-        if not any(keep_alives_after(instance.keep_alives, caller, 0, 0).values()):
+        if not any(keep_alives_after(instance.names[name].keep_alives, caller, 0, 0).values()):
             return True
-        self.keep_alive(instance, instance.model, caller, 0)
+        self.keep_alive(instance, instance.names[name].model, caller, 0)
         return False
 
-    def unload(self, name: str, cause: str, *, serve_waiting: bool = True) -> asyncio.Future[None]:
-        """Unload a model once its work is done. The result is ready when it has gone."""
-        self._scheduler.retire(name, cause, serve_waiting=serve_waiting)
+    def unload(self, name: str, cause: str, *, serve_waiting: bool = True) -> asyncio.Future[object]:
+        """Unload a model once its work is done; or only forget its name, if another has the same weights.
+
+        The result is ready when it has gone.
+        """
+        leaving = []
+        for instance in self._holders(name):
+            if len(instance.names) > 1:
+                self._drop_name(instance, name, cause)
+            else:
+                self._scheduler.retire(instance.name, cause, serve_waiting=serve_waiting)
+                leaving.append(asyncio.shield(self._reapers[instance.name]))
         self._step()
-        return asyncio.shield(self._reapers[name])
+        return asyncio.ensure_future(asyncio.gather(*leaving))
 
     def replace(self, instance: ModelInstance, cause: str) -> None:
         """Have an instance make way for a new one."""
+        self._replaced |= instance.names
         if self.instances.get(instance.name) is instance:
-            self.unload(instance.name, cause, serve_waiting=False)
+            self._scheduler.retire(instance.name, cause, serve_waiting=False)
+            self._step()
+
+    def loaded(self) -> dict[str, ModelInstance]:
+        """By each name that is loaded."""
+        return {name: instance for instance in self.instances.values() for name in instance.names}
 
     def waiting(self) -> list[RequestState]:
         return self._scheduler.waiting()
@@ -152,16 +198,17 @@ class ModelManager:
 
     def cancel_pending(self, name: str, error: MoorageError | None) -> None:
         """End any load of a model. Its waiting requests fail with `error`, or with none resolve it again."""
-        for state in self._scheduler.waiting(name):
+        for state in (state for state in self._scheduler.waiting() if state.name == name):
             self._scheduler.release(state, time.monotonic())
             _refuse(state, error)
-        if name in self._loading:
-            self._scheduler.load_failed(name)
-            self._cancel_load(name)
+        for key in [key for key, (load, _) in self._loading.items() if load.model.name == name]:
+            self._scheduler.load_failed(key, lambda _: False)
+            self._cancel_load(key)
         self._step()
 
     def status(self) -> tuple[LoadedStatus, ...]:
-        return tuple(self._describe(each) for each in self.instances.values() if not each.ended.done())
+        running = (each for each in self.instances.values() if not each.ended.done())
+        return tuple(status for each in running for status in self._describe(each))
 
     def loading(self) -> tuple[LoadingStatus, ...]:
         return tuple(
@@ -173,14 +220,15 @@ class ModelManager:
                 if load.non_blocking
                 else "loading",
                 seconds=round(time.monotonic() - load.began, 3),
-                waiting=len(self._scheduler.waiting(name)),
+                waiting=waiting,
             )
-            for name, load in self._scheduler.loads.items()
+            for key, load in self._scheduler.loads.items()
+            for name, waiting in ({self._label(key): 0} | self._waiting_by_name(key)).items()
         )
 
     def problems(self) -> list[Problem]:
-        loaded = self.instances.items()
-        own = (structs.replace(problem, model=name) for name, each in loaded for problem in each.problems())
+        loaded = self.loaded().items()
+        own = (structs.replace(p, model=name) for name, each in loaded for p in each.problems(name))
         return [*self.backoff.problems(), *own]
 
     async def close(self, error: MoorageError) -> None:
@@ -196,6 +244,62 @@ class ModelManager:
             instance.stop(error)
         await asyncio.gather(*self._reapers.values(), *self._cancelled, return_exceptions=True)
 
+    def _holders(self, name: str) -> list[ModelInstance]:
+        return [instance for instance in self.instances.values() if name in instance.names]
+
+    def _present_key(self, model: Model) -> str | None:
+        """Of the instance or the load that has the model's name, if its requests belong there."""
+        held = (instance.name for instance in self._holders(model.name) if _is_due_to(instance, model))
+        loading = (key for key, (load, _) in self._loading.items() if load.model.name == model.name)
+        return next(held, None) or next(loading, None)
+
+    def _new_key(self, load: LoadRequest) -> str:
+        if load.external:
+            return f"external {load.model.name}"
+        shared, apart = load_key(load.model), load_key(load.model, with_adapters=True)
+        is_taken = shared in self.instances and not self.instances[shared].serves(load.model)
+        return apart if is_taken or apart in self.instances else shared
+
+    def _submit(self, state: RequestState, key: str) -> None:
+        most = self._runtime.config.server.max_queue
+        state.model, state.load.key, state.needs_memory = key, key, state.load.holds_memory
+        if refused := self._scheduler.submit(state, most):
+            cause = f"The queue is full: {most} requests are waiting."
+            _refuse(refused, OverloadedError(cause, "Try again soon, or raise `max_queue`.", retry_after=1))
+
+    def _label(self, key: str) -> str:
+        """The name that stands for a load or an instance in the log. It is empty once that has ended."""
+        if key in self._loading:
+            return self._loading[key][0].model.name
+        return self.instances[key].label if key in self.instances else ""
+
+    def _waiting_by_name(self, key: str) -> Counter[str]:
+        return Counter(state.name for state in self._scheduler.waiting(key))
+
+    def _add_name(self, instance: ModelInstance, known: LoadedName, caller: Caller) -> None:
+        name, facts = known.model.name, {"placement": instance.placement, "seconds": 0, **origin_of(caller)}
+        instance.names[name] = known
+        log.info("model_shared", model=name, shared_with=instance.label, pid=instance.pid)
+        self._runtime.observe(ModelLoaded(model=name, cause="shared", **facts))
+
+    def _drop_name(self, instance: ModelInstance, name: str, cause: str) -> None:
+        del instance.names[name]
+        instance.free_unused()
+        log.info("model_released", model=name, cause=cause, shared_with=instance.label)
+        self._runtime.observe(ModelUnloaded(model=name, cause=cause))
+
+    def _expire_names(self, now: float) -> float:
+        """Drop the idle names that have had their time, but no last one. Return when the next will have."""
+        soonest = math.inf
+        for instance in (each for each in self.instances.values() if len(each.names) > 1):
+            busy = {state.name for state in cast(set[RequestState], instance.running)}
+            for name, known in sorted(instance.names.items(), key=lambda item: item[1].expires):
+                if known.expires > now:
+                    soonest = min(soonest, known.expires)
+                elif name not in busy and len(instance.names) > 1:
+                    self._drop_name(instance, name, "idle")
+        return soonest
+
     def _step(self) -> None:
         """Carry out what the scheduler decides. Called after every change, and at its next deadline."""
         if self._timer:
@@ -203,6 +307,8 @@ class ModelManager:
         if self._closed:
             return
         now, settings = time.monotonic(), self._runtime.config.server
+        for instance in self.instances.values():
+            instance.pinned = any(each.pinned for each in instance.names.values())
         for decision in self._scheduler.schedule(now):
             match decision:
                 case Admit(state) if not state.admitted.done():
@@ -218,7 +324,7 @@ class ModelManager:
                     self._loading[name] = load, self._runtime.spawn(self._load(load), load.caller.request_id)
                 case Unload(name):
                     self._runtime.spawn(_unload(self.instances[name]))
-        wait = min(self._scheduler.next_deadline() - now, 3600)
+        wait = min(self._scheduler.next_deadline() - now, self._expire_names(now) - now, 3600)
         self._timer = asyncio.get_running_loop().call_later(wait, self._step, context=Context())
 
     async def _load(self, load: LoadRequest) -> None:
@@ -234,25 +340,25 @@ class ModelManager:
             if isinstance(result, ModelInstance):
                 await result.close()
             return
-        del self._loading[name]
+        del self._loading[load.key]
         if isinstance(result, ModelInstance):
             facts = {"placement": result.placement, "seconds": time.monotonic() - began, **origin}
             self._register(result, ModelLoaded(model=name, cause=load.cause, **facts))
         elif isinstance(result, Retry):
             assert result.behind
-            log.info("load_deferred", model=name, behind=result.behind)
-            self._scheduler.defer(name, result.behind)
+            log.info("load_deferred", model=name, behind=self._label(result.behind))
+            self._scheduler.defer(load.key, result.behind)
         else:
             self._load_failed(load, result)
         self._step()
 
     async def _make_room_and_start(self, load: LoadRequest) -> ModelInstance | Retry:
         """A `Retry` that it returns names the load to wait behind."""
-        name, lock = load.model.name, AsyncExitStack()
+        key, lock = load.key, AsyncExitStack()
 
         async def unlock() -> None:
             await lock.aclose()
-            self._scheduler.loads[name].non_blocking = True
+            self._scheduler.loads[key].non_blocking = True
             self._step()
 
         while True:
@@ -264,7 +370,7 @@ class ModelManager:
                 result = room if isinstance(room, Retry) else await self._loader.try_load(load, room, unlock)
             if isinstance(result, ModelInstance) or result.behind:
                 return result
-            await self._evict([victim for victim in result.evict if victim in self.instances], name)
+            await self._evict([victim for victim in result.evict if victim in self.instances], key)
 
     def _open_external(self, model: Model) -> ExternalModel | None:
         plugins, hook = self._runtime.plugins, "moorage_open_model"
@@ -297,20 +403,20 @@ class ModelManager:
 
     async def _evict(self, names: Sequence[str], making_room_for: str) -> None:
         for name in names:
-            log.info("model_evicting", model=name, making_room_for=making_room_for)
+            log.info("model_evicting", model=self._label(name), making_room_for=self._label(making_room_for))
         self._scheduler.evict(names, making_room_for)
         self._step()
         if names:
             await asyncio.wait([self._reapers[name] for name in names])
 
     def _register(self, instance: ModelInstance, event: ModelLoaded) -> None:
-        placement = instance.placement
-        self.backoff.clear(instance.name)
+        placement, load, name = instance.placement, instance.load, event.model
+        self.backoff.clear(name)
         self._scheduler.loaded(instance, time.monotonic())
         self._reapers[instance.name] = asyncio.create_task(self._reap(instance), context=Context())
         log.info(
             "model_loaded",
-            model=instance.name,
+            model=name,
             cause=event.cause,
             backend=instance.plan.backend.name if isinstance(instance, RunnerInstance) else None,
             gpu_layers=placement.gpu_layers,
@@ -320,7 +426,11 @@ class ModelManager:
             seconds=round(event.seconds, 3),
         )
         self._runtime.observe(event)
-        self.keep_alive(instance, instance.model, instance.load.caller, instance.load.keep_alive)
+        if earlier := self._replaced.pop(name, None):
+            instance.names[name].keep_alives = earlier.keep_alives
+        for known in [each for each in self._replaced.values() if instance.serves(each.model)]:
+            self._add_name(instance, self._replaced.pop(known.model.name), load.caller)
+        self.keep_alive(instance, load.model, load.caller, load.keep_alive)
 
     async def _reap(self, instance: ModelInstance) -> None:
         """Wait for an instance's end, asked for or not, and take it off the books once its memory is free."""
@@ -332,11 +442,16 @@ class ModelManager:
                 self._scheduler.retire(name, cause, serve_waiting=False)
                 await instance.close()
         except Exception:  # a plugin's fault must not keep the name taken for ever
-            log.exception("unload_raised", model=name)
+            log.exception("unload_raised", model=instance.label)
         del self._reapers[name]
         self._scheduler.unloaded(name)
-        log.info("model_unloaded", model=name, cause=cause)
-        self._runtime.observe(ModelUnloaded(model=name, cause=cause))
+        for state in () if instance.load.external else self._scheduler.waiting(name):
+            if not instance.serves(state.load.model):  # It waited for this one to make way.
+                self._scheduler.release(state, time.monotonic())
+                self._submit(state, self._new_key(state.load))
+        for each in instance.names:
+            log.info("model_unloaded", model=each, cause=cause)
+            self._runtime.observe(ModelUnloaded(model=each, cause=cause))
         if not self._closed:
             self._runtime.children.hasten_spare()
             self._runtime.spawn(self._share_ram())
@@ -350,14 +465,14 @@ class ModelManager:
     def _cause_of_end(self, instance: ModelInstance, error: MoorageError) -> str:
         if instance.unload_cause and not isinstance(error, CHILD_FAILURES):
             return instance.unload_cause
-        log.error("runner_lost", model=instance.name, error=error.cause, **error.details)
+        log.error("runner_lost", model=instance.label, error=error.cause, **error.details)
         if isinstance(instance, RunnerInstance):
             self._runtime.devices.invalidate(instance.plan.backend.name)
         return "stalled" if error.code == "child_timeout" else "crashed"
 
     def _cancel_load(self, name: str) -> None:
-        _, task = self._loading.pop(name)
-        log.info("load_stopped", model=name)
+        load, task = self._loading.pop(name)
+        log.info("load_stopped", model=load.model.name)
         self._cancelled.add(task)
         task.add_done_callback(self._cancelled.discard)
         task.cancel()
@@ -373,30 +488,40 @@ class ModelManager:
             cause = with_log_tail(error)
             self.backoff.crashed(model, cause, time.monotonic())
             error = MoorageError(f'Model "{model.name}" could not be loaded. {cause}', error.remedy)
-        for state in self._scheduler.load_failed(model.name, lambda state: state.load == load):
+        for state in self._scheduler.load_failed(load.key, lambda state: state.load == load):
             _refuse(state, error)
+        self._replaced.pop(model.name, None)
         self._runtime.on_load_failed(model.name)
         self._runtime.spawn(self._share_ram())
 
-    def _describe(self, instance: ModelInstance) -> LoadedStatus:
-        left = instance.keep_alive if instance.running else instance.expires - time.monotonic()
-        return LoadedStatus(
-            name=instance.name,
-            digest=instance.model.digest,
-            details=instance.model.details,
-            pid=instance.pid,
-            placement=instance.placement,
-            expires_at=datetime.now(UTC) + timedelta(seconds=left) if left < _FAR_FUTURE else None,
-            running=len(instance.running),
-            waiting=len(self._scheduler.waiting(instance.name)),
-        )
+    def _describe(self, instance: ModelInstance) -> Iterator[LoadedStatus]:
+        running = Counter(state.name for state in cast(set[RequestState], instance.running))
+        waiting, names = self._waiting_by_name(instance.name), tuple(instance.names)
+        for at, (name, known) in enumerate(instance.names.items()):
+            left = known.keep_alive if running[name] else known.expires - time.monotonic()
+            yield LoadedStatus(
+                name=name,
+                digest=known.model.digest,
+                details=known.model.details,
+                pid=instance.pid,
+                placement=instance.placement,
+                expires_at=datetime.now(UTC) + timedelta(seconds=left) if left < _FAR_FUTURE else None,
+                running=running[name],
+                waiting=waiting[name],
+                shared_with=names[:at],
+            )
+
+
+def _is_due_to(instance: ModelInstance, model: Model) -> bool:
+    """Whether a request for the model belongs with this instance: to run on it, or to have it replaced."""
+    return instance.serves(model) or instance.is_outdated_by(model)
 
 
 async def _unload(instance: ModelInstance) -> None:
     try:
         await instance.save_prefixes(in_memory=True)
     finally:
-        instance.stop(UnavailableError(f'Model "{instance.name}" was unloaded.', "Try again."))
+        instance.stop(UnavailableError(f'Model "{instance.model.name}" was unloaded.', "Try again."))
 
 
 def _refuse(state: RequestState, error: MoorageError | None) -> None:

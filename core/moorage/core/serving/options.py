@@ -71,6 +71,18 @@ def check_limits(request: Request, limits: Limits) -> None:
             )
 
 
+def check_lora(request: Request, model: Model, instance: ModelInstance) -> None:
+    if not isinstance(request, GenerateRequest) or not request.lora:
+        return
+    if not instance.swaps_adapters:
+        cause = f'Model "{model.name}" cannot change its adapters for one request.'
+        raise BadRequestError(cause, "Leave `lora` out, and set `adapters` in the config.", field="lora")
+    count = len(model.all_adapters)
+    if (unknown := max(each.id for each in request.lora)) >= count:
+        remedy = f"Use an id from 0 to {count - 1}." if count else "Give it `adapters` in the config."
+        raise BadRequestError(f'Model "{model.name}" has no adapter {unknown}.', remedy, field="lora")
+
+
 def resolve(request: Request, model: Model, caller: Caller) -> Request:
     """The request with the model's options, system prompt and opening turns, and the config's `overflow`."""
     overflow, asked = model.settings.overflow, load_options(request.options, caller)
@@ -117,7 +129,7 @@ def warnings(
     """All that is known to be amiss before a request runs."""
     yield from instance.load.warnings if waited_for_load else ()
     yield from asked.warnings
-    yield from instance.warnings()
+    yield from instance.warnings(model.name)
     yield from (Warned(problem.code, f"{problem.message} {problem.remedy}") for problem in model.problems)
     if isinstance(instance, RunnerInstance):
         yield from _overridden_load_options(load_options(asked.options, caller), model, instance)
@@ -131,12 +143,12 @@ def warnings(
         last = {tool.name: tool for tool in asked.input.tools}
         if name := next((tool.name for tool in asked.input.tools if tool != last[tool.name]), None):
             yield Warned("tool_redefined", f'Different tools are named "{name:.80}", so the last is used.')
-    wanted, pinned = asked.keep_alive, model.settings.keep_alive
+    wanted, pinned, kept = asked.keep_alive, model.settings.keep_alive, instance.names[model.name].keep_alive
     if pinned is not None and wanted is not None and (wanted > pinned or not wanted):
         yield _overridden("keep_alive", _duration(wanted), _duration(pinned), key="keep_alive")
-    elif pinned is None and wanted is not None and wanted != instance.keep_alive and not caller.admin:
+    elif pinned is None and wanted is not None and wanted != kept and not caller.admin:
         why = "only an admin key may shorten another key's, or exceed the server's default"
-        message = f"keep_alive is {_duration(instance.keep_alive)}, not {_duration(wanted)}: {why}."
+        message = f"keep_alive is {_duration(kept)}, not {_duration(wanted)}: {why}."
         yield Warned("option_overridden", message)
 
 

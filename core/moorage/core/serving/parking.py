@@ -7,7 +7,7 @@ passes through the server, nothing reaches a disk but by swapping, and all of it
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class _Parked(NamedTuple):
     descriptor: int
     size: int
     room: int
+    key: str
 
 
 class ParkedPrefixes:
@@ -33,7 +34,7 @@ class ParkedPrefixes:
         return min(self.size, max((parked.room for parked in self._files.values()), default=0))
 
     @contextmanager
-    def filling(self, model: str, room: int) -> Iterator[str | None]:
+    def filling(self, model: str, room: int, key: str = "") -> Iterator[str | None]:
         """The path of a new file, for the most recently used prefixes first."""
         if not room or not hasattr(os, "memfd_create"):
             yield None
@@ -43,14 +44,18 @@ class ParkedPrefixes:
         try:
             yield _path(descriptor)
         finally:
-            self._files[model] = _Parked(descriptor, os.fstat(descriptor).st_size, room)
+            self._files[model] = _Parked(descriptor, os.fstat(descriptor).st_size, room, key)
             if not self._files[model].size:
                 self._drop(model)
             self.trim(self.wanted)
 
     @contextmanager
-    def taking(self, model: str) -> Iterator[str | None]:
-        """The path of a model's file, which then lives only as long as its runner keeps it open."""
+    def taking(self, model: str, key: str = "") -> Iterator[str | None]:
+        """The path of a model's file, which then lives only as long as its runner keeps it open.
+
+        It may have been filled under another name of the load that has this `key`.
+        """
+        model = next((name for name, parked in self._files.items() if key and parked.key == key), model)
         try:
             yield _path(self._files[model].descriptor) if model in self._files else None
         finally:
@@ -70,8 +75,26 @@ class ParkedPrefixes:
             os.close(parked.descriptor)
 
 
-def prefix_folder(home: str, model: str) -> str:
-    return str(Path(home, "cache", "prefixes", hashlib.sha256(model.encode()).hexdigest()[:32]))
+def prefix_folder(home: str, model: str, key: str) -> str:
+    """A model's folder on disk: its own, unless another name of the load that has this `key` filled one."""
+    own = _own_folder(home, model)
+    with suppress(OSError):
+        for mark in sorted(own.parent.glob("*.key")):
+            if mark.read_bytes() == key.encode() and mark.with_suffix("").is_dir():
+                return str(mark.with_suffix(""))
+    return str(own)
+
+
+def mark_prefix_folder(home: str, model: str, key: str) -> None:
+    """Let the other names of this load find the model's own folder, if it has filled that."""
+    own = _own_folder(home, model)
+    with suppress(OSError):
+        if own.is_dir():
+            own.with_suffix(".key").write_text(key)
+
+
+def _own_folder(home: str, model: str) -> Path:
+    return Path(home, "cache", "prefixes", hashlib.sha256(model.encode()).hexdigest()[:32])
 
 
 def _path(descriptor: int) -> str:

@@ -10,7 +10,7 @@ from msgspec import structs
 from moorage.core.config.document import Key
 from moorage.core.errors import ConfigError, MoorageError, NotFoundError, OverloadedError, Problem
 from moorage.core.plugins import PLUGIN_FAULTS, PluginManager
-from moorage.core.serving.stamps import stamps_of
+from moorage.core.serving.stamps import stamped
 from moorage.core.types.models import Model
 from moorage.core.types.requests import Caller, canonical_name
 from moorage.core.types.settings import Config, ModelSettings
@@ -102,7 +102,7 @@ class Resolver:
                 raise NotFoundError(cause, "Correct `draft`, or pull it.")
             model = structs.replace(model, draft=draft.files[0])
         model, tables = _with_settings(model, settings), self._plugins.manifests.values()
-        return structs.replace(model, stamps=stamps_of(model, (table.model_settings for table in tables)))
+        return stamped(model, (table.model_settings for table in tables))
 
     def _ask_plugins(self, reference: str, allow_paths: bool) -> Model | None:
         """A resolver that is broken, unlike one that refuses a model, must not hide the others' models."""

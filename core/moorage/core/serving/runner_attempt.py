@@ -106,9 +106,10 @@ class RunnerAttempt:
         else:
             self._runtime.devices.invalidate(backend)
             load.last_failure = self._proved, error
+        cause = error.cause.replace(f' of model "{load.model.name}"', "")  # its other names are told too
         message = (
             f'A load on backend "{backend}" {"ran out of memory" if out_of_memory else "failed"}, so the '
-            f"devices were read again and the model was planned anew. {error.cause}"
+            f"devices were read again and the model was planned anew. {cause}"
         )
         load.warnings.append(Warned("load_replanned", message))
 

@@ -57,16 +57,16 @@ class RunnerClient:
         measured: protocol.Measured = await self._outcome(protocol.LOAD)
         return measured
 
-    async def submit(self, request: Request, emit: Emit) -> Result:
+    async def submit(self, request: Request, name: int, emit: Emit) -> Result:
         """Run any request but one to generate. Cancelling the call cancels the task."""
         await self._unpaused()
         if isinstance(request, protocol.Unstreamed):
-            result: Result = await self._run(request)
+            result: Result = await self._run(request, name)
             return result
-        answer = await self._run(protocol.PluginTask(request.kind, Raw(msgpack.encode(request))), emit)
+        answer = await self._run(protocol.PluginTask(request.kind, Raw(msgpack.encode(request))), name, emit)
         return msgpack.decode(answer.result, type=request.result_type)
 
-    async def generate(self, task: protocol.Generate, emit: Emit) -> Finished | protocol.Outgrown:
+    async def generate(self, task: protocol.Generate, name: int, emit: Emit) -> Finished | protocol.Outgrown:
         """A machine that was lost while its model stood idle shows only when the runner next computes.
 
         So on remote devices `Started` is held back a little, and until then the request can be served anew.
@@ -90,7 +90,7 @@ class RunnerClient:
         await self._unpaused()
         on_event = delay_start if self._remote else emit
         try:
-            outcome: Finished | protocol.Outgrown = await self._run(task, on_event)
+            outcome: Finished | protocol.Outgrown = await self._run(task, name, on_event)
             release()
         finally:
             release(to=lambda _: None)
@@ -138,11 +138,11 @@ class RunnerClient:
         while self._pauses:
             await self._resumed.wait()
 
-    async def _run(self, task: object, emit: Emit | None = None) -> Any:
+    async def _run(self, task: object, name: int = protocol.FIRST_NAME, emit: Emit | None = None) -> Any:
         if self.ended.done():
             raise self.ended.result().event().error()
         number = next(self._numbers)
-        self._child.send((number, task))
+        self._child.send((number, name, task))
         self._pending[number] = asyncio.Future(), emit
         return await self._outcome(number)
 
@@ -150,7 +150,7 @@ class RunnerClient:
         try:
             outcome = await self._pending[number][0]
         except asyncio.CancelledError:
-            self._child.send((number, protocol.Cancel()))
+            self._child.send((number, protocol.FIRST_NAME, protocol.Cancel()))
             raise
         finally:
             del self._pending[number]

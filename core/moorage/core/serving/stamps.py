@@ -3,12 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
 from msgspec import inspect as types
+from msgspec import structs
 
 from moorage.core.files import check_not_exhausted
 from moorage.core.types.models import Model
@@ -18,28 +20,41 @@ _HASHED_BYTES = 16 * MIB
 """A file this small is judged by its content, so that a deployment which writes it again costs no load."""
 
 
-def stamps_of(model: Model, plugin_tables: Iterable[type]) -> tuple[str, ...]:
-    """Of the model's own files, and of each `FilePath` among the keys that plugins add to its table."""
+def stamped(model: Model, plugin_tables: Iterable[type]) -> Model:
+    """With the stamps of its own files, and of each `FilePath` among the keys that plugins add to it."""
     extra = model.settings.extra
     named = (path for table in plugin_tables for path in _paths(extra, _type_info(table))) if extra else ()
-    paths = (*model.files, model.projector, *model.adapters, model.draft, *named)
-    return tuple(_stamp(path) for path in paths if path)
+    stamps = [*map(_stamp, model.files), _stamp(model.projector), _stamp(model.draft), *map(_stamp, named)]
+    if not (model.files and os.path.isfile(model.files[0])):  # noqa: PTH113 - only its source can tell then
+        stamps += model.name, model.digest
+    adapters = tuple(_with_contents(adapter.path) for adapter in model.all_adapters)
+    return structs.replace(model, stamps=tuple(stamps), adapter_stamps=adapters)
 
 
-def _stamp(path: str) -> str:
+def _with_contents(path: str) -> str:
+    """A folder's own stamp stays when a file in it is written again."""
+    with suppress(OSError):
+        return " ".join(_stamp(str(file)) for file in sorted(Path(path).iterdir()) if file.is_file())
+    return _stamp(path)
+
+
+def _stamp(path: str | None) -> str:
     """The time of the inode's last change is left out, since a new hard link moves that too."""
+    if not path:
+        return ""
     try:
         stat = os.stat(path)  # noqa: PTH116 - every request does this, and a Path costs more than the call
         stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}"
         return _hash(path, stamp) if S_ISREG(stat.st_mode) and stat.st_size <= _HASHED_BYTES else stamp
     except OSError as error:
         check_not_exhausted(error)
-        return ""  # the load says what is wrong with it
+        return ascii(path)  # the load says what is wrong with it
 
 
 @lru_cache(maxsize=1024)
 def _hash(path: str, _stamp: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    """Of its place too, so that two files are two models whatever their size."""
+    return hashlib.sha256(bytes(Path(path).resolve()) + Path(path).read_bytes()).hexdigest()
 
 
 _type_info: Any = cache(types.type_info)

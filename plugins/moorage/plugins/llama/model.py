@@ -1,7 +1,7 @@
 """A loaded model: its weights, a session on them, and its generator, embedder or reranker."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ from moorage.plugins.llama.bindings.native import llama
 from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
 from moorage.plugins.llama.loading.device_map import DeviceMap
 from moorage.plugins.llama.loading.memory_usage import MemoryUsage
-from moorage.plugins.llama.loading.session import Session, open_session
+from moorage.plugins.llama.loading.session import Session, open_session, pooling_of
 from moorage.plugins.llama.loading.weights import Weights
 from moorage.plugins.llama.memory.placement import read_placement
-from moorage.plugins.llama.settings import EngineSettings, adapters_of
+from moorage.plugins.llama.settings import EngineSettings
 from moorage.plugins.llama.speed.timings import Timings
 from moorage.plugins.llama.tokenization.tokenizer import LlamaTokenizer
 from moorage.plugins.llama.tokenization.vocabulary import listed_ends
@@ -46,6 +46,10 @@ if TYPE_CHECKING:
 
 _VOCABULARY_PADDING = 128
 """Models of one family pad the same vocabulary to different sizes."""
+_RELEASED_SETTINGS = (
+    *("prefix_cache_disk", "kv_cache_v", "load_mode", "adapters", "expert_cache", "mtp"),
+    *("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx"),
+)
 
 
 class LlamaModel(LoadedModel):
@@ -69,12 +73,12 @@ class LlamaModel(LoadedModel):
         self._projector: Projector | None = None
         self._batcher: Batcher | None = None
         # Computed now, as a file may be replaced while the model runs.
-        self._identity = _identity(model, layout, device_map)
+        self._identity, self._released_identity = _identities(model, layout, device_map)
         load_mode = EngineSettings.of(model.settings).load_mode
         with ExitStack() as held:
             self._weights = held.enter_context(closing(Weights(*device_map.main, load_mode=load_mode)))
-            for adapter in adapters_of(model):
-                self._weights.add_adapter(adapter.path, adapter.scale)
+            self._adapters = self._weights.adapters.load_all(model.all_adapters)
+            self.swaps_adapters = pooling_of(model, self._weights) is None
             if device_map.draft is not None:
                 self._draft = held.enter_context(closing(Weights(*device_map.draft, load_mode=load_mode)))
                 _check_draft(self._weights, self._draft)
@@ -109,7 +113,15 @@ class LlamaModel(LoadedModel):
         usage = MemoryUsage(self._binding)
         if self._projector is not None:
             self._projector.count(usage)
-        return read_placement(usage, self._model, self.session, self._kernels)
+        return read_placement(usage, self.session, self._weights.adapters.tensors, self._kernels)
+
+    def load_adapter(self, path: str) -> str:
+        return self._weights.adapters.load(path)
+
+    def keep_adapters(self, ids: Collection[str]) -> None:
+        if any(adapter not in ids for adapter, _ in self.session.adapters):
+            self.session.use_adapters(())
+        self._weights.adapters.keep(ids)
 
     def resize(self, context: int) -> None:
         before = self._layout
@@ -174,6 +186,7 @@ class LlamaModel(LoadedModel):
     def _open(self, layout: Layout) -> None:
         session = open_session(self._model, self._weights, self._draft, layout)
         session.projector = self._projector
+        session.use_adapters(() if self.swaps_adapters else self._adapters)
         for each in filter(None, (session, session.draft, session.head)):
             self._cpu_kernels.prepare_context(each.context)
         self.session, self._layout = session, layout
@@ -186,7 +199,7 @@ class LlamaModel(LoadedModel):
         from moorage.plugins.llama.generation import StepCosts, time_steps
 
         key = (
-            (model.digest, self._draft and stamp_of(self._draft.files[0]), model.adapters),
+            (model.digest, self._draft and stamp_of(self._draft.files[0])),
             (structs.replace(layout, context=0), min(session.n_outputs_max, 16)),
             [device.name for device in self._binding.values()],
             (settings.kernel_trials, settings.flash_attention, EngineSettings.of(settings)),
@@ -218,7 +231,9 @@ class LlamaModel(LoadedModel):
 
         settings = self._model.settings
         disk_bytes = EngineSettings.of(settings).prefix_cache_disk if settings.prefix_cache else 0
-        return PrefixFiles(self._identity, Path(folder), disk_bytes)
+        return PrefixFiles(
+            self._identity, Path(folder), disk_bytes, {self._released_identity: self._adapters}
+        )
 
     def _restart(self, layout: Layout) -> None:
         try:
@@ -228,17 +243,30 @@ class LlamaModel(LoadedModel):
             raise SystemExit(f"The context was lost in a resize. {error}") from error
 
 
-def _identity(model: Model, layout: Layout, device_map: DeviceMap) -> str:
-    """A hash of all that the bytes of a cached sequence depend on. Prefix files are keyed by it."""
-    adapters, draft = [adapter.path for adapter in adapters_of(model)], device_map.draft
-    head = draft.files if draft and draft.split.mtp else ()
-    files = filter(None, (*model.files, *adapters, *head, model.projector))
-    stamps = list(filter(None, map(stamp_of, files)))  # The load says what is wrong with a missing file.
+def _identities(model: Model, layout: Layout, device_map: DeviceMap) -> tuple[str, str]:
+    """A hash of all that the bytes of a cached sequence depend on, but its scope; and 0.2's, for its files.
+
+    That one was of one name, with its adapters. A missing file is left for the load to explain.
+    """
+
+    def stamps(*adapters: str) -> list[object]:
+        files = filter(None, (*model.files, *adapters, *head, model.projector))
+        return list(filter(None, map(stamp_of, files)))
+
+    def hashed(*facts: object) -> str:
+        return hashlib.sha256(msgspec.json.encode([engine_version(), *facts])).hexdigest()
+
+    head = device_map.draft.files if device_map.draft and device_map.draft.split.mtp else ()
     own = structs.replace(
         EngineSettings.of(model.settings), prefix_cache_disk=0, load_mode="auto", expert_cache=0
     )
-    key = engine_version(), model.digest, stamps, layout.kv_cache, layout.mtp, own
-    return hashlib.sha256(msgspec.json.encode(key)).hexdigest()
+    given = structs.asdict(own) | {"adapters": model.settings.adapters}
+    released = {key: given[key] for key in _RELEASED_SETTINGS}
+    adapters = (adapter.path for adapter in model.all_adapters)
+    return (
+        hashed(stamps(), layout.kv_cache, layout.mtp, own),
+        hashed(model.digest, stamps(*adapters), layout.kv_cache, layout.mtp, released),
+    )
 
 
 def _check_draft(target: Weights, draft: Weights) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from moorage.sdk import Bytes, CacheType, Count, FilePath, Model, ModelSettings, Settings
+from moorage.sdk import Bytes, CacheType, Count, ModelSettings, Settings
 
 LoadMode = Literal["auto", "mmap", "mlock", "mmap+mlock", "dio", "none"]
 
@@ -14,11 +14,6 @@ class LlamaSettings(Settings, frozen=True, kw_only=True):
     """Where `moorage backend install` finds the engine's prebuilt wheels."""
 
 
-class Adapter(Settings, frozen=True, kw_only=True):
-    path: FilePath
-    scale: Annotated[float, Meta(ge=-100, le=100)] = 1
-
-
 class EngineSettings(Settings, frozen=True, kw_only=True):
     prefix_cache_disk: Bytes = 0
     """Disk for cached prefixes, which then survive a restart. The files reveal the prompts."""
@@ -26,8 +21,6 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     """The type of the cache's values, where it is to differ from `kv_cache`, which is then the keys'."""
     load_mode: LoadMode = "auto"
     """How weights are read: `mmap`, `mlock` (never swapped), `mmap+mlock`, `dio` (direct I/O) or `none`."""
-    adapters: tuple[Adapter, ...] = ()
-    """LoRA adapters beside the model's own, each with a `path` and a `scale`."""
     expert_cache: Bytes = 0
     """GPU memory in which the most used of the experts that live in RAM are kept."""
     mtp: bool | None = None
@@ -50,7 +43,3 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     @classmethod
     def of(cls, settings: ModelSettings) -> "EngineSettings":
         return settings.plugin_settings(cls)
-
-
-def adapters_of(model: Model) -> list[Adapter]:
-    return [*(Adapter(path=path) for path in model.adapters), *EngineSettings.of(model.settings).adapters]

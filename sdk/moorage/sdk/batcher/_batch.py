@@ -47,8 +47,13 @@ class BatchBuilder:
         self._quickest: dict[int, float] = {}
         """The shortest time of a step in seconds, by the size of its prefill chunk."""
 
-    def build(self, sequences: Sequence[SequenceState], budget: int) -> list[ScheduledSequence]:
-        """Schedule at most `budget` tokens. A sequence whose next input is an image is left out."""
+    def build(
+        self, sequences: Sequence[SequenceState], budget: int, *, chunked: bool = False
+    ) -> list[ScheduledSequence]:
+        """Schedule at most `budget` tokens. A sequence whose next input is an image is left out.
+
+        With `chunked`, sequences that are not among these wait for the step, so it is kept short.
+        """
         batch: list[ScheduledSequence] = []
         prefilling = []
         for sequence in sequences:
@@ -63,7 +68,7 @@ class BatchBuilder:
                 batch.append(scheduled)
                 budget -= len(scheduled.tokens)
         if prefilling:
-            if batch or self._background:
+            if batch or chunked or self._background:
                 # Decode tokens count towards the chunk, so that the step fills whole tiles.
                 decode_tokens = sum(len(scheduled.tokens) for scheduled in batch)
                 budget = min(budget, max(self._chunk - decode_tokens, self._chunk // 2))

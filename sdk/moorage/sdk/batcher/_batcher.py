@@ -4,7 +4,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from moorage.sdk import Floats, Generation, Job, Media, ModelSettings, MoorageError, OutOfMemoryError
+from moorage.sdk import (
+    Adapters,
+    Floats,
+    Generation,
+    Job,
+    Media,
+    ModelSettings,
+    MoorageError,
+    OutOfMemoryError,
+)
+from moorage.sdk.batcher._adapter_groups import AdapterGroups
 from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._history import DraftHistory
@@ -58,6 +68,7 @@ class Batcher:
         self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
         self._batch_builders = _batch_builders(decoder)
+        self._groups, self._had_adapters = AdapterGroups(), False
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -128,6 +139,8 @@ class Batcher:
         if any(sequence.request.at_context_end for sequence in sequences):
             self._blocked = True
             return
+        adapters, is_shared = self._take_turn(sequences), self._groups.is_shared
+        sequences = self._unpaused_with(adapters)
         prefilling = [sequence for sequence in sequences if not sequence.decoding]
         if prefilling:
             # A waiting request may share the prefix that is prefilled now.
@@ -137,7 +150,9 @@ class Batcher:
         speculate = self._settings.speculation and not prefilling
         background = all(sequence.request.background for sequence in sequences)
         builder = self._batch_builders[background]
-        while not self._blocked and (batch := builder.build(self.scheduler.unpaused(), budget)):
+        while not self._blocked and (
+            batch := builder.build(self._unpaused_with(adapters), budget, chunked=is_shared)
+        ):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
@@ -145,13 +160,23 @@ class Batcher:
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)
-                elif prefilling and (background or batch[0].state.decoding):
+                elif prefilling and (background or is_shared or batch[0].state.decoding):
                     builder.observe(sum(len(scheduled.tokens) for scheduled in batch), seconds)
                 self._process_outputs(batch, rows)
                 return
             speculate = False
             if not any(scheduled.draft_tokens for scheduled in batch) and not self._free_cells():
                 budget = self._halved_budget(batch)
+
+    def _take_turn(self, sequences: Sequence[SequenceState]) -> Adapters:
+        adapters = self._groups.choose(sequences, self._clock())
+        if adapters or self._had_adapters:
+            self.decoder.use_adapters(adapters)
+        self._had_adapters = bool(adapters)
+        return adapters
+
+    def _unpaused_with(self, adapters: Adapters) -> list[SequenceState]:
+        return [sequence for sequence in self.scheduler.unpaused() if sequence.request.adapters == adapters]
 
     def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
         row = 0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
-from moorage.sdk import Floats, Media
+from moorage.sdk import Adapters, Floats, Media
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,6 +112,9 @@ class Decoder(Protocol):
     def decode_media(self, sequence: int, media: Media) -> bool:
         """Append a whole image. Return False if the KV cache is too full."""
         ...
+
+    def use_adapters(self, adapters: Adapters) -> None:
+        """Apply these to every decode from now on. Called only once a job has had any. Added in 0.3."""
 
     def min_length(self, sequence: int) -> int:
         """The shortest length to which the sequence can be rolled back now, without a checkpoint."""

@@ -39,6 +39,7 @@ class Request:
         self.tokens, self.images = flatten(job.prompt, traits.vocabulary)
         """The prompt, then the reply so far."""
         self.scope, self.reuses_prefix = job.scope, job.cache_prompt
+        self.adapters = job.adapters
         self.prompt_length = len(self.tokens)
         self.priority, self.background = job.priority, job.priority >= BACKGROUND_PRIORITY
         self.number = 0
@@ -46,7 +47,9 @@ class Request:
         self.scores = PromptScores.of(job, self.tokens) if job.prompt_logprobs else None
         self.repeatable = sampler.repeatable
         self.gumbel = sampler.gumbel
-        self.needs_same_batches = self.repeatable and (bool(self.images) or not traits.batch_invariant)
+        self.needs_same_batches = self.repeatable and (
+            bool(self.images or job.adapters) or not traits.batch_invariant
+        )
         """Whether it repeats its reply only if it is batched, and so rounded, in the same way each time."""
         self.may_use_draft_model = not (self.needs_same_batches and job.options.seed not in (None, -1))
         self.notes_alternatives = True

@@ -56,6 +56,7 @@ async def _answer(
             logprobs=body.n_probs if body.n_probs or counts_tokens else None,
             cache_prompt=body.cache_prompt,
             choices=body.n_cmpl,
+            lora=body.lora,
             warnings=exchange.warnings(),
             extra=exchange.extra,
         )

@@ -1,4 +1,4 @@
-"""/props: what a client may learn of a model without loading it."""
+"""/props and /lora-adapters: what a client may learn of a model without loading it."""
 
 import asyncio
 from pathlib import Path
@@ -8,15 +8,14 @@ from starlette.responses import Response
 
 from moorage.plugins.apis.implied import implied_model
 from moorage.plugins.apis.llama_server.prompts import MEDIA_MARKER
-from moorage.sdk import VERSION, Host
+from moorage.sdk import VERSION, BadRequestError, Host, Model
 from moorage.sdk.gguf import read_header
 from moorage.sdk.web import caller_of, json_response
 
 
 async def properties(host: Host, request: Request) -> Response:
     caller = caller_of(request)
-    name = request.query_params.get("model") or await implied_model(host, caller, "completion")
-    model = await host.resolve(name, caller)
+    model = await _model_of(host, request)
     settings, path = model.settings, next(iter(model.files), "")
     template = settings.template
     if template is None and model.details.format == "gguf":  # clients read Jinja; a stored template may be Go
@@ -37,3 +36,22 @@ async def properties(host: Host, request: Request) -> Response:
             "is_sleeping": all(loaded.name != model.name for loaded in host.status().models),
         }
     )
+
+
+async def adapters(host: Host, request: Request) -> Response:
+    if request.method == "POST":
+        cause = "Scales cannot be set for everyone at once, since that would change other clients' answers."
+        raise BadRequestError(cause, 'Send "lora" with each request, or set `adapters` in the config.')
+    is_admin, model = caller_of(request).admin, await _model_of(host, request)
+    return json_response(
+        [
+            {"id": at, "path": each.path if is_admin else Path(each.path).name, "scale": each.scale}
+            for at, each in enumerate(model.all_adapters)
+        ]
+    )
+
+
+async def _model_of(host: Host, request: Request) -> Model:
+    caller = caller_of(request)
+    name = request.query_params.get("model") or await implied_model(host, caller, "completion")
+    return await host.resolve(name, caller)

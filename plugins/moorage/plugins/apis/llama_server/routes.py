@@ -19,4 +19,10 @@ def routes(host: Host) -> list[Route]:
         post("/tokenize", tokens.tokenize, body=wire.TokenizeBody),
         post("/detokenize", tokens.detokenize, body=wire.DetokenizeBody),
         Route(path="/props", handler=partial(properties.properties, host), on_error=error_response),
+        Route(
+            path="/lora-adapters",
+            handler=partial(properties.adapters, host),
+            methods=("GET", "POST"),
+            on_error=error_response,
+        ),
     ]

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from moorage.plugins.apis.sampling import Sampling
+from moorage.sdk import AdapterScale
 from moorage.sdk.web import Harmless, NoLora, NoTemplate, Wire, ignored, refused
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -51,7 +52,7 @@ class Generating(Sampling, kw_only=True):
     timings_per_token: Annotated[Any, ignored("The last event has the timings.")] = None
     return_progress: Annotated[Any, ignored("Only comments are sent while the prompt is read.")] = None
     post_sampling_probs: Annotated[Any, refused("Probabilities are the model's own, before sampling.")] = None
-    lora: NoLora = None
+    lora: tuple[AdapterScale, ...] = ()
     grammar_lazy: _NoTriggers = None
     grammar_triggers: _NoTriggers = None
 

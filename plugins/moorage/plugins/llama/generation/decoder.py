@@ -19,7 +19,7 @@ from moorage.plugins.llama.generation.mtp import MtpHead
 from moorage.plugins.llama.generation.plain_kernel import plain_kernel_switch
 from moorage.plugins.llama.generation.traits import describe
 from moorage.plugins.llama.loading.session import Session
-from moorage.sdk import Floats, Media, MoorageError
+from moorage.sdk import Adapters, Floats, Media, MoorageError
 from moorage.sdk.batcher import Span, State
 
 _KV_CACHE_FULL = 1
@@ -92,6 +92,9 @@ class LlamaDecoder:
         if length != position:
             self._offsets[sequence] += ((length, length - position),)
         return True
+
+    def use_adapters(self, adapters: Adapters) -> None:
+        self._session.use_adapters(adapters)
 
     def min_length(self, sequence: int) -> int:
         if self.traits.memory == "full":

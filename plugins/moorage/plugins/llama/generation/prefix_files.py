@@ -13,7 +13,7 @@ import struct
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.generation.decoder import PositionOffsets, SequenceCopy, allocate
-from moorage.sdk import log
+from moorage.sdk import Adapters, adapted_scope, log
 from moorage.sdk.batcher import Batcher, HostCacheEntry
 
 _MAGIC, _VERSION = b"MPFX", 1
@@ -49,10 +49,16 @@ class _Header(msgspec.Struct):
 
 
 class PrefixFiles:
-    """`identity` is a hash of all that a sequence's bytes depend on. Records with another are not used."""
+    """`identity` is a hash of all that a sequence's bytes depend on. Records with another are not used.
 
-    def __init__(self, identity: str, folder: Path, disk_bytes: int) -> None:
+    But those on disk may have one of the `earlier`, under which all were made with the same adapters.
+    """
+
+    def __init__(
+        self, identity: str, folder: Path, disk_bytes: int, earlier: Mapping[str, Adapters] | None = None
+    ) -> None:
         self._identity = identity
+        self._known: dict[str, Adapters] = {identity: (), **(earlier or {})}
         self._folder = folder
         self._disk_bytes = disk_bytes
 
@@ -113,13 +119,14 @@ class PrefixFiles:
         self._trim(self._disk_bytes)
         for path in self._paths():
             with path.open("rb") as file:
-                header, offset = _read_header(file, self._identity), file.tell()
+                header, offset = _read_header(file, self._known), file.tell()
             if header is None:
                 log.warning(
                     "prefix_dropped", path=str(path), cause="damaged, or for other weights or settings"
                 )
                 path.unlink()
             else:
+                header.scope = adapted_scope(header.scope, self._known[header.identity])
                 yield path, _entry(header, partial(_read_file, path, offset, header), 0)
 
     def _write(self, file: BinaryIO, entry: HostCacheEntry) -> None:
@@ -137,7 +144,7 @@ class PrefixFiles:
 
 def _in_memory(path: str, identity: str) -> Iterable[HostCacheEntry]:
     file, end = Path(path).open("r+b"), 0  # noqa: SIM115 (it is closed with the last of its entries)
-    while header := _read_header(file, identity):
+    while header := _read_header(file, [identity]):
         read = partial(_read_data, file, file.tell(), header)
         weakref.finalize(read, _free, file, file.tell(), header.size).atexit = False
         yield _entry(header, read, header.size)
@@ -159,7 +166,7 @@ def _entry(header: _Header, read: Callable[[], NDArray[np.uint8] | None], ram_by
     return HostCacheEntry(header.scope, header.tokens, state, header.whole)
 
 
-def _read_header(file: BinaryIO, identity: str) -> _Header | None:
+def _read_header(file: BinaryIO, identities: Container[str]) -> _Header | None:
     """None at the end of the file, and for a record that is damaged or of no use here."""
     with suppress(struct.error, msgspec.DecodeError):
         magic, version, length, checksum = _START.unpack(file.read(_START.size))
@@ -167,7 +174,7 @@ def _read_header(file: BinaryIO, identity: str) -> _Header | None:
         if (magic, version, zlib.crc32(data)) == (_MAGIC, _VERSION, checksum):
             header = msgspec.json.decode(data, type=_Header)
             is_whole = file.tell() + header.size <= os.fstat(file.fileno()).st_size
-            return header if is_whole and header.identity == identity else None
+            return header if is_whole and header.identity in identities else None
     return None
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from moorage.plugins.llama.settings import EngineSettings, adapters_of
+from moorage.plugins.llama.settings import EngineSettings
 from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings, Problem
 from moorage.sdk.gguf import TENSOR_TYPES, Tensor, read_header, shards_of
 
@@ -59,7 +59,8 @@ def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelC
     decoders: list[Tensor] = []
     if has_layers or layout.cpu_experts:
         pools = {"embedding", "rerank"} & set(model.details.capabilities)
-        for files in (model.files, *([adapter.path] for adapter in adapters_of(model))):
+        # A generator's adapters come and go, and must not change the kernels of a reply that has none.
+        for files in (model.files, *([adapter.path] for adapter in model.all_adapters if pools)):
             (encoders if pools else decoders).extend(matrices_in(files))
     if model.draft and model.settings.speculation and not layout.gpus:
         decoders += matrices_in(list(map(str, shards_of(Path(model.draft)))))

@@ -14,7 +14,7 @@ from moorage.plugins.llama.bindings.threads import attach_pool
 from moorage.plugins.llama.loading.cpu_kernels import tensors_of
 from moorage.plugins.llama.loading.weights import Weights
 from moorage.plugins.llama.settings import EngineSettings
-from moorage.sdk import BadRequestError, Layout, Media, Model, ModelSettings, MoorageError
+from moorage.sdk import Adapters, BadRequestError, Layout, Media, Model, ModelSettings, MoorageError
 
 DEFAULT_BATCH = 512
 SPECULATIVE_ROWS = 32
@@ -113,6 +113,7 @@ class Session:
         self.parallel: int = llama.llama_n_seq_max(context) - spare
         self.spare_sequences = spare
         self.n_outputs_max: int = params.n_outputs_max or self.n_batch
+        self.adapters: Adapters = ()
         self.draft: Session | None = None
         self.head: Session | None = None
         self.shares_cache = bool(llama.llama_get_ctx_other(context))
@@ -121,16 +122,22 @@ class Session:
             # A head with no cache to fill needs only the sampled rows, which spares a prompt the last layers.
             llama.llama_set_embeddings_nextn(head_of.context, True, self.shares_cache)
             llama.llama_set_embeddings_nextn(context, True, True)
-        if count := len(weights.adapters):
-            handles, scales = zip(*weights.adapters, strict=True)
-            adapters = (llama.llama_adapter_lora_p_ctypes * count)(*handles)
-            llama.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*scales))
 
     @property
     def computes_on_cpu(self) -> bool:
         """Whether the CPU has any layer, or any experts."""
         on_gpus = sum(share.layers for share in self.layout.gpus)
         return bool(self.layout.cpu_experts or on_gpus <= llama.llama_model_n_layer(self.model))
+
+    def use_adapters(self, adapters: Adapters) -> None:
+        """Apply these from the next decode on. That one takes longer, as it sizes its buffers anew."""
+        if adapters != self.adapters:
+            count, self.adapters = len(adapters), adapters
+            handles = (self.weights.adapters.handle(adapter) for adapter, _ in adapters)
+            scales = (ctypes.c_float * count)(*(scale for _, scale in adapters))
+            llama.llama_set_adapters_lora(
+                self.context, (llama.llama_adapter_lora_p_ctypes * count)(*handles), count, scales
+            )
 
     def warm_up(self) -> None:
         """Have GPUs load their kernels and take their scratch memory now, and not in the first reply."""

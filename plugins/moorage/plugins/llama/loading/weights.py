@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from moorage.plugins.llama.bindings import abi, engine_log, ggml
 from moorage.plugins.llama.bindings.failures import explain
 from moorage.plugins.llama.bindings.native import llama
+from moorage.plugins.llama.loading.adapters import LoadedAdapters
 from moorage.sdk import MoorageError
 from moorage.sdk.gguf import Scalar
 
@@ -89,8 +90,7 @@ class Weights:
         self.architecture = self.metadata.get("general.architecture", "")
         self.layer_devices = _layer_devices(model, self.log)
         """The engine's name for the device of each block, and last of the output layer."""
-        self.adapters: list[tuple[Any, float]] = []
-        """The LoRA adapters, each with its scale."""
+        self.adapters = LoadedAdapters(model, files)
 
     def hparam(self, key: str) -> str:
         """The architecture's own metadata under `key`, or "" if there is none."""
@@ -105,15 +105,6 @@ class Weights:
         if llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model):
             return "recurrent"
         return "window" if llama.llama_model_n_swa(self.model) else "full"
-
-    def add_adapter(self, path: str, scale: float) -> None:
-        """Load a LoRA adapter, for every context that is made from now on."""
-        with engine_log.capture() as log:
-            adapter = llama.llama_adapter_lora_init(self.model, os.fsencode(path))
-        if not adapter:
-            remedy = "Use a GGUF LoRA adapter that was made for this base model."
-            raise explain(log, f"The adapter {Path(path).name} could not be loaded", remedy)
-        self.adapters.append((adapter, scale))
 
     def close(self) -> None:
         """Free the weights and adapters. Close every session on them first."""

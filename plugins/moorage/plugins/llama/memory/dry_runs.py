@@ -50,8 +50,10 @@ class DryRuns:
                 from moorage.plugins.llama.vision.projector import count_projector
 
                 count_projector(usage, device_map.projector, layout, model.settings)
+            paths = dict.fromkeys(adapter.path for adapter in model.all_adapters)
+            adapters = [tensor for path in paths for tensor in tensors_of(path)]
             with closing(open_session(model, weights, draft, layout)) as session:
-                return read_placement(usage, model, session, device_map.kernels)
+                return read_placement(usage, session, adapters, device_map.kernels)
 
     def predict(self, model: Model, device_map: DeviceMap, predictor: Predictor) -> Prediction | None:
         with self._lock:

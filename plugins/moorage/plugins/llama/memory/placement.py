@@ -1,19 +1,18 @@
 """Reading back where a model is. A dry run and a real load are read in the same way."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from moorage.plugins.llama.bindings import abi
-from moorage.plugins.llama.loading.cpu_kernels import tensors_of
 from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session
 from moorage.plugins.llama.memory.estimate import estimate
-from moorage.plugins.llama.settings import adapters_of
-from moorage.sdk import CPU, DeviceUse, Kernel, Model, Placement
+from moorage.sdk import CPU, DeviceUse, Kernel, Placement
+from moorage.sdk.gguf import Tensor
 
 
 def read_placement(
-    usage: MemoryUsage, model: Model, session: Session, kernels: Sequence[Kernel]
+    usage: MemoryUsage, session: Session, adapters: Iterable[Tensor], kernels: Sequence[Kernel]
 ) -> Placement:
     """Add the session, its draft and the adapters to `usage`, which may hold a projector already."""
     weights = session.weights
@@ -23,8 +22,7 @@ def read_placement(
     if session.head is not None:
         _add_session(usage, session.head, with_weights=session.head.weights is not weights)
     # The engine's count leaves adapters out. Each tensor is beside its base.
-    for adapter in adapters_of(model):
-        usage.add_tensors(tensors_of(adapter.path), weights)
+    usage.add_tensors(adapters, weights)
     layers = Counter(map(usage.id_of_name, weights.layer_devices))
     holders = dict.fromkeys([*layers, *(usage.weights + usage.kv + usage.compute), CPU])
     return Placement(

@@ -104,7 +104,7 @@ class _Reader:
             case "FROM":
                 self._from(value)
             case "ADAPTER":
-                spec.adapters |= self._files(value)
+                spec.adapters |= self._adapter_files(value)
             case "DRAFT":
                 spec.draft = self._files(value)
             case "TEMPLATE":
@@ -134,6 +134,17 @@ class _Reader:
             spec.files |= self._files(value)
         else:
             spec.base = value
+
+    def _adapter_files(self, value: str) -> dict[str, Path]:
+        from moorage.plugins.sources.convert.checkpoint import PEFT_CONFIG, PEFT_WEIGHTS
+
+        path = self._path(value)
+        folder = path.parent if path.name == PEFT_WEIGHTS else path
+        if not os.path.exists(folder / PEFT_CONFIG):  # noqa: PTH110
+            return self._files(value)
+        if not (folder / PEFT_WEIGHTS).exists():
+            raise BadRequestError(f"{folder} has no {PEFT_WEIGHTS}.", "Save it with safe_serialization=True.")
+        return {str(folder / name): folder / name for name in (PEFT_WEIGHTS, PEFT_CONFIG)}
 
     def _files(self, value: str) -> dict[str, Path]:
         from moorage.plugins.sources.convert.external.converter import is_data

@@ -1,0 +1,263 @@
+"""One copy of a model's weights serves every name for it, with each name's template and adapters."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from moorage.sdk.gguf import read_header
+from moorage.sdk.testing import LiveServer, wait_until
+from tests.core import talk
+from tests.engine import tiny
+
+TUNED = [f"tuned-{number}" for number in range(8)]
+PROMPT = "a prompt that is long enough to be worth caching "
+
+
+def key(name):
+    return {"Authorization": f"Bearer key-of-{name}-0123456789"}
+
+
+def write_adapter(path, seed, **shape):
+    """The same shapes as any other, with numbers of its own."""
+    reader, random = (
+        GGUFReader(tiny.write_adapter(path.with_suffix(".new"), **shape), "r+"),
+        np.random.default_rng(seed),
+    )
+    for tensor in reader.tensors:
+        tensor.data[:] = np.nan if seed == 404 else random.normal(0, 0.2, tensor.data.shape)
+    reader.data.flush()
+    path.with_suffix(".new").replace(path)
+
+
+def config_with(rest=""):
+    tuned = "\n".join(
+        f'{name} = {{ source = "base", adapters = {{ path = "{name}.gguf" }} }}' for name in TUNED
+    )
+    bad = "\n".join(
+        f'{name} = {{ source = "base", adapters = {{ path = "{name}.gguf" }} }}'
+        for name in ("wide", "nan", "absent", "cut", "retrained")
+    )
+    return f"""{talk.LEAN}api_keys = [
+    {{ name = "admin", key = "key-of-admin-0123456789", admin = true }},
+    {{ name = "guest", key = "key-of-guest-0123456789", models = ["tuned-1"] }},
+]
+[models]
+base = {{ source = "base.gguf", threads = 1, parallel = 9, context = 2048, prefix_cache_disk = "1GiB" }}
+curt = {{ source = "base", template = "Curt: {{{{ .Prompt }}}}", options.temperature = 0 }}
+both = {{ source = "curt", adapters = [{{ path = "tuned-0.gguf" }}, {{ path = "tuned-1.gguf", scale = 0 }}] }}
+roomy = {{ source = "base", context = 1024 }}
+{tuned}
+{bad}
+{rest}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    tiny.write_model(home / "base.gguf")
+    for seed, name in enumerate((*TUNED, "retrained")):
+        write_adapter(home / f"{name}.gguf", seed)
+    write_adapter(home / "wide.gguf", 0, width=128)
+    write_adapter(home / "nan.gguf", 404)
+    (home / "cut.gguf").write_bytes((home / "tuned-0.gguf").read_bytes()[:-1000])
+    with LiveServer(config_with(), home) as live:
+        live.http.headers.update(key("admin"))
+        yield live
+
+
+def complete(server, model, *, headers=None, **fields):
+    body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1}
+    return server.http.post(
+        "/v1/completions", json=body | {"logit_bias": {"2": -100}} | fields, headers=headers
+    )
+
+
+def answer(server, model, **fields):
+    """The log probabilities of the reply's tokens."""
+    return (
+        complete(server, model, **fields)
+        .raise_for_status()
+        .json()["choices"][0]["logprobs"]["token_logprobs"]
+    )
+
+
+def same(logprobs):
+    return pytest.approx(logprobs, abs=2e-3)
+
+
+def cached(server, model, **fields):
+    return complete(server, model, **fields).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def loaded(server, who="admin"):
+    return {row["name"]: row for row in server.http.get("/api/ps", headers=key(who)).json()["models"]}
+
+
+def stop(server, *names):
+    for name in names:
+        server.http.post("/moorage/unload", json={"model": name}).raise_for_status()
+
+
+def weights_bytes(server):
+    return sum(use["weights_bytes"] for use in loaded(server)["base"]["placement"]["devices"])
+
+
+def test_eight_adapters_answer_at_once_from_one_copy_of_the_weights_each_as_it_would_alone(server):
+    names, long = ["base", *TUNED], {"max_tokens": 100, "cache_prompt": False}
+    alone = [answer(server, name, **long) for name in names]
+    with ThreadPoolExecutor(len(names)) as threads:
+        together = list(threads.map(lambda name: answer(server, name, **long), names))
+    assert together == list(map(same, alone))
+    assert len({round(each[0], 3) for each in alone}) == len(names)
+    assert len({loaded(server)[name]["pid"] for name in names}) == 1
+
+
+def test_a_table_inherits_from_its_source_and_keeps_a_template_of_its_own(server):
+    def prompt(model):
+        body = {"model": model, "prompt": "hi", "stream": False, "options": {"num_predict": 1}}
+        tokens = server.http.post("/api/generate", json=body).json()["context"]
+        return server.http.post("/detokenize", json={"model": model, "tokens": tokens}).json()["content"]
+
+    assert ["Curt: hi" in prompt(name) for name in ("curt", "base", "both")] == [True, False, True]
+    rows = loaded(server)
+    assert rows["curt"]["pid"] == rows["base"]["pid"] and rows["both"]["context_length"] == 2048
+
+
+def test_a_copy_shares_the_weights_only_where_it_would_be_loaded_alike(server):
+    assert answer(server, "roomy") == same(answer(server, "base"))
+    assert loaded(server)["roomy"]["pid"] != loaded(server)["base"]["pid"]
+    stop(server, "roomy")
+
+
+def test_lora_chooses_among_the_adapters_of_the_name(server):
+    def with_lora(*scales):
+        return answer(server, "both", lora=[{"id": at, "scale": scale} for at, scale in scales])
+
+    listed = server.http.get("/lora-adapters?model=both").json()
+    assert [(each["id"], each["scale"]) for each in listed] == [(0, 1), (1, 0)]
+    assert with_lora() == same(answer(server, "tuned-0"))
+    assert with_lora((1, 1)) == same(answer(server, "tuned-1"))
+    assert with_lora((0, 0)) == same(answer(server, "base"))
+    assert with_lora((0, 0.5)) != same(with_lora()) != with_lora((0, 1), (1, 1))
+    refused = complete(server, "tuned-0", lora=[{"id": 1, "scale": 1}])
+    assert refused.status_code == 400 and "has no adapter 1. Use an id from 0 to 0." in refused.text
+    assert server.http.post("/lora-adapters", json=listed).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/completion", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/moorage/chat"],
+)
+def test_every_route_that_generates_passes_lora_on(server, path):
+    texts = {"/completion": {"prompt": "hi"}, "/v1/responses": {"input": "hi"}}
+    body = {"model": "both"} | texts.get(path, {"messages": [{"role": "user", "content": "hi"}]})
+    reply = server.http.post(path, json=body | {"max_tokens": 1, "lora": [{"id": 7, "scale": 1}]})
+    assert "has no adapter 7" in reply.text
+
+
+def test_a_prefix_serves_every_name_with_the_same_adapters_and_no_other_even_after_an_unload(server):
+    def counts(*names):
+        return [cached(server, name, prompt="kept apart " * 9) > 90 for name in names]
+
+    assert counts("base", "tuned-0", "curt", "both") == [False, False, True, True]
+    stop(server, *loaded(server))
+    assert counts("both", "tuned-2", "base") == [True, False, True]
+
+
+def test_an_adapter_is_counted_while_a_name_has_it(server):
+    answer(server, "base")
+    stop(server, *loaded(server).keys() - {"base"})
+    bare = sum(tensor.size_bytes for tensor in read_header(server.home / "base.gguf").tensors)
+    wait_until(lambda: weights_bytes(server) < bare + 1000)
+    before, size = (
+        weights_bytes(server),
+        sum(t.size_bytes for t in read_header(server.home / "tuned-0.gguf").tensors),
+    )
+    for name in ("tuned-0", "both"):
+        answer(server, name)
+    assert weights_bytes(server) == before + 2 * size
+    lines = server.http.get("/metrics").text.splitlines()
+    assert sum(line.startswith("moorage_model_memory_bytes") and '"weights"' in line for line in lines) == 1
+
+
+def test_each_name_has_its_own_keep_alive_and_the_weights_go_with_the_last(server):
+    answer(server, "base")
+    stop(server, *loaded(server).keys() - {"base"})
+    pid = loaded(server)["base"]["pid"]
+    for name, seconds in (("curt", 60), ("tuned-3", 0.05)):
+        server.http.post("/moorage/load", json={"model": name, "keep_alive": seconds}).raise_for_status()
+    wait_until(lambda: list(loaded(server)) == ["base", "curt"])
+    assert loaded(server)["curt"]["shared_with"] == ["base"]
+    stop(server, "base")
+    assert [(row["pid"], row["shared_with"]) for row in loaded(server).values()] == [(pid, [])]
+    stop(server, "curt")
+    assert not loaded(server) and server.log("model_unloaded")[-1]["model"] == "curt"
+
+
+def test_a_retrained_adapter_changes_the_answers_and_reloads_no_weights(server):
+    answer(server, "base")
+    before, pid, size = answer(server, "retrained"), loaded(server)["base"]["pid"], weights_bytes(server)
+    write_adapter(server.home / "retrained.gguf", seed=5)
+    assert "adapters were reloaded" in complete(server, "retrained").headers["x-moorage-warning"]
+    assert before != same(answer(server, "retrained")) == answer(server, "tuned-5")
+    stop(server, "tuned-5")
+    wait_until(lambda: weights_bytes(server) <= size)
+    assert loaded(server)["retrained"]["pid"] == pid
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("wide", "incorrect shape"), ("absent", "absent.gguf"), ("cut", "cut short"), ("nan", "number")],
+)
+def test_a_bad_adapter_fails_only_its_own_requests(server, name, cause):
+    alone, pid = answer(server, "tuned-0"), loaded(server)["tuned-0"]["pid"]
+    with ThreadPoolExecutor(2) as threads:
+        beside, failed = threads.submit(answer, server, "tuned-0"), complete(server, name)
+    assert failed.is_error and cause in failed.text
+    assert beside.result() == same(alone) and loaded(server)["tuned-0"]["pid"] == pid
+    assert name == "nan" or name not in loaded(server)
+
+
+def test_a_reload_of_the_config_touches_only_the_names_that_it_changes(server):
+    def reconfigure(rest):
+        count = len(server.log("config_reloaded"))
+        server.config_path.write_text(config_with(rest))
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("config_reloaded", count + 1)
+
+    answer(server, "base")
+    pid = loaded(server)["base"]["pid"]
+    for scale, like in ((1, "tuned-4"), (0, "base")):
+        reconfigure(f'extra = {{ source = "base", adapters = {{ path = "tuned-4.gguf", scale = {scale} }} }}')
+        assert answer(server, "extra") == same(answer(server, like))
+    reconfigure("")
+    wait_until(lambda: "extra" not in loaded(server))
+    assert loaded(server)["base"]["pid"] == pid
+
+
+def test_a_key_for_one_name_learns_nothing_of_the_others(server):
+    stop(server, *loaded(server))
+    answer(server, "curt")
+    guest = key("guest")
+    answer(server, "tuned-1", headers=guest)
+    assert list(loaded(server, "guest")) == ["tuned-1"]
+    seen = [server.http.get(path, headers=guest).text for path in ("/moorage/status", "/metrics", "/api/ps")]
+    seen.append(server.http.post("/moorage/plan", json={"model": "tuned-1"}, headers=guest).text)
+    assert server.http.get("/lora-adapters", headers=guest).json() == [
+        {"id": 0, "path": "tuned-1.gguf", "scale": 1}
+    ]
+
+    body = {"model": "tuned-1", "prompt": "hi", "max_tokens": 2000, "stream": True, "logit_bias": {"2": -100}}
+    with server.http.stream("POST", "/v1/completions", json=body, headers=guest) as reply:
+        lines = reply.iter_lines()
+        next(line for line in lines if line.startswith("data:"))
+        os.kill(loaded(server)["curt"]["pid"], signal.SIGKILL)
+        (error,) = (json.loads(line[5:]) for line in lines if "crashed" in line)
+    assert 'model "tuned-1" crashed' in error["error"]["message"]
+    assert "curt" not in " ".join([*seen, str(error)])
