@@ -3,16 +3,20 @@
 import json
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 from gguf import GGUFReader
 
+from moorage.sdk import GIB
 from moorage.sdk.gguf import read_header
 from moorage.sdk.testing import LiveServer, wait_until
 from tests.core import talk
 from tests.engine import tiny
+from tests.engine.limited import SimulatedLimit
 
 TUNED = [f"tuned-{number}" for number in range(8)]
 PROMPT = "a prompt that is long enough to be worth caching "
@@ -50,7 +54,9 @@ def config_with(rest=""):
 base = {{ source = "base.gguf", threads = 1, parallel = 9, context = 2048, prefix_cache_disk = "1GiB" }}
 curt = {{ source = "base", template = "Curt: {{{{ .Prompt }}}}", options.temperature = 0 }}
 both = {{ source = "curt", adapters = [{{ path = "tuned-0.gguf" }}, {{ path = "tuned-1.gguf", scale = 0 }}] }}
-roomy = {{ source = "base", context = 1024 }}
+pooled = {{ source = "base", pooling = "mean" }}
+pooled-too.source = "pooled"
+pooled-tuned = {{ source = "pooled", adapters = {{ path = "tuned-0.gguf" }} }}
 {tuned}
 {bad}
 {rest}
@@ -130,9 +136,35 @@ def test_a_table_inherits_from_its_source_and_keeps_a_template_of_its_own(server
 
 
 def test_a_copy_shares_the_weights_only_where_it_would_be_loaded_alike(server):
-    assert answer(server, "roomy") == same(answer(server, "base"))
-    assert loaded(server)["roomy"]["pid"] != loaded(server)["base"]["pid"]
-    stop(server, "roomy")
+    for name in ("copy", "twin"):
+        server.http.post("/api/copy", json={"source": "base", "destination": name}).raise_for_status()
+        assert answer(server, name) == same(answer(server, "base"))
+    rows = loaded(server)
+    assert rows["copy:latest"]["pid"] == rows["twin:latest"]["pid"] != rows["base"]["pid"]
+    stop(server, "copy", "twin")
+
+
+def test_an_embedder_has_a_load_for_each_set_of_adapters(server):
+    def embed(model):
+        return server.http.post("/api/embed", json={"model": model, "input": "a"}).json()["embeddings"][0]
+
+    names = ("pooled-tuned", "pooled", "pooled-too")
+    with ThreadPoolExecutor(3) as threads:
+        tuned, plain, again = threads.map(embed, names)
+    assert tuned != same(plain) == again
+    assert len({loaded(server)[name]["pid"] for name in names}) == 2
+    stop(server, *names)
+
+
+def test_new_weights_are_loaded_once_for_all_their_names(server):
+    names = ("base", "curt", "tuned-0")
+    before = [answer(server, name) for name in names]
+    loads = len(server.log("model_loaded"))
+    tiny.write_model(server.home / "new.gguf", seed=1).replace(server.home / "base.gguf")
+    with ThreadPoolExecutor(3) as threads:
+        after = list(threads.map(lambda name: answer(server, name), names))
+    assert all(old != same(new) for old, new in zip(before, after, strict=True))
+    assert len(server.log("model_loaded")) == loads + 1
 
 
 def test_lora_chooses_among_the_adapters_of_the_name(server):
@@ -261,3 +293,32 @@ def test_a_key_for_one_name_learns_nothing_of_the_others(server):
         (error,) = (json.loads(line[5:]) for line in lines if "crashed" in line)
     assert 'model "tuned-1" crashed' in error["error"]["message"]
     assert "curt" not in " ".join([*seen, str(error)])
+
+
+@pytest.mark.slow
+def test_preloaded_names_all_come_back_after_a_crash(serve, tmp_path):
+    tables = f"[models]\na.source = '{tiny.write_model(tmp_path / 'm.gguf')}'\nb.source = 'a'"
+    server = serve(f"{talk.LEAN}[defaults]\nthreads = 1\npreload = true\n{tables}")
+    os.kill(server.wait_for("model_shared")["pid"], signal.SIGKILL)
+    server.wait_for("model_shared", 2)
+    wait_until(lambda: not server.http.get("/moorage/status").json()["problems"])
+    assert talk.loaded(server).keys() == {"a", "b"} and len(server.log("model_loaded")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_idle_adapters_make_room_and_one_that_fits_nowhere_leaves_the_model_loaded(serve, tmp_path):
+    limit, model = SimulatedLimit(tmp_path / "root", GIB * 3 // 4), tiny.write_model(tmp_path / "m.gguf")
+    config = (
+        f"{talk.LEAN}[defaults]\nthreads = 1\nbatch = 8\n{limit.config}[models]\nbase.source = '{model}'\n"
+    )
+    for name, rank in {"a": 2**17, "b": 2**17, "c": 2**17, "huge": 2**19}.items():  # 256 MiB, and 1 GiB
+        adapter = tiny.write_adapter(tmp_path / f"{name}.gguf", rank=rank)
+        config += f"{name} = {{ source = 'base', adapters = {{ path = '{adapter}' }} }}\n"
+    server = serve(config)
+    with closing(limit.follow(server)):
+        statuses = [
+            complete(server, name, prompt="a", max_tokens=1).status_code for name in ("base", *"abca", "huge")
+        ]
+    assert statuses == [200] * 5 + [503] and len(server.log("model_loaded")) == 1
+    assert limit.peak < GIB * 3 // 4

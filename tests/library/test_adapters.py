@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from moorage.sdk.testing import LiveServer
 from tests.conftest import CACHE
 from tests.core import talk
 from tests.library.samples import llama_tensors, write_checkpoint, write_safetensors
+from tests.packages import python_with
 
 RANK, ALPHA, TOKENS = 4, 6, list(range(40, 60))
 TABLE, QUERIES = "model.embed_tokens", "model.layers.0.self_attn.q_proj"
@@ -45,7 +45,7 @@ def checkpoint_in(folder):
 
 
 def write_model(path, tensors=None, **config):
-    folder = write_checkpoint(path.with_suffix(""), **config)
+    folder = write_checkpoint(path.with_suffix(".checkpoint"), **config)
     if tensors:
         write_safetensors(folder / "model.safetensors", tensors, "F32")
     write_gguf(checkpoint_in(folder), path, "F32", lambda *_: None)
@@ -137,22 +137,21 @@ def test_what_would_not_answer_as_it_was_trained_to_is_refused(server, tmp_path,
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.skipif("PEFT_PYTHON" not in os.environ, reason="PEFT_PYTHON names no Python with PEFT")
 def test_it_agrees_with_peft_on_a_trained_model_and_on_each_family(serve, tmp_path, engine_source):
     wanted = ["*.json", "model.safetensors"]
     smol = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted, cache_dir=CACHE / "hub"
     )
     script = Path(__file__).with_name("tiny") / "make_adapters.py"
-    subprocess.run([os.environ["PEFT_PYTHON"], script, tmp_path, engine_source, smol], check=True)
+    python = python_with("peft", "sentencepiece", "protobuf")
+    subprocess.run([*python, script, tmp_path, engine_source, smol], check=True)
     write_gguf(checkpoint_in(Path(smol)), tmp_path / "trained/model.gguf", "F16", lambda *_: None)
     server = serve(f"{talk.LEAN}[defaults]\nthreads = 1\ncontext = 256")
     for folder in tmp_path.iterdir():
         create(server, folder.name, folder / "model.gguf", folder / "adapter")
         expected = json.loads((folder / "expected.json").read_text())
         got = score(server, folder.name, expected["tokens"])
-        print(folder.name, np.abs(np.subtract(got, expected["logprobs"])).max())
-        assert got == pytest.approx(expected["logprobs"], abs=0.03), folder.name
+        assert got == pytest.approx(expected["logprobs"], abs=0.02), folder.name
 
     trained = json.loads((tmp_path / "trained/expected.json").read_text())
     body = {"model": "trained", "prompt": trained["question"], "temperature": 0, "max_tokens": 32}

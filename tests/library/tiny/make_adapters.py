@@ -18,13 +18,28 @@ TINY = runpy.run_path(Path(__file__).with_name("make.py"))
 TABLES = runpy.run_path(Path(__file__).with_name("configs.py"))
 TEXT, GEMMA3, NARROW = TABLES["TEXT"], TABLES["GEMMA3"], TABLES["NARROW"]
 GRANITE4 = NARROW | {"layer_types": ["attention"] * 4, "num_local_experts": 0, "shared_intermediate_size": 96}
-GRANITE4 |= {"position_embedding_type": "rope", "mamba_n_heads": 8, "num_experts_per_tok": 0}
+GRANITE4 |= {
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 1,
+    "logits_scaling": 2.0,
+    "attention_multiplier": 0.25,
+    "mamba_d_state": 16,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_d_head": 16,
+    "num_experts_per_tok": 0,
+}
 FAMILIES = {
     "llama": ("LlamaForCausalLM", TEXT),
     "granitemoehybrid": ("GraniteMoeHybridForCausalLM", GRANITE4),
     "smollm3": ("SmolLM3ForCausalLM", NARROW),
     "qwen2": ("Qwen2ForCausalLM", NARROW),
     "qwen3": ("Qwen3ForCausalLM", TEXT),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        TABLES["GEMMA"] | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    ),
     "gemma3_text": ("Gemma3ForCausalLM", GEMMA3 | {"sliding_window_pattern": 6}),
     "phi3": ("Phi3ForCausalLM", NARROW | {"original_max_position_embeddings": 4096, "sliding_window": 4096}),
 }
