@@ -3,6 +3,7 @@
 import hashlib
 import json
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from moorage.sdk import BadRequestError
 from moorage.sdk.testing import LiveServer
 from tests.conftest import CACHE
 from tests.core import talk
+from tests.engine.loading import decode, load
 from tests.library.samples import llama_tensors, write_checkpoint, write_safetensors
 from tests.packages import python_with
 
@@ -113,6 +115,23 @@ def test_a_folder_in_the_config_is_converted_again_when_it_is_saved_again(server
 def test_an_adapter_on_which_the_engine_would_abort_is_refused(server):
     reply = server.http.post("/v1/completions", json={"model": "tied", "prompt": "hi"})
     assert reply.status_code == 400 and "the output layer too" in reply.text
+
+
+def test_moorages_kernels_take_it_up_and_give_the_same_logits_in_any_batch(server, tmp_path):
+    base, adapter = str(server.home / "base.gguf"), tmp_path / "a.gguf"
+    write_adapter(checkpoint_in(server.home / "peft"), [base], adapter)
+    with closing(load(base, kernels="moorage", speculation=False)) as loaded:
+        plain = decode(loaded.session, TOKENS, sequence=0)
+        loaded.session.use_adapters(((loaded.load_adapter(str(adapter)), 1.0),))
+        assert {(k.work, k.by) for k in loaded.placement().kernels} >= {
+            ("F32", "moorage"),
+            ("F16", "moorage"),
+        }
+        whole = decode(loaded.session, TOKENS, sequence=1)
+        steps = [decode(loaded.session, [token], sequence=2, position=at) for at, token in enumerate(TOKENS)]
+        loaded.keep_adapters(())
+        assert np.array_equal(whole, steps[-1]) and not np.allclose(whole, plain, atol=0.1)
+        assert np.array_equal(decode(loaded.session, TOKENS, sequence=3), plain)
 
 
 @pytest.mark.parametrize(

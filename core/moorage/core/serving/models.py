@@ -143,7 +143,7 @@ class ModelManager:
         """Have an instance keep a request's name, as the request defines it and for as long as it asks."""
         model, known = load.model, instance.names.get(load.model.name)
         if known is None:
-            self._add_name(instance, LoadedName(model), load.caller)
+            self._add_name(instance, self._replaced.pop(model.name, LoadedName(model)), load.caller)
         is_retrained = known and not same_adapters(known.model, model)
         self.keep_alive(instance, model, load.caller, load.keep_alive)
         said = "The model's adapters were reloaded: its files or its settings had changed."

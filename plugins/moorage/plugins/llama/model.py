@@ -11,7 +11,7 @@ import msgspec
 from msgspec import structs
 
 from moorage.plugins.llama.bindings.native import llama
-from moorage.plugins.llama.loading.cpu_kernels import CpuKernels
+from moorage.plugins.llama.loading.cpu_kernels import CpuKernels, extended_to
 from moorage.plugins.llama.loading.device_map import DeviceMap
 from moorage.plugins.llama.loading.memory_usage import MemoryUsage
 from moorage.plugins.llama.loading.session import Session, open_session, pooling_of
@@ -116,7 +116,11 @@ class LlamaModel(LoadedModel):
         return read_placement(usage, self.session, self._weights.adapters.tensors, self._kernels)
 
     def load_adapter(self, path: str) -> str:
-        return self._weights.adapters.load(path)
+        adapters = self._weights.adapters
+        adapter = adapters.load(path)
+        self._kernels = extended_to(adapters.tensors, self._kernels, self._cpu_kernels, self._model.settings)
+        self._cpu_kernels.activate(self._kernels)
+        return adapter
 
     def keep_adapters(self, ids: Collection[str]) -> None:
         if any(adapter not in ids for adapter, _ in self.session.adapters):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +68,17 @@ def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelC
     attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
     row_wise = offered.choose([ROW_WISE], model.settings) if encoders else ()
     return KernelChoice((*products, *attention, *row_wise), repacks)
+
+
+def extended_to(
+    adapters: Iterable[Tensor], chosen: tuple[Kernel, ...], offered: CpuKernels, settings: ModelSettings
+) -> tuple[Kernel, ...]:
+    """With Moorage's kernels for the adapters' types too, unless one could then take over other work."""
+    work = {kernel.work for kernel in chosen}
+    if not chosen or ENCODER in work or any(kernel.by != "moorage" for kernel in chosen):
+        return chosen
+    more = offered.choose(sorted({tensor.type for tensor in adapters} - work), settings)
+    return *chosen, *(kernel for kernel in more if kernel.by == "moorage")
 
 
 def attention_over(cache_type: str) -> str:

@@ -30,6 +30,8 @@ _VARIANTS = (
 """Settings under which an adapter does more than add the product of its two matrices."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """The other ways to initialise an adapter change the base model too."""
+_RANK_STEP = 16
+"""Ranks are padded to a multiple of this, which Moorage's kernels multiply alike in any batch."""
 _MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 
 
@@ -71,6 +73,8 @@ def write_adapter(adapter: Checkpoint, base_files: Sequence[str], target: Path) 
             raise BadRequestError(cause, "Use the model that its adapter_config.json names.")
         if base.architecture in _INTERLEAVED and name.endswith(("attn_q.weight", "attn_k.weight")):
             b = b.reshape(-1, 2, _head_size(base) // 2, len(a)).swapaxes(1, 2).reshape(b.shape)
+        zeros = (0, -len(a) % _RANK_STEP)
+        a, b = np.pad(a, (zeros, (0, 0))), np.pad(b, ((0, 0), zeros))
         for part, values in (("lora_a", a.T if is_table else a), ("lora_b", b)):
             halves = encode(adapter, module, np.ascontiguousarray(values), gguf.GGMLQuantizationType.F16)
             writer.add_tensor(f"{name}.{part}", halves)
