@@ -16,11 +16,6 @@ class AdapterGroups:
         self._queue: list[Adapters] = []
         self._turn_ends = 0.0
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether another group waits for its turn."""
-        return len(self._queue) > 1
-
     def choose(self, sequences: Sequence[SequenceState], now: float) -> Adapters:
         """The adapters of the next step."""
         wanted = dict.fromkeys(sequence.request.adapters for sequence in sequences)
@@ -28,7 +23,7 @@ class AdapterGroups:
         self._queue = [each for each in dict.fromkeys([*self._queue, *wanted]) if each in wanted]
         if self._queue[:1] != before:
             self._turn_ends = now + _TURN_SECONDS
-        elif self.is_shared and now >= self._turn_ends:
+        elif now >= self._turn_ends:
             self._queue.append(self._queue.pop(0))
             self._turn_ends = now + _TURN_SECONDS
         return self._queue[0]

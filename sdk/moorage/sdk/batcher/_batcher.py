@@ -68,7 +68,9 @@ class Batcher:
         self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
         self._batch_builders = _batch_builders(decoder)
-        self._groups, self._had_adapters = AdapterGroups(), False
+        self._groups = AdapterGroups()
+        self._adapters: Adapters = ()
+        """Those of the latest step."""
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -139,20 +141,22 @@ class Batcher:
         if any(sequence.request.at_context_end for sequence in sequences):
             self._blocked = True
             return
-        adapters, is_shared = self._take_turn(sequences), self._groups.is_shared
-        sequences = self._unpaused_with(adapters)
+        if self._adapters or any(sequence.request.adapters for sequence in sequences):
+            self._adapters = self._groups.choose(sequences, self._clock())
+            self.decoder.use_adapters(self._adapters)
+        group = [sequence for sequence in sequences if sequence.request.adapters == self._adapters]
+        sequences, is_shared = group, len(group) < len(sequences)
         prefilling = [sequence for sequence in sequences if not sequence.decoding]
         if prefilling:
             # A waiting request may share the prefix that is prefilled now.
             self.scheduler.needs_admission = True
             self._prefill_image(prefilling)
+            sequences = self._still_running(sequences)
         budget = self.decoder.traits.batch
         speculate = self._settings.speculation and not prefilling
         background = all(sequence.request.background for sequence in sequences)
         builder = self._batch_builders[background]
-        while not self._blocked and (
-            batch := builder.build(self._unpaused_with(adapters), budget, chunked=is_shared)
-        ):
+        while not self._blocked and (batch := builder.build(sequences, budget, chunked=is_shared)):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
@@ -167,16 +171,10 @@ class Batcher:
             speculate = False
             if not any(scheduled.draft_tokens for scheduled in batch) and not self._free_cells():
                 budget = self._halved_budget(batch)
+            sequences = self._still_running(sequences)
 
-    def _take_turn(self, sequences: Sequence[SequenceState]) -> Adapters:
-        adapters = self._groups.choose(sequences, self._clock())
-        if adapters or self._had_adapters:
-            self.decoder.use_adapters(adapters)
-        self._had_adapters = bool(adapters)
-        return adapters
-
-    def _unpaused_with(self, adapters: Adapters) -> list[SequenceState]:
-        return [sequence for sequence in self.scheduler.unpaused() if sequence.request.adapters == adapters]
+    def _still_running(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        return [sequence for sequence in sequences if sequence in self.scheduler.running]
 
     def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
         row = 0
