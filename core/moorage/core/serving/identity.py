@@ -11,6 +11,7 @@ _PER_NAME = {
     key: getattr(ModelSettings(), key)
     for key in (
         *("source", "aliases", "keep_alive", "preload", "overflow", "options", "template", "adapters"),
+        "prompts",
         *("projector", "draft"),  # The files that these name are among the stamps.
     )
 }

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from moorage.sdk import (
     Adapters,
@@ -19,10 +21,12 @@ from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._history import DraftHistory
 from moorage.sdk.batcher._host_cache import HostKVCache
+from moorage.sdk.batcher._interrupts import Interrupter
 from moorage.sdk.batcher._prefix_cache import PrefixCache
 from moorage.sdk.batcher._primitives import Decoder, Sampler
 from moorage.sdk.batcher._request import Clock, Request
 from moorage.sdk.batcher._scheduler import Scheduler, SequenceState
+from moorage.sdk.batcher._slots import cells_in_use
 from moorage.sdk.batcher._speculation import Speculator
 
 _GROWTH = 256
@@ -33,9 +37,12 @@ _GROWTH = 256
 class _Generation:
     request: Request
     scheduler: Scheduler
+    interrupter: Interrupter
     processes_logits = True
 
     def start(self) -> None:
+        if not self.request.background:
+            self.interrupter.set(False)
         self.scheduler.enqueue(self.request)
 
     def cancel(self) -> None:
@@ -71,6 +78,7 @@ class Batcher:
         self._groups = AdapterGroups()
         self._adapters: Adapters = ()
         """Those of the latest step."""
+        self._interrupter = Interrupter()
         self._make_sampler = make_sampler
         self._settings = settings
         self._clock = clock
@@ -104,7 +112,9 @@ class Batcher:
 
     def prepare(self, job: Job) -> Generation:
         request = Request(job, self._make_sampler(job), self.decoder.traits, self._settings, self._clock)
-        return _Generation(request, self.scheduler)
+        if not request.background:
+            self._interrupter.set(True)
+        return _Generation(request, self.scheduler, self._interrupter)
 
     def step(self) -> bool:
         scheduler, self._blocked = self.scheduler, False
@@ -114,11 +124,20 @@ class Batcher:
                 scheduler.admit()
             if scheduler.running:
                 scheduler.age(self._clock())
-                self._run_batch()
+                with suppress(InterruptedError):
+                    self._run_batch()
         except MoorageError as error:
             self._fail_running(error)
         self._free_finished()
         return bool(scheduler.running or scheduler.waiting) and not self._blocked
+
+    def occupancy(self) -> tuple[int, int]:
+        """For `LoadedModel.occupancy`. Cells that sequences share count once."""
+        scheduler = self.scheduler
+        running = [each for each in scheduler.running if not each.request.background]
+        paused = sum(not each.background and not each.finished for each in scheduler.waiting)
+        paused += len(running) - sum(not each.request.background for each in scheduler.unpaused())
+        return cells_in_use((each.slot, len(each.slot.tokens)) for each in running), paused
 
     def tidy(self) -> bool:
         """For `LoadedModel.tidy`."""
@@ -156,11 +175,12 @@ class Batcher:
         speculate = self._settings.speculation and not prefilling
         background = all(sequence.request.background for sequence in sequences)
         builder = self._batch_builders[background]
+        decode = partial(self._interrupter.decode, self.decoder) if background else self.decoder.decode
         while not self._blocked and (batch := builder.build(sequences, budget, chunked=is_shared)):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
-            if (rows := self.decoder.decode([scheduled.span() for scheduled in batch])) is not None:
+            if (rows := decode([scheduled.span() for scheduled in batch])) is not None:
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)
