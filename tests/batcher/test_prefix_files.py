@@ -9,6 +9,7 @@ import pytest
 
 from moorage.core.serving.parking import ParkedPrefixes
 from moorage.plugins.llama.generation.prefix_files import PrefixFiles
+from moorage.sdk import adapted_scope
 from moorage.sdk.testing import LiveServer
 from tests.batcher.paper import Driver, PaperDriver, words
 from tests.batcher.tiny import write_tiny
@@ -113,7 +114,9 @@ def test_a_prefix_belongs_to_the_adapter_that_was_loaded_and_not_to_the_one_that
     counts = []
     for retrained in (False, True, False):
         with lasting(model, tmp_path / "memory", adapters=[adapter]) as driver:
-            counts.append(driver.run(words(5, 100), 1).cached)
+            adapters = driver.batcher.decoder._session.adapters
+            call = driver.run(words(5, 100), 1, adapters=adapters, scope=adapted_scope("", adapters))
+            counts.append(call.cached)
             if retrained:
                 tiny.write_adapter(tmp_path / "new.gguf").replace(adapter)
     assert counts == [0, 99, 0]

@@ -55,7 +55,9 @@ def layout_of(model, **changes):
 def load(path, **options):
     """A loaded model, for the caller to `close`. The options are those of `model_of`."""
     model = model_of(path, **options)
-    return cpu_engine().load(model, layout_of(model), cpu_binding())
+    loaded = cpu_engine().load(model, layout_of(model), cpu_binding())
+    loaded.session.use_adapters(loaded.session.weights.adapters.load_all(model.all_adapters))  # for `decode`
+    return loaded
 
 
 def measure(path, **options):

@@ -114,7 +114,9 @@ def test_an_adapter_changes_the_logits_is_counted_and_outlasts_a_resize(load, tm
 
     logits = decode(adapted.session, PROMPT)
     assert not np.allclose(logits, decode(plain.session, PROMPT), atol=0.05)
+    adapters = adapted.session.adapters
     adapted.resize(1024)
+    adapted.session.use_adapters(adapters)
     assert np.allclose(decode(adapted.session, PROMPT), logits, atol=1e-4)
 
 

@@ -29,8 +29,9 @@ def test_caches_get_equal_shares_and_no_more_than_they_want(total, wants, shares
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_three_models_and_their_prefixes_stay_within_a_simulated_limit(serve, tmp_path):
-    limit, model = SimulatedLimit(tmp_path / "root", GIB), write_random(tmp_path / "m.gguf", HEAVY_CACHE)
-    tables = "".join(f"[models.{name}]\nsource = '{model}'\n" for name in "abc")
+    limit = SimulatedLimit(tmp_path / "root", GIB)
+    models = {name: write_random(tmp_path / f"{name}.gguf", HEAVY_CACHE) for name in "abc"}
+    tables = "".join(f"[models.{name}]\nsource = '{model}'\n" for name, model in models.items())
     server = serve(f"[server]\ndefault_context = 512\n[defaults]\nthreads = 1\n{limit.config}{tables}")
 
     def ask(name, number, length=200):

@@ -1,8 +1,11 @@
 """The engine's own keys reach it, and a plan counts them."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
+from moorage.sdk import combine_adapters
 from moorage.sdk.testing import LiveServer
 from tests.engine import tiny
 from tests.engine.loading import cpu_engine, decode, load, measure, model_of
@@ -59,7 +62,11 @@ def test_an_adapter_counts_by_its_scale(tiny_model, tmp_path):
     path = str(tiny.write_adapter(tmp_path / "adapter.gguf"))
 
     def scaled(*scales):
-        return logits_with(tiny_model, adapters=[{"path": path, "scale": scale} for scale in scales])
+        with closing(load(tiny_model, adapters=[path])) as loaded:
+            loaded.session.use_adapters(
+                combine_adapters((loaded.load_adapter(path), each) for each in scales)
+            )
+            return decode(loaded.session, PROMPT)
 
     assert np.allclose(scaled(0.0), scaled(), atol=1e-4)
     assert not np.allclose(scaled(0.5), scaled(1.0), atol=0.01)

@@ -67,15 +67,15 @@ def write_padded_bpe(path):
     return _finish(writer, {}, seed=0)
 
 
-def write_adapter(path, *, width=WIDTH):
+def write_adapter(path, *, width=WIDTH, rank=32):
     writer = GGUFWriter(path, "llama")
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 32.0)
     shapes = {}
     for block in range(BLOCKS):
-        shapes[f"blk.{block}.attn_v.weight.lora_a"] = (32, width)
-        shapes[f"blk.{block}.attn_v.weight.lora_b"] = (width, 32)
+        shapes[f"blk.{block}.attn_v.weight.lora_a"] = (rank, width)
+        shapes[f"blk.{block}.attn_v.weight.lora_b"] = (width, rank)
     return _finish(writer, shapes, seed=1)
 
 

@@ -42,17 +42,21 @@ def test_its_quotas_prefixes_translations_and_models_open_whole(tmp_path_factory
     home, weights = tmp_path / "home", tiny.write_model(tmp_path / "m.gguf")
     put_in_store(home / "ollama", "gemma", gemma3(tmp_path))
     (tmp_path / "Modelfile").write_text(f"FROM {weights}\nSYSTEM Say arr.")
-    config = f"{talk.LEAN}{KEYS}[models.m]\nprefix_cache_disk = '1GiB'"
+    config = f"{talk.LEAN}{KEYS}[models.m]\nprefix_cache_disk = '1GiB'\n"
+    config += f"[models.tuned]\nsource = '{weights}'\nprefix_cache_disk = '1GiB'\nparallel = 2\n"
+    config += f"adapters = [{{ path = '{tiny.write_adapter(tmp_path / 'lora.gguf')}', scale = 2 }}]"
     with LiveServer(config, home, release) as old:
         assert old.cli("create", "m", "-f", tmp_path / "Modelfile").returncode == 0
         assert [complete(old, name).status_code for name in ("spent", "spent", "thrifty")] == [200, 429, 200]
-        assert complete(old, "thrifty", "gemma").status_code == 200
+        assert [complete(old, "thrifty", model).status_code for model in ("gemma", "tuned")] == [200, 200]
     assert (home / "usage.json").exists(), "it was the release that ran"
     blobs = {path: path.stat().st_mtime_ns for path in home.glob("models/blobs/*")}
 
     with LiveServer(config, home) as server:
         assert complete(server, "spent").status_code == 429
-        assert complete(server, "thrifty").json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 80
+        for model in ("m", "tuned"):
+            usage = complete(server, "thrifty", model).json()["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] > 80
         assert complete(server, "thrifty", "gemma").status_code == 200
         assert (
             server.http.post("/api/show", json={"model": "m"}, headers=key("thrifty")).json()["system"]

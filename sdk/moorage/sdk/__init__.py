@@ -29,6 +29,7 @@ from moorage.core.hookspecs import hookimpl
 from moorage.core.logs import log
 from moorage.core.progress import Report, reporting
 from moorage.core.types.engine import (
+    Adapters,
     Binding,
     Embedder,
     Engine,
@@ -41,6 +42,8 @@ from moorage.core.types.engine import (
     LogitsProcessor,
     Media,
     Reranker,
+    adapted_scope,
+    combine_adapters,
 )
 from moorage.core.types.events import (
     Embeddings,
@@ -113,6 +116,7 @@ from moorage.core.types.prompts import (
 )
 from moorage.core.types.requests import (
     BACKGROUND_PRIORITY,
+    AdapterScale,
     Caller,
     Chat,
     Completion,
@@ -132,6 +136,7 @@ from moorage.core.types.requests import (
     estimate_prompt_tokens,
 )
 from moorage.core.types.settings import (
+    Adapter,
     ApiKey,
     BackendSettings,
     CacheType,
@@ -180,6 +185,9 @@ __all__ = [
     "SDK_VERSION",
     "UNMEASURED",
     "VERSION",
+    "Adapter",
+    "AdapterScale",
+    "Adapters",
     "Alternative",
     "ApiKey",
     "Backend",
@@ -324,7 +332,9 @@ __all__ = [
     "Usage",
     "Vocabulary",
     "Warned",
+    "adapted_scope",
     "canonical_name",
+    "combine_adapters",
     "estimate_prompt_tokens",
     "format_bytes",
     "has_fault",

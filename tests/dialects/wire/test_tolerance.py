@@ -152,7 +152,7 @@ def test_a_stream_stays_alive_while_a_call_is_held_back(http, host, monkeypatch)
 @pytest.mark.parametrize(
     ("field", "paths"),
     [
-        ("lora", [*GENERATING, "/completion", "/moorage/chat", "/v1/embeddings", "/api/embed"]),
+        ("lora", ["/v1/embeddings", "/api/embed", "/moorage/embed", "/v1/rerank"]),
         ("template", ["/v1/embeddings", "/api/embed", "/moorage/embed", "/v1/rerank"]),
     ],
 )

@@ -11,6 +11,7 @@ from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import show_value
 from moorage.core.config.suggestions import nearest
 from moorage.core.plugins import PluginManager
+from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import (
     BackendSettings,
     Config,
@@ -25,6 +26,7 @@ Tables = dict[str, Any]
 
 
 _PLUGIN_LISTS = ("disable", "require")
+_NOT_INHERITED = ("aliases", "preload", "keep_alive")
 
 
 class File(Settings, frozen=True, kw_only=True):
@@ -89,17 +91,30 @@ def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> Tables:
 
 def build_config(tables: Tables, *, home: str, path: str | None, disabled: tuple[str, ...]) -> Config:
     """Make the settings from tables that have no fault."""
-    defaults, plugins = tables.get("defaults", {}), tables.get("plugins", {})
+    defaults, plugins, models = (tables.get(name, {}) for name in ("defaults", "plugins", "models"))
     rest = {
         "defaults": _with_extra(defaults),
-        "models": {
-            name: _with_extra(merge(defaults, each)) for name, each in tables.get("models", {}).items()
-        },
+        "models": {name: _with_extra(merge(defaults, _inheriting(name, models))) for name in models},
         "plugins": to_builtins({name: each for name, each in plugins.items() if name not in _PLUGIN_LISTS}),
         "disabled_plugins": disabled,
         "required_plugins": plugins.get("require", ()),
     }
     return convert({**tables, **rest, "home": home, "path": path}, Config)
+
+
+def _inheriting(name: str, models: Mapping[str, Tables]) -> Tables:
+    """A table, over those that its `source` leads through. Sources that form a circle name stored models."""
+    owners = {
+        canonical_name(each): owner for owner, t in models.items() for each in (*t.get("aliases", ()), owner)
+    }
+    chain, table = [name], models[name]
+    while (base := owners.get(canonical_name(models[chain[-1]].get("source", "")))) and base != chain[-1]:
+        if base in chain:
+            return models[name]
+        chain.append(base)
+        inherited = {key: value for key, value in models[base].items() if key not in _NOT_INHERITED}
+        table = merge(inherited, table) | {"source": models[base].get("source", base)}
+    return table
 
 
 def _with_extra(table: Tables) -> Tables:

@@ -37,7 +37,7 @@ from moorage.core.serving.access import (
     without_folders,
 )
 from moorage.core.serving.catalog import Catalog
-from moorage.core.serving.instances import same_load
+from moorage.core.serving.identity import same_adapters, same_load
 from moorage.core.serving.models import ModelManager
 from moorage.core.serving.requests import Preload, RequestHandler
 from moorage.core.serving.runtime import Runtime
@@ -131,15 +131,15 @@ class CoreHost:
 
     async def unload(self, model: str, caller: Caller) -> Sequence[str]:
         # By its loaded name first: a model that has been removed from the disk can still be stopped.
-        loaded = (name for name in self._models.instances if canonical_name(name) == canonical_name(model))
+        loaded = (name for name in self._models.loaded() if canonical_name(name) == canonical_name(model))
         name = next(filter(caller.may_use, loaded), None) or (await self.resolve(model, caller)).name
-        if name not in self._models.instances:
+        if (instance := self._models.loaded().get(name)) is None:
             if caller.admin:
                 stopped = CancelledRequestError(f'The load of model "{name}" was stopped.')
                 self._models.cancel_pending(name, stopped)
         elif self._catalog.resolver.settings_for(name).keep_alive == math.inf:
             return [f'Model "{name}" stays loaded: the config has keep_alive = "forever" for it.']
-        elif not self._models.let_go(self._models.instances[name], caller):
+        elif not self._models.let_go(instance, name, caller):
             return [
                 f'Model "{name}" stays loaded: others are using it, and only an admin may unload it then.'
             ]
@@ -280,13 +280,16 @@ class CoreHost:
     async def unload_changed(self) -> None:
         """Unload the models that the settings in force would load differently, and no others."""
         for pending in self._models.pending():
-            if not await self._unchanged(pending):
+            model = await self._resolved_again(pending.name)
+            if not (model and same_load(model, pending) and same_adapters(model, pending)):
                 self._models.cancel_pending(pending.name, None)
-        for instance in list(self._models.instances.values()):
-            if not (model := await self._unchanged(instance.model)):
-                self._models.replace(instance, "config")
-            elif model.settings.keep_alive != instance.model.settings.keep_alive:
-                instance.model = model
+        for name, instance in self._models.loaded().items():
+            model = await self._resolved_again(name)
+            if self._models.loaded().get(name) is not instance:
+                continue
+            if not (model and instance.serves(model)):
+                self._models.unload(name, "config", serve_waiting=False)
+            elif model.settings.keep_alive != instance.names[name].model.settings.keep_alive:
                 self._models.keep_alive(instance, model, SERVER, self.config.server.default_keep_alive)
 
     async def drain(self, seconds: float) -> None:
@@ -324,7 +327,10 @@ class CoreHost:
             return plan
         placement = plan.placement
         settings = structs.replace(
-            model.settings, context=placement.context, gpu_layers=None if placement.gpu_layers else 0
+            model.settings,
+            adapters=(),
+            context=placement.context,
+            gpu_layers=None if placement.gpu_layers else 0,
         )
         with tempfile.TemporaryDirectory(prefix="moorage-plan-") as folder:
             draft = await self._catalog.plannable(draft.name, caller, folder)
@@ -340,11 +346,9 @@ class CoreHost:
             raise MoorageError(cause, f"It must give {kind.__name__}, or pass such requests on.")
         return outcome
 
-    async def _unchanged(self, model: Model) -> Model | None:
-        """The model under the settings in force, unless they need it loaded anew."""
+    async def _resolved_again(self, name: str) -> Model | None:
         with suppress(MoorageError):
-            fresh = await self._catalog.loadable(model.name, SERVER)
-            return fresh if same_load(fresh, model) else None
+            return await self._catalog.loadable(name, SERVER)
         return None
 
     @asynccontextmanager

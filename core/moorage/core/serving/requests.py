@@ -15,7 +15,7 @@ from moorage.core.errors import (
 )
 from moorage.core.guards import AUTHENTICATE, WRAP_REQUEST
 from moorage.core.serving import options
-from moorage.core.serving.access import KeepAlives, check_revised, hiding_folders, without_folders
+from moorage.core.serving.access import check_revised, hiding_folders, without_folders
 from moorage.core.serving.catalog import Catalog
 from moorage.core.serving.containment import Relay
 from moorage.core.serving.instances import ModelInstance
@@ -30,6 +30,7 @@ from moorage.core.types.requests import Caller, GenerateRequest, Request
 
 _MAX_LEASES = 4
 _RELOADS = {
+    "adapters": "its adapters did not fit beside its weights",
     "changed": "its files or its settings had changed",
     "crashed": "its runner had crashed",
     "num_ctx": "the context that was asked for did not fit beside its weights",
@@ -142,10 +143,10 @@ class RequestHandler:
 
     async def _schedule(self, state: RequestState, asked: Request, emit: Emit) -> Outcome:
         """Find the model, wait for a slot on it, and run there; after a reload, if it needs one."""
-        cause, keep_alives = "preload" if isinstance(asked, Preload) else "request", KeepAlives()
+        cause = "preload" if isinstance(asked, Preload) else "request"
         for _ in range(_MAX_LEASES):
             model = await self._catalog.loadable(asked.model, state.caller)
-            state.model, state.running, state.started = model.name, False, False
+            state.name, state.running, state.started = model.name, False, False
             if state.caller.request_id in self.revised:
                 check_revised(self.revised[state.caller.request_id], model)
             if fault := next((problem for problem in model.problems if problem.severity == "fault"), None):
@@ -153,33 +154,31 @@ class RequestHandler:
             request = options.resolve(asked, model, state.caller)
             state.takes_slot = request.takes_slot
             state.load = options.load_request(model, request.options, self._runtime.config, state.caller)
-            state.load.cause, state.load.keep_alive, state.load.keep_alives = (
-                cause,
-                asked.keep_alive,
-                keep_alives,
-            )
+            state.load.cause, state.load.keep_alive = cause, asked.keep_alive
 
-            before = self._models.instances.get(model.name)
+            before = list(self._models.instances.values())
             async with self._models.lease(state) as instance:
                 if instance is None:
                     continue  # the config changed while it waited
                 try:
                     reason = await self._models.reload_reason(instance, state.load, request.options.num_ctx)
                     if reason is None:
-                        waited = instance is not before
+                        waited = instance not in before
                         state.load_seconds = state.seconds if waited else 0
-                        for warning in options.warnings(
-                            asked, model, instance, state.caller, waited_for_load=waited
+                        for warning in (
+                            *self._models.use(instance, state.load),
+                            *options.warnings(asked, model, instance, state.caller, waited_for_load=waited),
                         ):
                             emit(warning)
+                        options.check_lora(request, model, instance)
                         return await self._run(state, instance, request, emit)
                 except ChildCrashedError:
                     # One that was already loaded may have died just before it was asked: try a new one.
-                    if state.started or instance is not before:
+                    if state.started or instance not in before:
                         raise
                     reason = "crashed"
                 emit(Warned("model_reloaded", f"The model was reloaded: {_RELOADS[reason]}."))
-                cause, keep_alives = reason, instance.keep_alives
+                cause = reason
                 self._models.replace(instance, reason)
         raise OverloadedError(f'Model "{asked.model}" keeps changing.', "Try again soon.", retry_after=1)
 
@@ -202,7 +201,11 @@ class RequestHandler:
 
         only_loads = type(request) in (Request, Preload)
         try:
-            outcome = Result() if only_loads else await instance.serve(request, state.caller, count)
+            outcome = (
+                Result()
+                if only_loads
+                else await instance.serve(request, state.load.model, state.caller, count)
+            )
         except (asyncio.CancelledError, MoorageError) as error:
             began = state.started or isinstance(error, asyncio.CancelledError)
             if began and instance.load.external and state.usage.prompt_tokens == earlier.prompt_tokens:

@@ -28,6 +28,8 @@ class RequestState(ScheduledRequest):
 
     caller: Caller
     kind: str
+    name: str = ""
+    """Of its model, once that is found. `model` is the key of the instance that serves it."""
     began: float = field(default_factory=time.monotonic)
     load: LoadRequest = field(init=False)
     """What to load, if its model is not loaded."""
@@ -100,12 +102,12 @@ class RequestTracker:
         state.warnings.append(warning)
         caller, (code, message) = state.caller, (warning.code, warning.message)
         # A cut is one cause whatever its numbers; a field's fault is one cause for each field.
-        cause = (state.model, caller.key, caller.client, code, "" if code.endswith("_truncated") else message)
+        cause = (state.name, caller.key, caller.client, code, "" if code.endswith("_truncated") else message)
         earlier = self.warnings.pop(cause, None)
         if earlier is None:
-            log.warning(code, model=state.model, message=message, client=caller.client)
+            log.warning(code, model=state.name, message=message, client=caller.client)
         self.warnings[cause] = RecentWarning(
-            model=state.model,
+            model=state.name,
             key=caller.key,
             client=caller.client,
             code=code,
@@ -148,7 +150,7 @@ class RequestTracker:
         return tuple(
             RequestStatus(
                 id=state.caller.request_id,
-                model=state.model,
+                model=state.name,
                 key=state.caller.key,
                 client=state.caller.client,
                 running=state.running,
@@ -171,7 +173,7 @@ class RequestTracker:
             prompt_tokens=before.prompt_tokens + usage.prompt_tokens,
             completion_tokens=before.completion_tokens + usage.completion_tokens,
         )
-        facts = {"kind": state.kind, "model": state.model, "key": key, "outcome": outcome}
+        facts = {"kind": state.kind, "model": state.name, "key": key, "outcome": outcome}
         tokens = {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
         }

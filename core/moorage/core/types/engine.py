@@ -1,7 +1,7 @@
 """What an engine plugin provides. All of it lives in child processes, never in the server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -30,6 +30,22 @@ Floats: TypeAlias = "Float32Array"
 
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], None]
 """Is given a reply's tokens so far, and changes the logits of the next token in place."""
+
+Adapters: TypeAlias = tuple[tuple[str, float], ...]
+"""Ids that `LoadedModel.load_adapter` gave, each once and in order, with its scale. Added in 0.3."""
+
+
+def combine_adapters(scaled: Iterable[tuple[str, float]]) -> Adapters:
+    """Add up the scales of each id, and leave out those that come to 0. Added in 0.3."""
+    scales = dict[str, float]()
+    for adapter, scale in scaled:
+        scales[adapter] = scales.get(adapter, 0.0) + scale
+    return tuple(sorted(each for each in scales.items() if each[1]))
+
+
+def adapted_scope(scope: str, adapters: Adapters) -> str:
+    """The `Job.scope` of a caller's jobs that have these adapters. Added in 0.3."""
+    return f"\1{adapters}\0{scope}" if adapters else scope
 
 
 class EngineDevice(Struct, frozen=True, kw_only=True):
@@ -94,6 +110,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """Jobs share a cached prefix only within one scope."""
     cache_prompt: bool = True
     """False: compute the whole prompt, whatever is cached."""
+    adapters: Adapters = ()
+    """To apply to this job alone. Jobs with other adapters have another `scope`. Added in 0.3."""
     thinking_budget: ThinkingBudget | None = None
     max_context: int = 0
     """How far the context may grow for it, where the model `resizes_live`."""
@@ -177,6 +195,9 @@ class LoadedModel(ABC):
     """
     saves_prefixes: bool = False
     """Whether `save_prefixes`, `restore_prefixes` and `limit_cache` do anything."""
+    swaps_adapters: bool = False
+    """Whether it applies each job's `adapters`, and no others. If not, it applies the model's to every job,
+    and a name with other adapters gets a load of its own. Added in 0.3."""
 
     tokens_per_second: float = 0
     """Of one reply, if the load timed that. It stands in for a prediction where the plan has none."""
@@ -192,6 +213,16 @@ class LoadedModel(ABC):
         should yield `Heartbeat()` as it goes. An exception fails this request only.
         """
         raise NotImplementedError
+
+    def load_adapter(self, path: str) -> str:
+        """Load an adapter unless it is loaded, and give an id that changes when the file does. Added in 0.3.
+
+        Called on the decode thread, where it `swaps_adapters`. After a failure, the model must still work.
+        """
+        raise NotImplementedError
+
+    def keep_adapters(self, ids: Collection[str]) -> None:  # noqa: B027
+        """Free every other adapter, which no started job uses. Called on the decode thread. Added in 0.3."""
 
     def resize(self, context: int) -> None:
         """Rebuild the context, keeping the weights. Called on the decode thread while no job is started.

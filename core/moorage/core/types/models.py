@@ -8,7 +8,7 @@ from msgspec import Struct
 from moorage.core.errors import Problem
 from moorage.core.types.options import Options
 from moorage.core.types.requests import Message
-from moorage.core.types.settings import ModelSettings
+from moorage.core.types.settings import Adapter, ModelSettings
 
 Capability = Literal["completion", "tools", "thinking", "insert", "vision", "embedding", "rerank"]
 """The things that a model may be able to do."""
@@ -59,6 +59,13 @@ class Model(Struct, frozen=True, kw_only=True):
     """Core fills this in from the config."""
     stamps: tuple[str, ...] = ()
     """Core fills this in too. It differs once any file that the model is loaded from has changed."""
+    adapter_stamps: tuple[str, ...] = ()
+    """The same for each of `all_adapters`, which `stamps` leaves out. Added in 0.3."""
+
+    @property
+    def all_adapters(self) -> tuple[Adapter, ...]:
+        """Its own, then the config's. A request's `lora` numbers them in this order. Added in 0.3."""
+        return *(Adapter(path=path) for path in self.adapters), *self.settings.adapters
 
 
 class Progress(Struct, frozen=True, kw_only=True):

@@ -1,9 +1,9 @@
 """The neutral requests that every dialect is translated into."""
 
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from msgspec import Struct, convert, structs
+from msgspec import Meta, Struct, convert, structs
 
 from moorage.core.types.events import Result, Warned
 from moorage.core.types.options import Effort, Options
@@ -117,6 +117,13 @@ class JsonFormat(Struct, frozen=True):
     """Whether a schema that cannot be enforced whole is refused. Otherwise the rest is, with a warning."""
 
 
+class AdapterScale(Struct, frozen=True, kw_only=True):
+    """How strongly one of a model's `all_adapters` applies to a reply. Added in 0.3."""
+
+    id: Annotated[int, Meta(ge=0, lt=2**31)]
+    scale: Annotated[float, Meta(ge=-100, le=100)] = 1
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """What every request that needs a loaded model has. Alone, it asks only for the load."""
 
@@ -166,6 +173,8 @@ class GenerateRequest(Request, frozen=True, kw_only=True, tag="generate"):
     """False computes the whole prompt, whatever the prefix cache holds."""
     cache_salt: str = ""
     """Divides a key's prefix cache: requests share prefixes only if their salts are equal."""
+    lora: tuple[AdapterScale, ...] = ()
+    """If it lists any, only those adapters apply, at these scales. Added in 0.3."""
     choices: int = 1
     """How many replies the client has asked for to this prompt. Each is a request of its own."""
     prompt_id: str = ""

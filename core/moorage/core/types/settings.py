@@ -142,11 +142,18 @@ class Prompts(Settings, frozen=True, kw_only=True):
     """For a text that is to be searched. Unset, the model's own."""
 
 
+class Adapter(Settings, frozen=True, kw_only=True):
+    """A LoRA adapter of a model. Added in 0.3."""
+
+    path: FilePath
+    scale: Annotated[float, Meta(ge=-100, le=100)] = 1
+
+
 class ModelSettings(Settings, frozen=True, kw_only=True):
     """A `[models.NAME]` table, laid over `[defaults]`. None leaves the choice to Moorage or the request."""
 
     source: Reference | None = None
-    """A file, or another model's name. Unset, it is the stored model that has this table's name."""
+    """A file, a stored model, or a table whose keys it inherits. Unset, the stored model of its own name."""
     aliases: tuple[str, ...] = ()
     """Other names for it. One may be a pattern, such as `claude-*`."""
     placement: Policy = "auto"
@@ -181,6 +188,8 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     """Defaults for its requests' options, such as `temperature`."""
     template: str | None = None
     """The text of a chat template, in place of the model's own."""
+    adapters: tuple[Adapter, ...] = ()
+    """LoRA adapters beside the model's own, each with a `path` and a `scale`."""
     gpu_layers: Annotated[int, Meta(ge=0)] | None = None
     """The most layers to put on GPUs, counting the output layer."""
     cpu_experts: Annotated[int, Meta(ge=0)] | None = None

@@ -14,7 +14,7 @@ from moorage.core.types.requests import Caller
 
 
 class LoadedStatus(Struct, frozen=True, kw_only=True):
-    """A loaded model, in a `Status`."""
+    """A loaded model, in a `Status`. Names that share their weights have one each, and the same placement."""
 
     name: str
     digest: str
@@ -30,6 +30,9 @@ class LoadedStatus(Struct, frozen=True, kw_only=True):
     """How much of its context the running replies hold. Cached prefixes and background work do not count."""
     paused: int = 0
     """How many of `running` wait inside the engine, for room or their turn. Background work is left out."""
+    shared_with: tuple[str, ...] = ()
+    """The names listed before it that have the same weights. The placement, `kv_cache_tokens` and `paused`
+    are those of them all, so add them up only where this is empty."""
 
 
 class LoadingStatus(Struct, frozen=True, kw_only=True):
@@ -97,7 +100,11 @@ class Status(Struct, frozen=True, kw_only=True):
         """Less the models, requests, warnings and usage that are not the caller's to see."""
         return structs.replace(
             self,
-            models=tuple(model for model in self.models if caller.may_use(model.name)),
+            models=tuple(
+                structs.replace(model, shared_with=tuple(filter(caller.may_use, model.shared_with)))
+                for model in self.models
+                if caller.may_use(model.name)
+            ),
             loading=tuple(model for model in self.loading if caller.may_use(model.name)),
             requests=tuple(request for request in self.requests if caller.may_see_key(request.key)),
             warnings=tuple(warning for warning in self.warnings if caller.may_see_key(warning.key)),
@@ -127,7 +134,7 @@ class RequestEnded(_Traced, frozen=True, kw_only=True, tag="request_ended"):
 
 
 class ModelLoaded(_Traced, frozen=True, kw_only=True, tag="model_loaded"):
-    """Observed when a model has been loaded."""
+    """Observed when a model has been loaded. The cause is `shared` if its weights were loaded already."""
 
     model: str
     cause: str

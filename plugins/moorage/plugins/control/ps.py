@@ -35,7 +35,7 @@ async def _ps(invocation: Invocation) -> int:
     for reasons, names in _why_on_the_cpu(status).items():
         print(f"\n{', '.join(names)}:", *(f"  {reason}" for reason in reasons), sep="\n")
     for loaded in status.models:
-        if kernels := loaded.placement.kernels:
+        if (kernels := loaded.placement.kernels) and not loaded.shared_with:
             print(f"\nCPU kernels of {loaded.name}:", *describe_kernels(kernels), sep="\n  ")
     if status.warnings:
         print("\nRecent warnings:")
@@ -84,6 +84,7 @@ def _row(model: LoadedStatus, now: datetime) -> tuple[str, ...]:
         f"{model.running} running, {model.waiting} waiting" if model.running or model.waiting else "idle"
     )
     size = format_bytes(placement.total_bytes) if placement.devices else "-"
+    size = f"shared with {model.shared_with[0]}" if model.shared_with else size
     context = f"{placement.context:,}" if placement.context else "-"
     return model.name, size, where(placement), context, requests, _until(model.expires_at, now)
 

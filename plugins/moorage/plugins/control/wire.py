@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from moorage.sdk import (
+    AdapterScale,
     CacheType,
     Caller,
     Chat,
@@ -73,6 +74,7 @@ class ChatBody(LoadBody, kw_only=True):
     messages: tuple[ChatMessage, ...]
     format: Literal["json"] | dict[str, Any] | None = None
     think: Think = None
+    lora: tuple[AdapterScale, ...] = ()
 
     def request(self) -> GenerateRequest:
         chat = Chat(
@@ -86,6 +88,7 @@ class ChatBody(LoadBody, kw_only=True):
             input=chat,
             format=None if self.format is None else JsonFormat(schema),
             overflow="truncate",
+            lora=self.lora,
         )
 
 

@@ -69,7 +69,8 @@ class Exporter:
                     self._first_token.labels(model).observe(event.first_token_seconds)
             case ModelLoaded():
                 self._loads.labels(event.model, event.cause).inc()
-                self._load_time.labels(event.model).observe(event.seconds)
+                if event.cause != "shared":
+                    self._load_time.labels(event.model).observe(event.seconds)
             case ContextResized():
                 self._resizes.labels(event.model, event.cause).inc()
             case ModelUnloaded():

@@ -19,6 +19,7 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._host.status()
         placements = {model.name: model.placement for model in status.models}
+        holders = {model.name: model.placement for model in status.models if not model.shared_with}
         running = sum(request.running for request in status.requests)
         yield _gauge("requests_running", "Requests that have their model and a slot.", {(): running})
         yield _gauge("queue_depth", "Requests that wait for either.", {(): len(status.requests) - running})
@@ -40,7 +41,7 @@ class Gauges(Collector):
             "Memory that a model holds, as read back from the engine.",
             {
                 (name, use.id, part): size
-                for name, placement in placements.items()
+                for name, placement in holders.items()
                 for use in placement.devices
                 for part, size in (
                     ("weights", use.weights_bytes),
@@ -73,7 +74,8 @@ def _for_routers(status: Status) -> Iterator[Metric]:
     Background work makes way for whatever a router sends, so it is no load.
     """
     admitted = [request.running for request in status.requests if request.priority < BACKGROUND_PRIORITY]
-    running = max(sum(admitted) - sum(model.paused for model in status.models), 0)
+    paused = sum(model.paused for model in status.models if not model.shared_with)
+    running = max(sum(admitted) - paused, 0)
     shares = (model.kv_cache_tokens / (model.placement.context or 1) for model in status.models)
     yield GaugeMetricFamily("vllm:num_requests_running", "Requests that are being computed.", running)
     yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests that wait.", len(admitted) - running)

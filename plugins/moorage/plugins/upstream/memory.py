@@ -85,7 +85,8 @@ class Meter:
         return {device: drop if drop > _NOISE else 0 for device, drop in drops.items()}
 
     def _held_by_others(self) -> Counter[str]:
-        return sum((Counter(m.placement.bytes_by_device) for m in self._host.status().models), Counter())
+        models = (model for model in self._host.status().models if not model.shared_with)
+        return sum((Counter(model.placement.bytes_by_device) for model in models), Counter())
 
 
 def _is_whole(seen: Footprint, on_gpus: int) -> tuple[bool, str]:

@@ -49,8 +49,8 @@ def refused(why: str) -> Meta:
     return Meta(extra={"refused": why})
 
 
-NoLora = Annotated[Any, refused("Adapters are set for each model, by `adapters` in the config.")]
-"""For `lora`, on every route that runs a model."""
+NoLora = Annotated[Any, refused("Only a reply can choose its adapters. Set `adapters` in the config.")]
+"""For `lora`, on every route that runs a model and generates nothing."""
 NoTemplate = Annotated[Any, refused("Texts are read as they are. Put any prefix in each text.")]
 """For `template`, on every route that embeds or reranks."""
 

@@ -80,6 +80,7 @@ def request_of(exchange: Exchange, body: wire.MessagesBody) -> GenerateRequest:
         input=chat,
         options=_options(exchange.fields, body),
         format=JsonFormat(shape.schema) if shape else None,
+        lora=body.lora,
         warnings=exchange.warnings(),
         extra=exchange.extra,
     )

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moorage.sdk.web import Harmless, NoLora, Wire, ignored, refused
+from moorage.sdk import AdapterScale
+from moorage.sdk.web import Harmless, Wire, ignored, refused
 
 Json = dict[str, Any]
 
@@ -189,6 +190,6 @@ class MessagesBody(Wire, kw_only=True):
     diagnostics: Harmless = None
     mcp_servers: Annotated[Any, ignored("Moorage connects to no other server.")] = None
     container: Annotated[Any, ignored("Moorage runs no code.")] = None
-    lora: NoLora = None
+    lora: tuple[AdapterScale, ...] = ()
     thread: _NoState = None
     resumption: _NoState = None

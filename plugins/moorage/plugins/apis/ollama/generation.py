@@ -43,6 +43,7 @@ def _request(
         input=source,
         format=requests.format_of(body),
         logprobs=requests.logprobs_of(body),
+        lora=body.lora,
         warnings=exchange.warnings(),
         extra=exchange.extra,
     )

@@ -79,6 +79,7 @@ def _loaded(model: LoadedStatus) -> dict[str, Any]:
         "expires_at": model.expires_at.astimezone(UTC) if model.expires_at else _NEVER,
         "context_length": placement.context,
         "pid": model.pid,
+        "shared_with": model.shared_with,
         "placement": placement,
     }
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from moorage.sdk import Options
+from moorage.sdk import AdapterScale, Options
 from moorage.sdk.web import Harmless, NoLora, NoTemplate, Wire, ignored, refused
 
 _Obsolete = Annotated[Any, ignored("Ollama has dropped it too.")]
@@ -41,10 +41,10 @@ class Named(Wire, kw_only=True):
 class Loading(Named, kw_only=True):
     options: WireOptions = field(default_factory=WireOptions)
     keep_alive: float | str | None = None
-    lora: NoLora = None
 
 
 class Generating(Loading, kw_only=True):
+    lora: tuple[AdapterScale, ...] = ()
     stream: bool = True
     format: Literal["json"] | dict[str, Any] | None = None
     grammar: str | None = None
@@ -121,11 +121,13 @@ class EmbedBody(Loading, kw_only=True):
     truncate: bool = True
     dimensions: Annotated[int, Meta(lt=2**31)] = 0
     prompt: Annotated[Any, refused('This route takes "input"; /api/embeddings takes "prompt".')] = None
+    lora: NoLora = None
     template: NoTemplate = None
 
 
 class EmbeddingsBody(Loading, kw_only=True):
     prompt: str = ""
+    lora: NoLora = None
     template: NoTemplate = None
     input: Annotated[Any, refused('This route takes "prompt"; /api/embed takes "input".')] = None
 

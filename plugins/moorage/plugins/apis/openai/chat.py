@@ -89,6 +89,7 @@ async def _request(exchange: Exchange, body: wire.ChatBody, toolbox: Toolbox) ->
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
         cache_prompt=body.cache_prompt,
         cache_salt=body.cache_salt,
+        lora=body.lora,
         warnings=exchange.warnings(),
         extra=exchange.extra,
     )

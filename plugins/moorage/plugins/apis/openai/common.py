@@ -7,8 +7,8 @@ from msgspec import Meta, field
 
 from moorage.plugins.apis.neutral import describe_token, token_limit, without_billing
 from moorage.plugins.apis.openai.formats import Constraining
-from moorage.sdk import Chat, Logprob, Message, Options
-from moorage.sdk.web import Exchange, Harmless, NoLora, Wire, ignored, refused
+from moorage.sdk import AdapterScale, Chat, Logprob, Message, Options
+from moorage.sdk.web import Exchange, Harmless, Wire, ignored, refused
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -35,7 +35,7 @@ class Generating(Constraining, kw_only=True):
     user: Harmless = None
     id_slot: Harmless = None
     response_fields: Harmless = None
-    lora: NoLora = None
+    lora: tuple[AdapterScale, ...] = ()
     samplers: Annotated[Any, ignored("To switch a sampler off, give it its neutral value.")] = None
     options: Annotated[Any, ignored("It is Ollama's. Put sampling fields at the top level.")] = None
     keep_alive: Annotated[Any, ignored("It is Ollama's. Set it in the config.")] = None

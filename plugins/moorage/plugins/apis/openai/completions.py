@@ -66,6 +66,7 @@ async def complete(exchange: Exchange) -> Response:
             prompt_logprobs=body.echo and logprobs is not None,
             cache_prompt=body.cache_prompt,
             cache_salt=body.cache_salt,
+            lora=body.lora,
             warnings=exchange.warnings(),
             extra=exchange.extra,
         )

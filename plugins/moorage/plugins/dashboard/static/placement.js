@@ -24,7 +24,9 @@ export function where({ devices, gpu_layers: onGpus, layers, cpu_experts: expert
 
 /** The loaded models' parts of a device, as `{name, use}`. */
 export const holdersOf = (device, models) =>
-  models.flatMap(({ name, placement }) => placement.devices.filter((use) => use.id === device.id && sizeOf(use)).map((use) => ({ name, use })));
+  models
+    .filter((model) => !model.shared_with.length)
+    .flatMap(({ name, placement }) => placement.devices.filter((use) => use.id === device.id && sizeOf(use)).map((use) => ({ name, use })));
 
 export const heldByOthers = (device, models) =>
   Math.max(device.total_bytes - device.free_bytes - sum(holdersOf(device, models).map(({ use }) => sizeOf(use))), 0);

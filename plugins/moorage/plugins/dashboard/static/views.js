@@ -58,7 +58,8 @@ function loaded(models, loading, now) {
   const columns = {
     Model: (model) => [element("strong", model.name), kernels(model.placement.kernels)],
     "Runs on": (model) => where(model.placement),
-    Memory: ({ placement }) => (placement.devices.length ? bytes(sum(placement.devices.map(sizeOf))) : "unmeasured"),
+    Memory: ({ placement, shared_with: [first] }) =>
+      first ? `shared with ${first}` : placement.devices.length ? bytes(sum(placement.devices.map(sizeOf))) : "unmeasured",
     Context: (model) => (model.placement.context ? number(model.placement.context) : "unknown"),
     Requests: (model) => (model.running + model.waiting ? `${model.running} running, ${model.waiting} queued` : "idle"),
     Stays: (model) => until(model.expires_at, now),

@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 _Size = Annotated[int, Meta(ge=0)]
 
 MAX_JSON_BYTES = 64 * MIB
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _WEIGHTS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
 _NOTES = re.compile(
@@ -72,9 +73,9 @@ class Checkpoint(Struct, frozen=True):
             raise self.damaged("model.safetensors", "there is no such file")
         # A whole file beside shards is the same model twice.
         weights = ["model.safetensors"] if "model.safetensors" in weights else weights
-        return {name: stored for file in weights for name, stored in self._tensors_in(file).items()}
+        return {name: stored for file in weights for name, stored in self.tensors_in(file).items()}
 
-    def _tensors_in(self, file: str) -> dict[str, Stored]:
+    def tensors_in(self, file: str) -> dict[str, Stored]:
         path = Path(self.files[file])
         size = path.stat().st_size
         with path.open("rb") as stream:

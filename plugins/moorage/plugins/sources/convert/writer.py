@@ -27,7 +27,7 @@ from moorage.sdk.files import extend_sparsely
 _Floats = NDArray[np.float32]
 _BLOCK_VALUES = 2**20
 _ALIGNMENT = 32
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _KEPT_EXACT = ("position_embd.weight", "token_types.weight")
 _SAMPLING = {
     "temperature": "temp",
@@ -75,7 +75,7 @@ def write_gguf(
         file.seek(start)
         for name, tensor in tensors.items():
             for block in tensor.blocks:
-                file.write(_encode(checkpoint, name, block, types[name]).data)
+                file.write(encode(checkpoint, name, block, types[name]).data)
             file.seek(_aligned(file.tell()))
             on_written(file.tell() - start, total)
         file.truncate(start + total)
@@ -93,12 +93,7 @@ def _tensors(
         name = architecture.renamed.get(stem) or names.get_name(stem)
         if re.fullmatch(architecture.dropped, short) or (name == "output" and config.tie_word_embeddings):
             continue
-        if (
-            name is None
-            or stored.dtype not in _DTYPES
-            or len(stored.shape) not in (1, 2)
-            or 0 in stored.shape
-        ):
+        if name is None or stored.dtype not in DTYPES or len(stored.shape) not in (1, 2) or 0 in stored.shape:
             raise UnsupportedError.about(
                 checkpoint, f"it has an unexpected {stored.dtype} tensor, {original}"
             )
@@ -106,7 +101,7 @@ def _tensors(
         if head == 0 or stored.shape[0] % head or (head > 1 and head % 2):
             raise checkpoint.damaged("config.json", f"its heads do not divide {original}")
         suffix = {"gamma": "weight", "beta": "bias"}.get(suffix, suffix)
-        tensors[f"{name}.{suffix}"] = _Tensor(stored.shape, _blocks(stored, head))
+        tensors[f"{name}.{suffix}"] = _Tensor(stored.shape, read_blocks(stored, head))
     _check_complete(checkpoint, tensors, config.num_hidden_layers)
     for name, values in architecture.computed(config).items():
         tensors[name] = _Tensor((len(values),), iter([np.array(values, np.float32)]))
@@ -116,12 +111,12 @@ def _tensors(
 def _unfused(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
     for name, stored in checkpoint.tensors().items():
         fused = next((part for part in architecture.fused if part in name), None)
-        if fused is None or stored.dtype not in _DTYPES or len(stored.shape) != 2:
+        if fused is None or stored.dtype not in DTYPES or len(stored.shape) != 2:
             yield name, stored
             continue
         parts = architecture.fused[fused]
         shape = stored.shape[0] // len(parts), stored.shape[1]
-        size = math.prod(shape) * np.dtype(_DTYPES[stored.dtype]).itemsize
+        size = math.prod(shape) * np.dtype(DTYPES[stored.dtype]).itemsize
         for index, part in enumerate(parts):
             yield (
                 name.replace(fused, part),
@@ -139,14 +134,14 @@ def _check_complete(checkpoint: Checkpoint, tensors: dict[str, _Tensor], layers:
         raise checkpoint.damaged("The weights", f"there is nothing for {missing}, so a shard may be missing")
 
 
-def _blocks(stored: Stored, head: int) -> Iterator[_Floats]:
+def read_blocks(stored: Stored, head: int) -> Iterator[_Floats]:
     """The tensor's rows, in whole heads of `head` rows. Each head's two halves are interleaved."""
     rows, width = stored.shape[0], math.prod(stored.shape[1:])
     step = max(_BLOCK_VALUES // (width * head), 1) * head
     with stored.path.open("rb") as file:
         file.seek(stored.offset)
         for start in range(0, rows, step):
-            raw = np.fromfile(file, _DTYPES[stored.dtype], min(step, rows - start) * width)
+            raw = np.fromfile(file, DTYPES[stored.dtype], min(step, rows - start) * width)
             if stored.dtype == "BF16":  # the upper half of a float32
                 raw = (raw.astype(np.uint32) << 16).view(np.float32)
             if head > 1:
@@ -154,7 +149,7 @@ def _blocks(stored: Stored, head: int) -> Iterator[_Floats]:
             yield np.ascontiguousarray(raw, np.float32).reshape(-1, *stored.shape[1:])
 
 
-def _encode(checkpoint: Checkpoint, name: str, block: _Floats, kind: Type) -> NDArray[Any]:
+def encode(checkpoint: Checkpoint, name: str, block: _Floats, kind: Type) -> NDArray[Any]:
     limit = np.finfo(np.float16 if kind is Type.F16 else np.float32).max
     if not np.abs(block).max() <= limit:  # NaN fails this too
         raise checkpoint.damaged("The weights", f"{name} has values that {kind.name} cannot hold")

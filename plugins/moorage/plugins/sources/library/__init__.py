@@ -29,11 +29,18 @@ def moorage_prepare_model(
 ) -> Awaitable[Model] | None:
     # A file that the config adds has been through no check, and so has left no notice.
     is_marked = any(problem.code == "layout_translated" for problem in model.problems)
-    if model.details.format != "gguf" or not (is_marked or model.settings.projector or model.draft):
+    translates = is_marked or model.settings.projector or model.draft
+    converts = any(not adapter.path.endswith(".gguf") for adapter in model.settings.adapters)
+    if model.details.format != "gguf" or not (translates or converts):
         return None
+    from moorage.plugins.sources.convert.adapters import with_folders_converted
     from moorage.plugins.sources.translation.copies import loadable, outlined
 
-    return outlined(model, Path(folder)) if folder else loadable(host, model, report)
+    async def prepared() -> Model:
+        translated = await (outlined(model, Path(folder)) if folder else loadable(host, model, report))
+        return await with_folders_converted(host, translated)
+
+    return prepared()
 
 
 @hookimpl

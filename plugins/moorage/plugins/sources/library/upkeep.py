@@ -28,6 +28,7 @@ from moorage.sdk.store import HUB_HOST, Name, Store, Workspace
 
 async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report: Report) -> None:
     from moorage.plugins.sources import convert
+    from moorage.plugins.sources.convert import adapters
 
     quantization = spec.quantization and convert.check_quantization(spec.quantization)
     if spec.template:
@@ -48,6 +49,8 @@ async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report
                 report(Progress(status=f"warning: {problem.message} {problem.remedy}"))
         model = await asyncio.to_thread(_amended, model, spec, host.config.home)
         model = await stored_translated(host, work, model, report)
+        if files := await adapters.imported(host, work, model, spec.adapters, report):
+            model = await asyncio.to_thread(_with_adapters, model, files, host.config.home)
         if quantization and quantization != model.details.quantization:
             model = await _quantized(host, work, model, quantization, report)
         report(Progress(status="writing manifest"))
@@ -181,8 +184,6 @@ def _from_files(name: Name, files: Mapping[str, Path], home: str) -> Model:
 
 
 def _amended(model: Model, spec: ModelSpec, home: str) -> Model:
-    for file, path in spec.adapters.items():
-        _check_adapter(model, file, path, home)
     if len(spec.draft) > 1:
         raise BadRequestError("A draft model must be one GGUF file.", "Convert it, or merge its shards.")
     drafts = [describe(file, [path], home=home).files[0] for file, path in spec.draft.items()]
@@ -192,7 +193,6 @@ def _amended(model: Model, spec: ModelSpec, home: str) -> Model:
         template = None if has_own else template_for(spec.renderer, model.details)
     return structs.replace(
         model,
-        adapters=tuple(map(str, spec.adapters.values())) or model.adapters,
         draft=drafts[0] if drafts else model.draft,
         template=template,
         system=model.system if spec.system is None else spec.system,
@@ -202,16 +202,19 @@ def _amended(model: Model, spec: ModelSpec, home: str) -> Model:
     )
 
 
-def _check_adapter(model: Model, file: str, path: Path, home: str) -> None:
-    if file.endswith((".safetensors", ".json")) or (adapter := summarize(path, home)).role != "adapter":
-        raise BadRequestError(
-            f"{file} is not a LoRA adapter in GGUF.", "Convert it with llama.cpp's convert_lora_to_gguf.py."
-        )
-    if adapter.details.family != model.details.family:
-        raise BadRequestError(
-            f"{file} is an adapter for {adapter.details.family}, and the model is {model.details.family}.",
-            "Use the model that it was trained on.",
-        )
+def _with_adapters(model: Model, files: Mapping[str, Path], home: str) -> Model:
+    family = model.details.family
+    for file, path in files.items():
+        if (adapter := summarize(path, home)).role != "adapter":
+            raise BadRequestError(
+                f"{file} is not a LoRA adapter.", "Name one in GGUF, or a folder that PEFT saved."
+            )
+        if adapter.details.family != family:
+            raise BadRequestError(
+                f"{file} is an adapter for {adapter.details.family}, and the model is {family}.",
+                "Use the model that it was trained on.",
+            )
+    return structs.replace(model, adapters=tuple(map(str, files.values())))
 
 
 async def _quantized(host: Host, work: Workspace, model: Model, quantization: str, report: Report) -> Model:

@@ -79,6 +79,7 @@ def _request(exchange: Exchange, body: ResponsesBody, items: list[Json], toolbox
         overflow="truncate" if body.truncation == "auto" else "error",
         cache_prompt=body.cache_prompt,
         cache_salt=body.cache_salt,
+        lora=body.lora,
         warnings=exchange.warnings(),
         extra=exchange.extra,
     )
