@@ -84,7 +84,8 @@ def test_a_pipeline_over_two_cards_is_read_back_exactly_and_planned_to_one_activ
     model = model_of(tiny_model)
     planned = call(child.measure, model, on(model, 2, 3))
     assert on_cards(call(child.load, model, on(model, 2, 3))) == held()
-    assert on_cards(planned) == pytest.approx(held(), abs=512 * tiny.WIDTH * 4)
+    tokens = 540  # The engine rounds a batch of 512 up to a multiple of its 36 sequences.
+    assert on_cards(planned) == pytest.approx(held(), abs=tokens * tiny.WIDTH * 4)
 
 
 def test_a_model_on_the_cpu_touches_no_card(machine, call, held, tiny_model):
