@@ -51,7 +51,9 @@ class Catalog:
                 cause, remedy = f'Model "{reference}" is being pulled.', "/health shows the progress."
                 raise UnavailableError(cause, remedy, retry_after=10) from error
             if work := self._prepare(model, None, report):
-                return await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
+                prepared = await asyncio.shield(self._runtime.spawn(_awaited(work), caller.request_id))
+                made = (ascii(file) for file in prepared.files if file not in model.files)
+                return structs.replace(prepared, stamps=(*model.stamps, *made))
             return model
 
     async def plannable(self, reference: str, caller: Caller, folder: str) -> Model:
