@@ -131,7 +131,8 @@ class LocalMember:
     def note_load(self, event: ModelLoaded) -> None:
         if model := self._models.get(canonical_name(event.model)):
             known = self._known.setdefault(model.digest, {})
-            known["load_seconds"] = event.seconds
+            if event.cause != "shared":  # Its weights were loaded already, and next time may not be.
+                known["load_seconds"] = event.seconds
             for field in ("tokens_per_second", "prompt_tokens_per_second"):
                 if predicted := getattr(event.placement, field):
                     known.setdefault(field, predicted)
