@@ -67,6 +67,16 @@ def test_steady_urgent_work_starves_no_job_of_any_priority(sequences):
     assert all(map(driver.is_right, late)) and driver.is_right(urgent[5])
 
 
+def test_a_job_that_urgent_work_holds_up_does_not_wait_for_older_background_work():
+    decoder = PaperDecoder(sequences=10, spare_sequences=8)
+    driver = PaperDriver(decoder, speculation=False, clock=lambda: len(decoder.steps))
+    background = [driver.start(words(seed, 20), 30, priority=BACKGROUND_PRIORITY) for seed in range(1, 5)]
+    driver.start(words(5, 20), 200)
+    chat = driver.start(words(6, 20), 5, priority=1)
+    step(driver, 40)
+    assert driver.is_right(chat) and background[0].text and not background[1].text
+
+
 def test_background_work_runs_wide_in_short_steps_and_leaves_conversations_cached():
     decoder = PaperDecoder(sequences=10, spare_sequences=8, context=4096, batch=512)
     driver = PaperDriver(decoder, speculation=False)

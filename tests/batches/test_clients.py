@@ -21,7 +21,7 @@ api_keys = [
   { key = "bob-secret", name = "bob", models = ["nick"] },
   { key = "cat-secret", name = "cat" },
   { key = "dan-secret", name = "dan" },
-  { key = "eve-secret", name = "eve", tokens_per_day = 100 },
+  { key = "eve-secret", name = "Ève", tokens_per_day = 100 },
 ]
 [limits]
 body = "64KiB"
@@ -88,6 +88,13 @@ def test_a_line_gets_what_its_endpoint_would_have_given(server, ann, endpoint, a
     assert all(reply.get(name) == direct.get(name) for name in ("choices", "data", "usage"))
     if endpoint == "/v1/responses":
         assert ann.openai.responses.retrieve(reply["id"]).output_text == "hi"
+
+
+def test_a_line_may_be_answered_with_a_list(serve, rerank_model):
+    user = User(serve(f"[models.marco]\nsource = '{rerank_model}'"))
+    asked = {"model": "marco", "query": "boat", "texts": ["ship", "shop"]}
+    _, (result,), _ = user.finish(user.start([{"custom_id": "a", "body": asked}], "/v1/rerank"))
+    assert {each["index"] for each in result["response"]["body"]} == {0, 1}
 
 
 def test_a_bad_line_fails_alone_and_names_itself(ann):

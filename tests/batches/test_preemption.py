@@ -39,9 +39,36 @@ def test_an_eviction_waits_for_no_preemptible_request():
     assert scheduler.schedule(1) == [Preempt(line)]
 
 
-def test_preemptible_requests_leave_a_slot_free_on_a_model_that_cannot_pause_them():
+def test_batches_on_two_models_that_do_not_fit_together_take_turns():
+    scheduler = with_loaded("chat", slots=2)
+    line = submit(scheduler, "chat", preemptible=True)
+    assert scheduler.schedule(1) == [Admit(line)]
+    assert try_to_evict(scheduler, 299)[1][0] == CancelLoad("batch")
+    request, decisions = try_to_evict(scheduler, 301)
+    assert decisions == [] and scheduler.models["chat"].unload_cause
+
+    person = submit(scheduler, "chat")
+    assert scheduler.schedule(302) == [CancelLoad("batch"), Preempt(request), Admit(person)]
+    scheduler.release(person, 302)
+    assert try_to_evict(scheduler, 700)[1] == []
+    scheduler.release(line, 701)
+    assert scheduler.schedule(701) == [Unload("chat", "evicted")]
+
+
+def test_nobody_waits_for_the_preemptible_requests_of_a_model_that_is_replaced():
+    scheduler = with_loaded("a")
+    line = submit(scheduler, "a", preemptible=True)
+    assert scheduler.schedule(1) == [Admit(line)]
+    scheduler.retire("a", "config", serve_waiting=False)
+    submit(scheduler, "a", preemptible=True)
+    assert scheduler.schedule(1) == []
+    submit(scheduler, "a")
+    assert scheduler.schedule(1) == [Preempt(line)]
+
+
+def test_background_requests_leave_a_slot_free_on_a_model_that_cannot_pause_them():
     scheduler = with_loaded("upstream", slots=2)
-    first, _ = (submit(scheduler, "upstream", priority=100, preemptible=True) for _ in range(2))
+    first, _ = (submit(scheduler, "upstream", priority=100) for _ in range(2))
     assert scheduler.schedule(1) == [Admit(first)]
     person = submit(scheduler, "upstream")
     assert scheduler.schedule(1) == [Admit(person)]

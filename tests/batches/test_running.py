@@ -88,6 +88,38 @@ def test_a_server_opens_nothing_until_it_has_batches_and_a_revoked_key_ends_its_
     assert len(asked) < 100 and len({text.split()[0] for text in asked}) == 1, "shared prefixes run together"
 
 
+def test_lines_outlast_a_stopped_load_and_their_choices_do_not_fill_the_queue(serve, toy):
+    gate = toy.folder / "gate"
+    server = serve(f"[server]\nmax_queue = 32\n{toy.model('toy', gate=str(gate))}", toy.env)
+    user = User(server)
+    batch = user.start([line(str(n), "hi", n=4) for n in range(40)])
+    server.wait_for("model_loading")
+    server.http.post("/api/generate", json={"model": "toy", "keep_alive": 0})
+    server.wait_for("load_stopped")
+    gate.touch()
+    assert user.wait(batch).request_counts.completed == 40
+    assert not [each for each in server.log("request_ended") if each["outcome"] == "overloaded"]
+
+
+@pytest.mark.slow
+def test_an_outage_costs_few_lines(serve, echo, tmp_path):
+    source = """
+import time
+from moorage import sdk
+asked = []
+
+@sdk.hookimpl
+def moorage_wrap_request(request, call_next):
+    asked.append(time.monotonic())
+    if asked[-1] < asked[0] + 3:
+        raise sdk.UnavailableError("It is down.")
+    return call_next(request)
+"""
+    install_plugin(tmp_path / "echo", "outage", source)
+    user = User(serve("", echo))
+    assert user.wait(user.start([line(str(n), "hi", "echo") for n in range(30)])).request_counts.failed <= 2
+
+
 @pytest.mark.slow
 def test_lines_are_grouped_by_model_and_give_way_to_a_model_that_is_in_use(serve, toy):
     models = toy.model("a", "aliases = ['z']", bytes=1) + toy.model("b", bytes=2) + toy.model("chat", bytes=3)

@@ -42,6 +42,7 @@ def server(tmp_path_factory, rerank_model):
         bare.source = "bare.gguf"
         qwen.source = "qwen.gguf"
         marco.source = '{rerank_model}'
+        strict = {{ source = '{rerank_model}', overflow = "error" }}
     """
     with LiveServer(config, home) as live:
         yield live
@@ -96,6 +97,13 @@ def test_truncate_prompt_tokens_limits_an_input_or_a_pair(server, limit, tokens)
         if tokens:
             assert reply.json()["usage"]["prompt_tokens"] == tokens
             assert "was cut" in reply.headers["x-moorage-warning"]
+
+
+def test_a_length_that_a_request_asks_for_holds_where_the_config_refuses_overflows(server):
+    asked = {"model": "strict", "documents": ["boat " * 400]}
+    assert rerank(server, "v1", **asked, truncate_prompt_tokens=12).json()["usage"]["prompt_tokens"] == 12
+    assert rerank(server, "v2", **asked, max_tokens_per_doc=3).status_code == 200
+    assert rerank(server, "v2", **asked).status_code == 400
 
 
 @pytest.mark.parametrize(

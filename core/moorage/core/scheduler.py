@@ -23,6 +23,8 @@ _MOST_OVERTAKES = 8
 
 _IN_USE_SECONDS, _IN_USE_AGAIN_SECONDS = 30, 300
 """How long after a request its model is safe from preemptible ones; the second, once they have evicted it."""
+_TURN_SECONDS = 300
+"""How long after its load a model that runs only preemptible requests is safe from others of that kind."""
 
 _Lane = tuple[str, str, bool, int]
 
@@ -80,6 +82,7 @@ class ScheduledModel:
     overtakes: int = 0
     in_use_until: float = -math.inf
     """Until then, no load evicts it for preemptible requests alone."""
+    loaded_at: float = 0
 
     @property
     def expires(self) -> float:
@@ -101,7 +104,7 @@ class Expire(Struct, Generic[_R], frozen=True):
 
 
 class Preempt(Struct, Generic[_R], frozen=True):
-    """A preemptible request must end, since another model needs the memory. It may be told more than once."""
+    """A preemptible request must end, as its model must go or cannot load. It may be told more than once."""
 
     request: _R
 
@@ -173,7 +176,7 @@ class Scheduler(Generic[_R, _M]):
 
     def loaded(self, model: _M, now: float) -> None:
         seconds = now - self._end_load(model.name).began
-        self.models[model.name], model.last_used = model, now
+        self.models[model.name], model.last_used, model.loaded_at = model, now, now
         for request in self.waiting(model.name):
             request.deadline += seconds
 
@@ -212,6 +215,8 @@ class Scheduler(Generic[_R, _M]):
     def schedule(self, now: float) -> list[Decision[_R]]:
         decisions = [decision for name in list(self.loads) for decision in self._preempt(name, now)]
         for model in self.models.values():
+            if model.unload_cause not in (None, EVICTED) and self._is_awaited(model):
+                decisions += self._give_way(model)
             decisions += self._admit(model)
             if not model.running and not model.unloading and (model.unload_cause or model.expires <= now):
                 cause = model.unload_cause or "idle"
@@ -243,12 +248,24 @@ class Scheduler(Generic[_R, _M]):
         if not victims or not (waiting := self.waiting(name)):
             return []
         if not all(request.preemptible for request in waiting):
-            theirs = (r for v in victims for r in (*cast(set[_R], v.running), *self.waiting(v.name)))
-            return [Preempt(request) for request in theirs if request.preemptible]
-        if any(victim.running or now < victim.in_use_until for victim in victims):
+            return [decision for victim in victims for decision in self._give_way(victim)]
+        if any(self._is_in_use(victim, now) for victim in victims):
             return [CancelLoad(name), *map(Preempt, self.load_failed(name))]
         self._displaced |= {victim.name for victim in victims if victim.in_use_until > -math.inf}
         return []
+
+    def _give_way(self, model: _M) -> list[Decision[_R]]:
+        """Nobody should wait for a retired model's preemptible requests."""
+        owed = (request for request in self.waiting(model.name) if request.number < model.admits_below)
+        return [Preempt(request) for request in (*cast(set[_R], model.running), *owed) if request.preemptible]
+
+    def _is_awaited(self, model: _M) -> bool:
+        return any(not request.preemptible for request in self.waiting(model.name))
+
+    def _is_in_use(self, model: _M, now: float) -> bool:
+        is_its_turn = now < model.loaded_at + _TURN_SECONDS
+        is_busy = any(is_its_turn or not request.preemptible for request in model.running)
+        return is_busy or now < model.in_use_until or self._is_awaited(model)
 
     def _heads(self) -> Iterator[_R]:
         return (next(iter(lane)) for lane in self._lanes.values())
@@ -287,10 +304,11 @@ class Scheduler(Generic[_R, _M]):
         if request.model != model.name or request.number >= model.admits_below:
             return False
         alike = [other.priority for other in model.running if other.takes_slot == request.takes_slot]
+        is_background = request.priority >= BACKGROUND_PRIORITY
         if not (request.takes_slot and model.background_slots):
             slots = model.slots * (1 if request.takes_slot else _SLOTLESS_PER_SLOT)
-            return len(alike) < max(slots - request.preemptible, 1)  # It cannot pause, so it leaves one free.
-        slots = model.background_slots if request.priority >= BACKGROUND_PRIORITY else model.slots
+            return len(alike) < max(slots - is_background, 1)  # It cannot pause, so it leaves one free.
+        slots = model.background_slots if is_background else model.slots
         ahead = sum(priority <= request.priority for priority in alike)
         return ahead < slots and len(alike) < model.background_slots + model.slots * _PAUSED_PER_SLOT
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
 
@@ -14,16 +15,20 @@ from moorage.core.runner.protocol import Outcome
 from moorage.core.types.engine import Embedder, Floats, Reranker
 from moorage.core.types.events import Embeddings, Scores, Usage, Warned
 from moorage.core.types.prompts import Plain, Tokenizer
-from moorage.core.types.requests import EmbedRequest, RerankRequest
+from moorage.core.types.requests import BACKGROUND_PRIORITY, EmbedRequest, RerankRequest
 
 _STEP_TOKENS = 4096
 """How much one step takes on, so that a large request holds up neither a small one nor a cancellation."""
+_BACKGROUND_STEP_TOKENS = 512
+"""The same for a step of background work, whose end an urgent request has to await."""
+_MOST_STEPS_MISSED = 8
 
 
 @dataclass
 class Work:
     inputs: list[list[int]]
     answer: Callable[[Floats, Usage], Outcome]
+    priority: int
     rows: list[Floats] = field(default_factory=list)
     began: float = field(default_factory=time.perf_counter)
 
@@ -35,14 +40,13 @@ class PoolingQueue:
         self.waiting: dict[int, Work] = {}
         self._compute = compute
         self._outbox = outbox
+        self._steps_to_miss = cycle(range(_MOST_STEPS_MISSED, -1, -1))
 
     def step(self) -> bool:
-        """Compute an equal share of each request's inputs; return whether any are left."""
+        """Compute an equal share of the most urgent requests' inputs; return whether any are left."""
         if not self.waiting:
             return False
-        shares = {
-            task: _share(work, _STEP_TOKENS // len(self.waiting)) for task, work in self.waiting.items()
-        }
+        shares = self._shares()
         inputs = [tokens for share in shares.values() for tokens in share]
         results = self._attempt(inputs)
         if len(inputs) > 1:  # one input's NaN reaches all that share its batch, through the attention mask
@@ -57,6 +61,23 @@ class PoolingQueue:
             elif len(work.rows) == len(work.inputs):
                 self._end(task, _outcome(work))
         return bool(self.waiting)
+
+    def _shares(self) -> dict[int, list[list[int]]]:
+        """Every so often the less urgent get an input in too. Whoever is served goes to the back."""
+        urgency = min(work.priority for work in self.waiting.values())
+        budget = _STEP_TOKENS if urgency < BACKGROUND_PRIORITY else _BACKGROUND_STEP_TOKENS
+        urgent = [task for task, work in self.waiting.items() if work.priority == urgency]
+        others = [task for task, work in self.waiting.items() if work.priority > urgency]
+        shares, each = {}, budget // len(urgent)
+        for task in urgent:
+            if budget > 0:
+                shares[task] = _share(self.waiting[task], each)
+                budget -= sum(map(len, shares[task]))
+        if others and not next(self._steps_to_miss):
+            shares[others[0]] = _share(self.waiting[others[0]], 0)
+        for task in shares:
+            self.waiting[task] = self.waiting.pop(task)
+        return shares
 
     def _attempt(self, inputs: list[list[int]]) -> Sequence["Floats | Failed"]:
         try:
@@ -87,7 +108,7 @@ def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokeniz
         vectors = tuple(row.tobytes() for row in rows)
         return Embeddings(vectors=vectors, usage=usage, warnings=notes)
 
-    return Work(inputs, answer)
+    return Work(inputs, answer, request.priority)
 
 
 def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokenizer) -> Work:
@@ -106,7 +127,8 @@ def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokeni
         are_logits = not getattr(reranker, "gives_probabilities", False)
         return Scores(scores=tuple(scores.tolist()), are_logits=are_logits, usage=usage, warnings=warnings)
 
-    return Work([reranker.pair(query, document[: limit - taken]) for document in documents], answer)
+    inputs = [reranker.pair(query, document[: limit - taken]) for document in documents]
+    return Work(inputs, answer, request.priority)
 
 
 def _least(*limits: int | None) -> int:

@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, cycle
+from operator import attrgetter
 
 from moorage.sdk.batcher._prefix_cache import MIN_CACHED_TOKENS, Match, PrefixCache
 from moorage.sdk.batcher._primitives import Traits
@@ -26,7 +27,7 @@ _FIRST_CHECKPOINT = 2048
 """A long prompt gets a checkpoint here and at each doubling, for a later one that departs midway."""
 
 _PATIENCE = 10.0
-"""The seconds for which urgent jobs may hold up all others. The oldest of those then runs to its end."""
+"""The seconds for which urgent jobs may hold up all others. One of those then runs to its end."""
 
 _NOT_KEPT = (
     "This reply paused for a more urgent one, and is computed again, as no RAM was free to keep it. "
@@ -71,6 +72,8 @@ class Scheduler:
         self._promoted: Request | None = None
         """The one that has been passed over for too long, and pauses for nobody."""
         self._passed_over_since: float | None = None
+        self._promotion_orders = cycle((attrgetter("priority", "number"), attrgetter("number")))
+        """The most urgent and the oldest take turns, or a chat would wait behind all of a batch's lines."""
         self.attach(cache, traits, on_admitted)
 
     def attach(
@@ -114,7 +117,7 @@ class Scheduler:
         return [s for s in self.running if s.request.priority <= urgency or s.request is promoted]
 
     def age(self, now: float) -> None:
-        """Promote the oldest request that more urgent ones hold up, once that has lasted too long."""
+        """Promote a request that more urgent ones hold up, once that has lasted too long."""
         urgency, requests = self._urgency(), (*(s.request for s in self.running), *self.waiting)
         passed_over = [request for request in requests if request.priority > urgency]
         if self._promoted and self._promoted.finished:
@@ -124,7 +127,7 @@ class Scheduler:
         elif self._passed_over_since is None:
             self._passed_over_since = now
         elif now - self._passed_over_since >= _PATIENCE:
-            self._promoted, self.needs_admission = min(passed_over, key=lambda each: each.number), True
+            self._promoted, self.needs_admission = min(passed_over, key=next(self._promotion_orders)), True
 
     def swap_out_paused(self, urgency: float | None = None) -> bool:
         """Free the slot and the cells of the least urgent request. Return False if none would be paused."""

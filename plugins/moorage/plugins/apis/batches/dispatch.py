@@ -9,17 +9,8 @@ from starlette.types import Message
 
 from moorage.plugins.apis.batches.lines import body_of
 from moorage.plugins.apis.batches.records import Job, Line
-from moorage.plugins.apis.batches.results import Result, request_id
-from moorage.sdk import (
-    BACKGROUND_PRIORITY,
-    BadRequestError,
-    Caller,
-    Host,
-    MoorageError,
-    RateLimitError,
-    Route,
-    log,
-)
+from moorage.plugins.apis.batches.results import Result, request_id, tokens_of
+from moorage.sdk import BACKGROUND_PRIORITY, BadRequestError, Caller, Host, MoorageError, Route, log
 from moorage.sdk.web import decode_json
 
 CLIENT = "moorage-batches"
@@ -44,12 +35,9 @@ async def dispatch(host: Host, job: Job, line: Line, caller: Caller) -> Result:
         scope = {"type": "http", "method": "POST", "path": job.endpoint, "query_string": b"", "headers": []}
         state = {"caller": caller, "routes": host.routes}
         response = await route_of(host, job.endpoint).handler(Request(scope | {"state": state}, received.get))
-        warning = response.headers.get("X-Moorage-Warning", "")
-        for recent in host.status(caller).warnings if warning else ():
-            if recent.code == "quota_spent" and recent.message in warning:  # It is run again, whole.
-                raise RateLimitError(recent.message, "Wait for midnight UTC, or have the quota raised.")
-        warnings = filter(None, [*(repair.message for repair in repairs), warning])
-        return Result("succeeded", bytes(response.body), " | ".join(warnings))
+        warnings = [*(repair.message for repair in repairs), response.headers.get("X-Moorage-Warning")]
+        body = bytes(response.body)
+        return Result("succeeded", body, " | ".join(filter(None, warnings)), tokens_of(body))
     except MoorageError as error:
         return Result("errored", error=error)
     except Exception:

@@ -21,6 +21,7 @@ class Result(Struct, frozen=True):
     outcome: Outcome
     body: bytes = b""
     warning: str = ""
+    tokens: tuple[int, ...] = (0, 0, 0, 0)
     error: MoorageError | None = None
 
 
@@ -38,8 +39,9 @@ def encode(job: Job, line: Line, result: Result) -> bytes:
 
 
 def tokens_of(body: bytes) -> tuple[int, ...]:
-    """For `Batch.tokens`. Responses have their own words for them."""
-    usage = msgspec.json.decode(body, type=_Reply).usage
+    """For `Batch.tokens`. Responses have their own words for them, and TEI's reranking is a bare list."""
+    reply = msgspec.json.decode(body, type=_Reply | list[Raw])
+    usage = reply.usage if isinstance(reply, _Reply) else {}
     read, written = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
     return (
         usage.get(f"{read}_tokens", 0),

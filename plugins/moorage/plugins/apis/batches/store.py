@@ -314,7 +314,7 @@ class Store:
         data, content = results.encode(job, line, result), job.content
         if isinstance(job, Batch):
             content = f"{job.id}_{'output' if result.body else 'error'}"
-            job.tokens = tuple(map(add, job.tokens, results.tokens_of(result.body or b"{}")))
+            job.tokens = tuple(map(add, job.tokens, result.tokens))
         self._execute("INSERT INTO chunks VALUES (?, ?, ?)", content, line.number, data)
         job.counts[result.outcome] = job.counts.get(result.outcome, 0) + 1
         job.result_sizes[content] = job.result_sizes.get(content, 0) + len(data)

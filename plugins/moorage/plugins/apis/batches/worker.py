@@ -17,11 +17,13 @@ from moorage.plugins.apis.batches.settings import BatchSettings
 from moorage.plugins.apis.batches.store import StorageFullError, Store, StoreInUseError
 from moorage.sdk import (
     Caller,
+    CancelledRequestError,
     Host,
     MoorageError,
     OverloadedError,
     Problem,
     RateLimitError,
+    RequestStatus,
     Status,
     UnauthorizedError,
     log,
@@ -29,8 +31,8 @@ from moorage.sdk import (
 
 REVOKED = UnauthorizedError("The batch's API key was revoked.", "Send the rest with a current key.")
 
-_QUEUED_LINES = 16
-"""How many lines wait in core's queue, so that core alone decides how many run at once."""
+_QUEUED_REQUESTS = 16
+"""How many requests wait in core's queue, so that core alone decides how many run at once."""
 _TRIES = 3
 _TICK_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
@@ -47,9 +49,11 @@ class _Lane:
     failures: Counter[int] = field(default_factory=Counter)
     """Of the lines during which the server failed. Each runs alone, in case it was the cause."""
     pauses: int = 0
-    """Since a line last succeeded. Until one does, they are sent one at a time."""
+    """Since the server last managed a line. Until it does, they are sent singly, and ever more seldom."""
     resumes: float = 0
     reason: str = ""
+    breadth: int = 1
+    """The most requests that one line had when any were last seen: one for each prompt and choice."""
 
     @property
     def is_wary(self) -> bool:
@@ -58,6 +62,11 @@ class _Lane:
     @property
     def can_start(self) -> bool:
         return bool(self.queue) and self.resumes <= time.monotonic() and not (self.flights and self.is_wary)
+
+    def width(self, requests: Sequence[RequestStatus], queued: int) -> int:
+        """How many lines to have under way, so that about `queued` requests wait."""
+        self.breadth = max(Counter(each.id for each in requests).values(), default=self.breadth)
+        return len({each.id for each in requests if each.running}) + max(queued // self.breadth, 1)
 
     def pause(self, error: MoorageError) -> None:
         if self.resumes <= (now := time.monotonic()):
@@ -148,8 +157,7 @@ class Worker:
         for lane in chain(*self._lanes.values()):
             by_key.setdefault(lane.job.key, []).append(lane)
         loaded = {model.name for model in status.models}
-        running = Counter(each.key for each in status.requests if each.running and each.client == CLIENT)
-        queued = max(min(_QUEUED_LINES, self.host.config.server.max_queue // 4) // len(by_key), 1)
+        queued = max(min(_QUEUED_REQUESTS, self.host.config.server.max_queue // 4) // len(by_key), 1)
         for key, lanes in by_key.items():
             if (caller := self.host.find_caller(key)) is None or caller.scope:
                 for job in {lane.job.id: lane.job for lane in lanes}.values():
@@ -157,7 +165,9 @@ class Worker:
                 self.refresh()
             elif ready := [lane for lane in lanes if lane.flights or lane.can_start]:
                 model = min(ready, key=lambda lane: (not lane.flights, lane.model not in loaded)).model
-                self._fill([lane for lane in ready if lane.model == model], caller, running[key] + queued)
+                own = [each for each in status.requests if (each.key, each.client) == (key, CLIENT)]
+                chosen = [lane for lane in ready if lane.model == model]
+                self._fill(chosen, caller, chosen[0].width(own, queued))
 
     def _fill(self, lanes: Sequence[_Lane], caller: Caller, width: int) -> None:
         """Start lines, of the oldest jobs first, until `width` are under way."""
@@ -182,7 +192,8 @@ class Worker:
                     return
                 if await self.store.answer(lane.job, line, result):
                     self.refresh()
-            lane.pauses, lane.reason = 0, ""
+                if not _is_servers_fault(result.error):
+                    lane.pauses, lane.reason = 0, ""
         except Exception as error:
             lane.queue.append(number)
             lane.pause(self._report(error))
@@ -194,7 +205,7 @@ class Worker:
         """Queue a line again, unless its error is its answer."""
         if isinstance(error, RateLimitError | OverloadedError) or _is_draining(self.host.status()):
             lane.queue.append(number)  # Another may be short enough for what is left of the quota.
-        elif error.status >= 500 and lane.failures[number] + 1 < _TRIES:
+        elif _is_servers_fault(error) and lane.failures[number] + 1 < _TRIES:
             lane.queue.appendleft(number)
             lane.failures[number] += 1
         else:
@@ -215,6 +226,11 @@ class Worker:
         )
         self.host.set_problems("batches", [problem])
         return error
+
+
+def _is_servers_fault(error: MoorageError | None) -> bool:
+    """Stopping a model while it loads cancels the requests that wait for it."""
+    return bool(error and (error.status >= 500 or isinstance(error, CancelledRequestError)))
 
 
 def _is_draining(status: Status) -> bool:
