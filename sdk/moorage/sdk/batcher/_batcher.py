@@ -6,7 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from moorage.sdk import Floats, Generation, Job, Media, ModelSettings, MoorageError, OutOfMemoryError
+from moorage.sdk import (
+    Adapters,
+    Floats,
+    Generation,
+    Job,
+    Media,
+    ModelSettings,
+    MoorageError,
+    OutOfMemoryError,
+)
+from moorage.sdk.batcher._adapter_groups import AdapterGroups
 from moorage.sdk.batcher._batch import BatchBuilder, ScheduledSequence
 from moorage.sdk.batcher._drafter import Drafter
 from moorage.sdk.batcher._history import DraftHistory
@@ -65,6 +75,9 @@ class Batcher:
         self.speculator = Speculator(decoder, draft, self.history)
         self.scheduler = Scheduler(self.cache, decoder.traits, self.speculator.admitted)
         self._batch_builders = _batch_builders(decoder)
+        self._groups = AdapterGroups()
+        self._adapters: Adapters = ()
+        """Those of the latest step."""
         self._interrupter = Interrupter()
         self._make_sampler = make_sampler
         self._settings = settings
@@ -147,17 +160,23 @@ class Batcher:
         if any(sequence.request.at_context_end for sequence in sequences):
             self._blocked = True
             return
+        if self._adapters or any(sequence.request.adapters for sequence in sequences):
+            self._adapters = self._groups.choose(sequences, self._clock())
+            self.decoder.use_adapters(self._adapters)
+        group = [sequence for sequence in sequences if sequence.request.adapters == self._adapters]
+        sequences, is_shared = group, len(group) < len(sequences)
         prefilling = [sequence for sequence in sequences if not sequence.decoding]
         if prefilling:
             # A waiting request may share the prefix that is prefilled now.
             self.scheduler.needs_admission = True
             self._prefill_image(prefilling)
+            sequences = self._still_running(sequences)
         budget = self.decoder.traits.batch
         speculate = self._settings.speculation and not prefilling
         background = all(sequence.request.background for sequence in sequences)
         builder = self._batch_builders[background]
         decode = partial(self._interrupter.decode, self.decoder) if background else self.decoder.decode
-        while not self._blocked and (batch := builder.build(self.scheduler.unpaused(), budget)):
+        while not self._blocked and (batch := builder.build(sequences, budget, chunked=is_shared)):
             if speculate := speculate and batch[-1].samples:
                 self.speculator.extend(batch)
             started = self._clock()
@@ -165,13 +184,17 @@ class Batcher:
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)
-                elif prefilling and (background or batch[0].state.decoding):
+                elif prefilling and (background or is_shared or batch[0].state.decoding):
                     builder.observe(sum(len(scheduled.tokens) for scheduled in batch), seconds)
                 self._process_outputs(batch, rows)
                 return
             speculate = False
             if not any(scheduled.draft_tokens for scheduled in batch) and not self._free_cells():
                 budget = self._halved_budget(batch)
+            sequences = self._still_running(sequences)
+
+    def _still_running(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
+        return [sequence for sequence in sequences if sequence in self.scheduler.running]
 
     def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
         row = 0

@@ -3,12 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from moorage.plugins.llama.settings import EngineSettings, adapters_of
+from moorage.plugins.llama.settings import EngineSettings
 from moorage.sdk import CPU, Kernel, Layout, Model, ModelSettings, Problem
 from moorage.sdk.gguf import TENSOR_TYPES, Tensor, read_header, shards_of
 
@@ -59,7 +59,8 @@ def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelC
     decoders: list[Tensor] = []
     if has_layers or layout.cpu_experts:
         pools = {"embedding", "rerank"} & set(model.details.capabilities)
-        for files in (model.files, *([adapter.path] for adapter in adapters_of(model))):
+        # A generator's adapters come and go, and must not change the kernels of a reply that has none.
+        for files in (model.files, *([adapter.path] for adapter in model.all_adapters if pools)):
             (encoders if pools else decoders).extend(matrices_in(files))
     if model.draft and model.settings.speculation and not layout.gpus:
         decoders += matrices_in(list(map(str, shards_of(Path(model.draft)))))
@@ -67,6 +68,17 @@ def choose_kernels(offered: CpuKernels, model: Model, layout: Layout) -> KernelC
     attention = _attention(offered, model, layout, head_widths) if has_layers and head_widths else ()
     row_wise = offered.choose([ROW_WISE], model.settings) if encoders else ()
     return KernelChoice((*products, *attention, *row_wise), repacks)
+
+
+def extended_to(
+    adapters: Iterable[Tensor], chosen: tuple[Kernel, ...], offered: CpuKernels, settings: ModelSettings
+) -> tuple[Kernel, ...]:
+    """With Moorage's kernels for the adapters' types too, unless one could then take over other work."""
+    work = {kernel.work for kernel in chosen}
+    if not chosen or ENCODER in work or any(kernel.by != "moorage" for kernel in chosen):
+        return chosen
+    more = offered.choose(sorted({tensor.type for tensor in adapters} - work), settings)
+    return *chosen, *(kernel for kernel in more if kernel.by == "moorage")
 
 
 def attention_over(cache_type: str) -> str:
