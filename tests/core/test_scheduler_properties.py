@@ -10,6 +10,7 @@ from moorage.core.scheduler import (
     CancelLoad,
     Expire,
     Load,
+    Preempt,
     ScheduledModel,
     ScheduledRequest,
     Scheduler,
@@ -33,7 +34,9 @@ class Server(RuleBasedStateMachine):
         self.claims = set()
 
     def act(self):
-        for decision in self.scheduler.schedule(self.now):
+        decisions = self.scheduler.schedule(self.now)
+        preempted = list(dict.fromkeys(each.request for each in decisions if isinstance(each, Preempt)))
+        for decision in decisions:
             match decision:
                 case Admit(request):
                     assert request.model in self.in_memory - self.exiting
@@ -42,7 +45,7 @@ class Server(RuleBasedStateMachine):
                 case Expire(request):
                     self.waiting.remove(request)
                 case CancelLoad(model):
-                    assert all(request.model != model for request in self.waiting)
+                    assert all(request.model != model or request in preempted for request in self.waiting)
                     self.end_load(model)
                 case Load(model):
                     assert model not in self.in_memory and self.claims >= set(self.loading)
@@ -51,15 +54,24 @@ class Server(RuleBasedStateMachine):
                     assert all(request.model != model for request in self.running), "a busy model was evicted"
                     assert (model, cause) != ("pinned", "evicted")
                     self.exiting.add(model)
+        for request in preempted:
+            assert request.preemptible
+            for requests in (self.waiting, self.running):
+                if request in requests:
+                    requests.remove(request)
+            self.scheduler.release(request, self.now)
+        if preempted:
+            self.act()
 
     @rule(
         model=st.sampled_from(sorted(SIZES)),
         owner=st.sampled_from("xy"),
         slot=st.booleans(),
-        priority=st.integers(0, 1),
+        priority=st.sampled_from([0, 1, 100]),
     )
     def request(self, model, owner, slot, priority):
         self.waiting.append(ScheduledRequest(model, owner, slot, deadline=self.now + 50, priority=priority))
+        self.waiting[-1].preemptible = priority == 100
         if refused := self.scheduler.submit(self.waiting[-1], MAX_QUEUE):
             self.waiting.remove(refused)
         self.act()
@@ -125,7 +137,7 @@ class Server(RuleBasedStateMachine):
         )
         self.act()
 
-    @rule(seconds=st.integers(1, 30))
+    @rule(seconds=st.integers(1, 30) | st.just(300))
     def wait(self, seconds):
         self.now += seconds
         self.act()
