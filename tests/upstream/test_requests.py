@@ -255,6 +255,12 @@ def test_a_call_that_was_cut_short_is_sent_with_no_arguments(server):
     assert "not a JSON object" in warning
 
 
+def test_a_prompt_to_score_is_refused_before_a_stream_begins(server):
+    body = {"model": "m", "prompt": "hi", "echo": True, "logprobs": 1, "stream": True}
+    reply = server.http.post("/v1/completions", json=body)
+    assert reply.status_code == 400 and "a prompt to score" in reply.text
+
+
 def test_a_later_priority_reaches_only_another_moorage(server):
     def priority(model, asked):
         return passed_on(server, model, HELLO, priority=asked)[0].get("priority")

@@ -219,6 +219,8 @@ class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
     """Chooses the model's prompt, such as `query` or `document`. Core puts that before each input."""
     max_input_tokens: int | None = None
     """A limit on each input, where it is lower than the model's."""
+    priority: int = 0
+    """The caller's. Core sets it for the runner."""
 
 
 class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
@@ -230,6 +232,8 @@ class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
     max_input_tokens: int | None = None
     """A limit on the query and a document together, where it is lower than the model's."""
     max_document_tokens: int | None = None
+    priority: int = 0
+    """The caller's. Core sets it for the runner."""
 
 
 class Caller(Struct, frozen=True, kw_only=True):
@@ -255,7 +259,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     """True only on the command line, where a model may be named by its path."""
     preemptible: bool = False
     """Set by a plugin that sends a request again after an `OverloadedError`. Such a request gets that error
-    rather than evict a model that is in use, or hold up its own model's eviction. Added in 0.3."""
+    rather than evict a model that is in use, or hold up its own model's unload. A quota fails it, and never
+    cuts its reply short. Added in 0.3."""
 
     def may_use(self, *names: str) -> bool:
         """Whether it may use the model that has these names."""

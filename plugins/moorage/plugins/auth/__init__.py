@@ -40,7 +40,7 @@ def moorage_wrap_request(
     if not state or not (key := state.key_of(caller.key)):
         return None
     state.rates.admit(key, caller.request_id)
-    return state.quotas.meter(key, caller.request_id, request, call_next) if key.tokens_per_day else None
+    return state.quotas.meter(key, caller, request, call_next) if key.tokens_per_day else None
 
 
 @hookimpl

@@ -11,6 +11,7 @@ from msgspec import structs
 from moorage.plugins.auth.usage import UsageCounter
 from moorage.sdk import (
     ApiKey,
+    Caller,
     Event,
     Events,
     Failed,
@@ -99,11 +100,11 @@ class TokenQuotas:
         """The tokens that their requests have used so far."""
 
     async def meter(
-        self, key: ApiKey, request_id: str, request: Request, call_next: Callable[[Request], Events]
+        self, key: ApiKey, caller: Caller, request: Request, call_next: Callable[[Request], Events]
     ) -> AsyncIterator[Event | Result]:
         """Pass the request on if the key has tokens for it, and end its reply when they run out."""
         await self._usage.refresh(key.name)
-        group = self._groups[key.name].get(request_id) or self._new_group(key)
+        group = self._groups[key.name].get(request_id := caller.request_id) or self._new_group(key)
         prompt = (isinstance(request, GenerateRequest) and request.prompt_id) or object()
         if prompt not in group.estimates:
             self._admit(key, group, request, prompt)
@@ -119,6 +120,8 @@ class TokenQuotas:
                 if is_stopped or (
                     isinstance(event, Piece) and flight.completion_tokens and self._left(key) <= -_OVERDRAFT
                 ):
+                    if caller.preemptible:  # It is sent again, to be answered whole.
+                        raise self._spent(key)
                     yield Warned("quota_spent", f"The reply was cut short. {self._spent(key).cause}")
                     usage = Usage(
                         prompt_tokens=flight.prompt_tokens, completion_tokens=flight.completion_tokens

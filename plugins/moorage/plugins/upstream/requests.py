@@ -39,6 +39,8 @@ def generation(request: GenerateRequest) -> tuple[str, dict[str, Any]]:
     source, options = request.input, msgspec.to_builtins(request.options, str_keys=True)
     if request.prefix:
         raise unsupported("tokens before its prompt")
+    if request.prompt_logprobs:
+        raise unsupported('a prompt to score, as "echo" with "logprobs" asks')
     body = {name: value for name, value in options.items() if name not in (*_LOAD_OPTIONS, "think")}
     if (limit := body.pop("num_predict", -1)) >= 0 or isinstance(source, Completion):
         body["max_tokens"] = limit if limit >= 0 else None  # left out, a completion gets 16
