@@ -86,8 +86,17 @@ def test_a_line_gets_what_its_endpoint_would_have_given(server, ann, endpoint, a
     reply = result["response"]["body"]
     assert reply.keys() == direct.keys() and batch.usage.input_tokens == 2
     assert all(reply.get(name) == direct.get(name) for name in ("choices", "data", "usage"))
-    if endpoint == "/v1/responses":
-        assert ann.openai.responses.retrieve(reply["id"]).output_text == "hi"
+
+
+def test_a_line_is_stored_as_a_response_only_if_it_asks(server, ann):
+    asked = {"model": "toy", "input": "hi"}
+    lines = [{"custom_id": "a", "body": asked}, {"custom_id": "b", "body": asked | {"store": True}}]
+    _, results, _ = ann.finish(ann.start(lines, "/v1/responses"))
+    paths = [f"/v1/responses/{result['response']['body']['id']}" for result in results]
+    assert [server.http.get(path, headers={"x-api-key": "ann-secret"}).status_code for path in paths] == [
+        404,
+        200,
+    ]
 
 
 def test_a_line_may_be_answered_with_a_list(serve, rerank_model):

@@ -81,7 +81,8 @@ def test_the_input_type_chooses_the_configs_prompt_or_else_the_models(server, in
 
 
 def test_an_input_type_with_no_prompt_is_never_passed_over_in_silence(server):
-    assert "has no prompts" in embed(server, "bare", "a", input_type="query").headers["x-moorage-warning"]
+    for kind in ("query", "classification"):
+        assert "has no prompts" in embed(server, "bare", "a", input_type=kind).headers["x-moorage-warning"]
     error = embed(server, "own", "a", input_type="qeury").json()["error"]
     assert error["param"] == "input_type" and '"query", "document", "passage", "cluster".' in error["message"]
 

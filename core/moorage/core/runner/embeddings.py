@@ -94,7 +94,8 @@ def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokeniz
     frame = tokenizer.encode([Plain("")], add_special=True)
     limit = _least(embedder.max_tokens, request.options.num_ctx, request.max_input_tokens)
     if limit <= len(frame):
-        raise _too_long("Any input", len(frame) + 1, limit)
+        cause = f"A limit of {limit} tokens leaves no room for text beside the model's own {len(frame)}."
+        raise BadRequestError(cause, "Raise `truncate_prompt_tokens` or `num_ctx`.")
     inputs = [_encode(text, tokenizer, limit, add_special=True) for text in request.inputs]
     warnings = _check_lengths(inputs, limit, "Input", truncate=request.truncate)
     inputs = [_cut(tokens, limit, frame) for tokens in inputs]

@@ -20,7 +20,7 @@ def with_prompt(request: EmbedRequest, model: Model) -> EmbedRequest:
     if side := next((side for side, names in _SYNONYMS.items() if kind in names), None):
         candidates = (getattr(model.settings.prompts, side), *map(own.get, (kind, *_SYNONYMS[side])), "")
         prompt = next(each for each in candidates if each is not None)
-    elif kind and kind not in own:
+    elif kind and kind not in own and _has_prompts(model):
         kinds = ", ".join(f'"{each}"' for each in dict.fromkeys([*_SYNONYMS, *own]) if each)
         cause = f'Model "{model.name}" has no prompt for the input type "{kind:.80}".'
         raise BadRequestError(cause, f"Choose from {kinds}.", field="input_type")
@@ -30,9 +30,12 @@ def with_prompt(request: EmbedRequest, model: Model) -> EmbedRequest:
 
 
 def missing_prompts(request: EmbedRequest, model: Model) -> tuple[Warned, ...]:
-    configured = structs.astuple(model.settings.prompts)
-    if not request.input_type or model.details.prompts or any(each is not None for each in configured):
+    if not request.input_type or _has_prompts(model):
         return ()
     message = f'input_type has no effect: model "{model.name}" has no prompts.'
     remedy = "If it was trained with some, set `prompts` in the config."
     return (Warned("option_overridden", f"{message} {remedy}"),)
+
+
+def _has_prompts(model: Model) -> bool:
+    return bool(model.details.prompts) or any(p is not None for p in structs.astuple(model.settings.prompts))

@@ -108,5 +108,5 @@ def _take_priority(exchange: Exchange) -> None:
         asked = exchange.fields.read(_Priority, given, "priority")
         exchange.caller = caller = exchange.caller.with_priority(asked)
         if caller.priority != asked:
-            why = "the config allows this key no more urgent one"
+            why = "only an admin key may ask for a more urgent one, and not in a batch"
             exchange.fields.warn("option_overridden", f"priority is {caller.priority}, not {asked}: {why}.")

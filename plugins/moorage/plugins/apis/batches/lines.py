@@ -103,7 +103,8 @@ def body_of(job: Job, entry: dict[str, Any]) -> dict[str, Any]:
             raise BadRequestError(f'"{name}" is {quoted(found)}.', f"This batch takes {wanted}.", field=name)
     if any(name.lower() == "stream" and value for name, value in body.items()):
         raise BadRequestError("A reply in a batch cannot be streamed.", 'Leave "stream" out.', field="stream")
-    return body
+    # Thousands of stored responses would push the key's conversations out of the store.
+    return {"store": False} | body if job.endpoint == "/v1/responses" else body
 
 
 def _name(parent: dict[str, Any], field: str) -> str:
