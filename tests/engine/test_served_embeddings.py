@@ -42,6 +42,7 @@ def server(tmp_path_factory, rerank_model):
         bare.source = "bare.gguf"
         qwen.source = "qwen.gguf"
         marco.source = '{rerank_model}'
+        strict = {{ source = '{rerank_model}', overflow = "error" }}
     """
     with LiveServer(config, home) as live:
         yield live
@@ -80,7 +81,8 @@ def test_the_input_type_chooses_the_configs_prompt_or_else_the_models(server, in
 
 
 def test_an_input_type_with_no_prompt_is_never_passed_over_in_silence(server):
-    assert "has no prompts" in embed(server, "bare", "a", input_type="query").headers["x-moorage-warning"]
+    for kind in ("query", "classification"):
+        assert "has no prompts" in embed(server, "bare", "a", input_type=kind).headers["x-moorage-warning"]
     error = embed(server, "own", "a", input_type="qeury").json()["error"]
     assert error["param"] == "input_type" and '"query", "document", "passage", "cluster".' in error["message"]
 
@@ -96,6 +98,13 @@ def test_truncate_prompt_tokens_limits_an_input_or_a_pair(server, limit, tokens)
         if tokens:
             assert reply.json()["usage"]["prompt_tokens"] == tokens
             assert "was cut" in reply.headers["x-moorage-warning"]
+
+
+def test_a_length_that_a_request_asks_for_holds_where_the_config_refuses_overflows(server):
+    asked = {"model": "strict", "documents": ["boat " * 400]}
+    assert rerank(server, "v1", **asked, truncate_prompt_tokens=12).json()["usage"]["prompt_tokens"] == 12
+    assert rerank(server, "v2", **asked, max_tokens_per_doc=3).status_code == 200
+    assert rerank(server, "v2", **asked).status_code == 400
 
 
 @pytest.mark.parametrize(

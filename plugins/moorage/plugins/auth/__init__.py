@@ -63,7 +63,7 @@ def moorage_wrap_request(
 
     def admit() -> _Metered:
         state.rates.admit(key, caller.request_id)
-        return state.quotas.meter(key, caller.request_id, request, call_next) if key.tokens_per_day else None
+        return state.quotas.meter(key, caller, request, call_next) if key.tokens_per_day else None
 
     async def admit_everywhere(shared: SharedState) -> _Metered:
         await state.rates.admit_among_servers(shared, key, caller.request_id)
