@@ -22,7 +22,7 @@ MODELS = {
         digest=hashlib.sha256(name.encode()).hexdigest(),
         size_bytes=int(os.environ.get("PARROT_BYTES", 0)),
         modified=datetime.fromtimestamp(0, UTC),
-        details=DETAILS,
+        details=replace(DETAILS, family=os.environ.get("PARROT_FAMILY", "")),
         system="the operator's own system prompt",
     )
     for name in os.environ["PARROTS"].split()

@@ -118,8 +118,7 @@ def test_a_killed_member_loses_only_replies_that_had_begun(pool):
             member.start()
             member.wait(ready=True)
             go_on()
-    # The header that names the member is sent only once there is a first token.
-    assert lost(outcomes) and [each for each in lost(outcomes) if not (each.member and each.error)] == []
+    assert lost(outcomes) and [each for each in lost(outcomes) if not (each.text and each.error)] == []
     # A reply ends before its charge is on the disk, so a killed member's ledger may lack the very last.
     done = [outcome for outcome in outcomes if outcome.is_done]
     recent = sum(

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,9 @@ LIMITS = {
     "idle": "",
 }
 KEYS = ", ".join(f'{{ key = "{name}-key", name = "{name}"{more} }}' for name, more in LIMITS.items())
-CONFIG = f'[server]\nspare_child = false\napi_keys = ["admin-key", {KEYS}]\n'
+CONFIG = (
+    f'[server]\nspare_child = false\napi_keys = ["admin-key", {KEYS}]\n[plugins.openai]\nstore = "64KiB"\n'
+)
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -105,6 +108,17 @@ def test_any_member_answers_on_every_api_and_says_where(pool, front, path, body,
     response = front.http.post(path, json=body | {"model": "Right:latest"})
     assert expected in response.text
     assert response.headers["x-moorage-member"] == pool.members[2].name
+
+
+@pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_headers_arrive_together_with_the_first_token(pool, path):
+    prompt = {"input": "§"} if "responses" in path else {"messages": [{"role": "user", "content": "§"}]}
+    body = json.dumps({"model": "right", "stream": True, "max_tokens": 9, **prompt})
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: admin-key\r\nContent-Length: {len(body)}"
+    for member in pool.members * 3:
+        with socket.create_connection(("127.0.0.1", member.http.base_url.port)) as client:
+            client.sendall(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
+            assert "§" in client.recv(2**16).decode()
 
 
 def test_every_member_lists_the_pools_models(pool, front):
@@ -224,6 +238,23 @@ def test_a_response_continues_on_any_member_for_its_own_key(pool, front, stream)
     assert left.http.post("/v1/responses", json=body, headers=as_key("bob")).status_code == 400
     assert right.http.delete(f"/v1/responses/{name}").status_code == 200
     assert front.http.get(f"/v1/responses/{name}").status_code == 404
+
+
+def test_valkey_holds_no_more_responses_than_the_members_store(pool, front):
+    def respond(key, padding):
+        body = {"model": "left", "input": [{"role": "user", "content": padding}, *HELLO]}
+        return front.http.post("/v1/responses", json=body, headers=as_key(key)).json()["id"]
+
+    def status(key, name):
+        return pool.members[2].http.get(f"/v1/responses/{name}", headers=as_key(key)).status_code
+
+    quiet, busy = respond("bob", "short"), [respond("ann", "x" * 20_000) for _ in range(12)]
+    assert (status("bob", quiet), status("ann", busy[0]), status("ann", busy[-1])) == (200, 404, 200)
+    with Valkey(port=pool.valkey.port, host="127.0.0.1") as valkey:
+        assert (
+            sum(len(value) > 20_000 for key in valkey.scan_iter(_type="hash") for value in valkey.hvals(key))
+            <= 3
+        )
 
 
 def test_valkey_holds_nothing_readable_and_everything_expires(pool, front):
@@ -372,6 +403,38 @@ def test_a_member_under_tls_is_reached_and_mistakes_in_the_set_up_are_named(pool
         assert said(chat(front, model="secure")) == "hello"
         wait_until(lambda: "pool_models_differ" in pool.members[1].problems(), 20)
         wait_until(lambda: "pool_address_shared" in front.problems() + twin.problems(), 20)
+
+
+@pytest.mark.slow
+def test_a_wrong_advertise_is_reported_on_both_sides_before_any_request(pool, front, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    hidden = Member(f'{pool.table}advertise = "{address}"', tmp_path / "home", parrots(tmp_path, "hidden"))
+    with ExitStack() as members:
+        hidden.start()
+        members.push(hidden)
+        hidden.wait()
+        wait_until(
+            lambda: f"This member does not answer at http://{address}" in hidden.http.get("/health").text
+        )
+        wait_until(lambda: front.states().get(address) == "unreachable")
+        assert "`advertise`" in chat(front, model="hidden").json()["error"]["message"]
+    wait_until(lambda: "pool_member_unreachable" not in front.problems())
+
+
+@pytest.mark.slow
+def test_a_name_keeps_its_meaning_where_two_members_differ_and_aliases_work_anywhere(pool, front, tmp_path):
+    config = f'{pool.table}[models.left]\naliases = ["port"]\n[server]\npull_models = false'
+    odd = Member(config, tmp_path / "home", parrots(tmp_path, "left") | {"PARROT_FAMILY": "crow"})
+    with ExitStack() as members:
+        odd.start()
+        members.push(odd)
+        odd.wait()
+        for member in (odd, pool.members[1]):
+            response = chat(member, model="port")
+            assert said(response) == "hello" and response.headers["x-moorage-member"] == member.name
+            assert "names different models" in response.headers["x-moorage-warning"]
+        refusal = front.http.post("/api/embed", json={"model": "left", "input": "x"})
+        assert "cannot be compared" in refusal.json()["error"]
 
 
 @pytest.mark.slow

@@ -85,6 +85,11 @@ class _Connection(TCPServer):
         self._timeout = timeout
         self._requests = 0
         self._written = 0
+        self._headers: bytes | None = None
+        """Those of an HTTP/1 response, which wait one turn of the loop to share a write with its body.
+
+        A proxy cannot retry once it has headers, so a server that dies should not have sent them alone.
+        """
         self._sending = 0
         """How many replies are waiting on the client. Under HTTP/2 there may be several."""
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # for a reply that the kernel's own buffer has room for
@@ -113,7 +118,20 @@ class _Connection(TCPServer):
                 await asyncio.sleep(0)  # the reply's own task is yet to learn that the client has left
                 return
             self._written += len(event.data)
+            if self._headers == b"":
+                self._headers = event.data
+                self.loop.call_soon(self._send_headers, self.writer)
+                return
+            if self._headers:
+                event, self._headers = RawData(self._headers + event.data), None
+        else:
+            self._send_headers(self.writer)
         await super().protocol_send(event)
+
+    def _send_headers(self, writer: StreamWriter) -> None:
+        if self._headers and not writer.is_closing():
+            writer.write(self._headers)
+        self._headers = None
 
     async def _close(self) -> None:
         with suppress(OSError):  # a connection that lies in a client's pool never answers the end of TLS
@@ -139,6 +157,8 @@ class _Connection(TCPServer):
             if not self._sending:
                 self._watch()
             self._sending += 1
+            if message["type"] == "http.response.start" and not isinstance(protocol, H2Protocol):
+                self._headers = b""
             try:
                 await send(message)
             finally:

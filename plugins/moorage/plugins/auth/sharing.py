@@ -5,6 +5,7 @@ server settles after an outage, and how a store that has lost everything is fill
 """
 
 import asyncio
+import math
 import secrets
 import sqlite3
 import time
@@ -21,9 +22,16 @@ SHARED_DAYS = 366
 _DAY = 86400
 _QUOTA_INTERVAL_SECONDS = 0.25
 _SETTLE_INTERVAL_SECONDS = 1
+_RUNNING_SECONDS = 300
+"""A count of running tokens lapses one to two of these after it was written, in case its server has died.
+
+It is no shorter, since the servers' clocks may differ by this much.
+"""
 
 Running = Callable[[], Mapping[str, int]]
 """By key, the tokens that this server's requests in flight have used so far."""
+_Count = tuple[int, float]
+"""Tokens, and the time until which they count."""
 
 
 class SharedUsage:
@@ -33,8 +41,8 @@ class SharedUsage:
         self._day = day_of(time.time())
         self._charged = Counter[str]()
         """Today's tokens in this ledger by key, including those that are yet to be written to it."""
-        self._published: dict[str, tuple[int, int]] = {}
-        self._theirs: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        self._published: dict[str, tuple[_Count, _Count]] = {}
+        self._theirs: defaultdict[str, dict[str, _Count]] = defaultdict(dict)
         """For each key, the last count that was seen from every other ledger and server."""
         self._changed = asyncio.Event()
 
@@ -53,7 +61,8 @@ class SharedUsage:
 
     def today(self, key: str) -> int:
         """The tokens that the key has used on other servers, as of the last `refresh` that reached them."""
-        return sum(map(int, self._theirs[key].values()))
+        now = time.time()
+        return sum(tokens for tokens, until in self._theirs[key].values() if now < until)
 
     async def refresh(self, key: str) -> None:
         with suppress(UnavailableError):
@@ -61,7 +70,11 @@ class SharedUsage:
             counts = await self._shared.read(f"auth quota {day} {key}")
             if self._ledger_name and day == self._day:
                 own = (self._ledger_name, self._server_name)
-                self._theirs[key] |= {name: tokens for name, tokens in counts.items() if name not in own}
+                self._theirs[key] |= {
+                    name: msgpack.decode(data, type=_Count)
+                    for name, data in counts.items()
+                    if name not in own
+                }
 
     def charge(self, ended: RequestEnded) -> None:
         self._today()
@@ -97,11 +110,12 @@ class SharedUsage:
 
     async def _publish_quotas(self, running: Mapping[str, int]) -> None:
         day, names = self._today(), (self._ledger_name, self._server_name)
+        lapse = (time.time() // _RUNNING_SECONDS + 2) * _RUNNING_SECONDS
         with suppress(UnavailableError):
             for key in {*self._charged, *self._published, *running} if self._ledger_name else ():
-                counts = self._charged[key], running.get(key, 0)
+                counts = (self._charged[key], math.inf), ((running[key], lapse) if key in running else (0, 0))
                 if counts != self._published.get(key) and day == self._day:
-                    entries = {name: b"%d" % count for name, count in zip(names, counts, strict=True)}
+                    entries = {name: msgpack.encode(count) for name, count in zip(names, counts, strict=True)}
                     await self._shared.write(f"auth quota {day} {key}", entries, 2 * _DAY)
                     self._published[key] = counts
 

@@ -27,6 +27,11 @@ class Listing(Struct, frozen=True, kw_only=True):
     modified: datetime
     details: ModelDetails
 
+    @property
+    def architecture(self) -> tuple[str, int, int]:
+        """It is the same for every quantization of one model."""
+        return self.details.family, self.details.parameters, self.details.embedding_length
+
 
 class Offer(Struct, frozen=True, kw_only=True):
     """A model on one member."""

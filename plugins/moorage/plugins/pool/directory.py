@@ -10,6 +10,7 @@ from msgspec import DecodeError, msgpack
 
 from moorage.plugins.pool.choice import Job, Listing, Report
 from moorage.plugins.pool.local import LocalMember
+from moorage.plugins.pool.reachability import Reachability
 from moorage.plugins.pool.settings import PoolSettings
 from moorage.plugins.pool.store import ValkeyStore
 from moorage.sdk import Host, MoorageError, Problem, UnavailableError, log
@@ -18,7 +19,6 @@ _TICK_SECONDS = 1
 _LISTING_TICKS = 3
 PAUSE_SECONDS = 0.002
 """For each member, between two writes or two reads. A larger pool thus has older news, not more of it."""
-_AVOID_SECONDS = 5
 _REMEMBER_SECONDS = 600
 """While a member restarts, its models stay listed, and requests for them get 503 and not 404."""
 _TWIN_SECONDS = 60
@@ -27,7 +27,9 @@ _LEAST_SECRET = 16
 
 
 class Directory:
-    def __init__(self, host: Host, local: LocalMember, store: ValkeyStore) -> None:
+    def __init__(
+        self, host: Host, local: LocalMember, store: ValkeyStore, reachability: Reachability
+    ) -> None:
         self.others: dict[str, Report] = {}
         """By URL. It is replaced and never changed, since worker threads read it."""
         self.gone: dict[str, float] = {}
@@ -35,7 +37,7 @@ class Directory:
         self._host, self._local, self._store = host, local, store
         self._settings = PoolSettings.of(host.config)
         self._unreadable: set[str] = set()
-        self._unreachable: dict[str, tuple[float, str]] = {}
+        self._reachability = reachability
         self._reading: asyncio.Task[None] | None = None
         self._read_at = self._has_twin_until = 0.0
         self._problems: list[Problem] = []
@@ -53,6 +55,7 @@ class Directory:
             for task in tasks:
                 task.cancel()
             await asyncio.wait([*tasks, *filter(None, [self._reading])])
+            await self._reachability.close()
             await self._store.leave(self._local.url)
 
     @property
@@ -64,14 +67,21 @@ class Directory:
 
     def avoided(self) -> set[str]:
         """Without Valkey, this member serves what it has, and hands on only what it lacks."""
-        return set(self.others if self.is_degraded else (*self._unreachable, *self.gone))
+        failed = self.others.keys() & self._reachability.failures
+        return set(self.others if self.is_degraded else (*failed, *self.gone))
+
+    def holders(self, model: str) -> dict[str, Listing]:
+        """By URL, what the name stands for on each member that is up and has it."""
+        members = {url: each.listings for url, each in self.others.items() if url not in self.gone}
+        members[self._local.url] = self._local.listings
+        return {url: listings[model] for url, listings in members.items() if model in listings}
 
     def note_job(self, url: str, job: Job) -> None:
         """Count a job that is on its way, until that member's next report."""
         self.others = self.others | {url: self.others[url].with_job(job)}
 
     def note_unreachable(self, url: str, cause: str) -> None:
-        self._unreachable[url] = time.monotonic() + _AVOID_SECONDS, cause
+        self._reachability.failures[url] = cause
 
     async def refresh(self) -> None:
         """Requests that arrive together share one read."""
@@ -121,8 +131,8 @@ class Directory:
             for _ in range(_LISTING_TICKS):
                 await asyncio.sleep(_TICK_SECONDS)
                 await self.refresh()
-                now = time.monotonic()
-                self._unreachable = {url: entry for url, entry in self._unreachable.items() if entry[0] > now}
+                processes = {url: each.process for url, each in self.others.items() if url not in self.gone}
+                self._reachability.check(processes | {self._local.url: self._local.process})
                 self._report_problems()
             with suppress(MoorageError):
                 await self._local.list_models()
@@ -130,7 +140,7 @@ class Directory:
     def _report_problems(self) -> None:
         problems = list(self._find_problems())
         for problem in problems:
-            if problem.code not in (each.code for each in self._problems):
+            if (problem.code, problem.model) not in ((each.code, each.model) for each in self._problems):
                 log.warning("problem", code=problem.code, message=problem.message, remedy=problem.remedy)
         self._problems = problems
         self._host.set_problems("pool", problems)
@@ -163,11 +173,12 @@ class Directory:
                         remedy="Pull it again on both, or give the two different names.",
                         model=ours.name,
                     )
-        for url, (_, cause) in self._unreachable.items():
+        for url, cause in self._reachability.failures.items():
+            which = "This" if url == self._local.url else "A"
             yield notice(
                 code="pool_member_unreachable",
-                message=f"The member at {url} did not answer a request: {cause}.",
-                remedy="If it is running, check its `advertise`, and the firewall between the two.",
+                message=f"{which} member does not answer at {url}: {cause}.",
+                remedy="If it is running, check its `advertise` and `listen`, and the firewall.",
             )
         if len(self._settings.secret or "") < _LEAST_SECRET:
             remedy = "Use the output of `openssl rand -hex 32`."

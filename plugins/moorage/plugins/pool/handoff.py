@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cache, partial
+from http import HTTPStatus
 from itertools import count
 from typing import Any
 
@@ -67,25 +68,26 @@ class Sender:
     async def close(self) -> None:
         await self._transport.aclose()
 
+    async def probe(self, url: str) -> None:
+        """Raises `UnreachableError` unless the member that advertises this URL answers there."""
+        try:
+            async with aclosing(
+                await self._post(url, self._ticket(url), b"", HTTPStatus.NO_CONTENT)
+            ) as response:
+                await response.aread()
+        except httpx.HTTPError as error:
+            raise _unreachable(error) from error
+
     async def send(
         self, url: str, request: Request, caller: Caller, job: Job
     ) -> AsyncGenerator[Event | Result, None]:
         """Every event up to the last. Raises `UnreachableError`."""
-        ticket = self._secret.encrypt(b"%d" % time.time(), f"ticket {url}".encode())
+        ticket = self._ticket(url)
         handoff = _Handoff(Raw(_encode(request)), structs.replace(caller, via=self._name, local=False), job)
         body = self._secret.encrypt(msgpack.encode(handoff), ticket)
-        headers = {
-            _TICKET: ticket.hex(),
-            "host": "localhost",
-        }  # a server on loopback answers only to some names
-        sent = httpx.Request("POST", url + PATH, headers=headers, content=body, extensions=_TIMEOUTS)
         event = None
         try:
-            async with aclosing(await self._transport.handle_async_request(sent)) as response:
-                if response.status_code != httpx.codes.OK:
-                    raise UnreachableError(
-                        f"it answered {response.status_code} {(await response.aread())[:200]!r}"
-                    )
+            async with aclosing(await self._post(url, ticket, body, HTTPStatus.OK)) as response:
                 unread, numbers = bytearray(), count()
                 async for chunk in response.aiter_raw():
                     unread += chunk
@@ -97,9 +99,26 @@ class Sender:
                         )
         except (httpx.HTTPError, ValueError) as error:
             if not isinstance(event, Finished | Result | Failed):
-                raise UnreachableError(str(error).rstrip(".") or type(error).__name__) from error
+                raise _unreachable(error) from error
         if not isinstance(event, Finished | Result | Failed):
             raise UnreachableError("its reply has no end")
+
+    def _ticket(self, url: str) -> bytes:
+        return self._secret.encrypt(b"%d" % time.time(), f"ticket {url}".encode())
+
+    async def _post(self, url: str, ticket: bytes, body: bytes, expected: HTTPStatus) -> httpx.Response:
+        # A server on loopback answers only to some names.
+        headers = {_TICKET: ticket.hex(), "host": "localhost"}
+        sent = httpx.Request("POST", url + PATH, headers=headers, content=body, extensions=_TIMEOUTS)
+        if (response := await self._transport.handle_async_request(sent)).status_code == expected:
+            return response
+        async with aclosing(response):
+            text = (await anext(response.aiter_raw(), b""))[:200].decode(errors="replace")
+        raise UnreachableError(f"it answered {response.status_code} {text!r}")
+
+
+def _unreachable(error: Exception) -> UnreachableError:
+    return UnreachableError(str(error).rstrip(".") or type(error).__name__)
 
 
 class Receiver:
@@ -110,8 +129,10 @@ class Receiver:
 
     async def receive(self, http: HttpRequest) -> Response:
         ticket = self._take_ticket(http.headers.get(_TICKET, ""))
+        if not (body := await http.body()):  # a probe
+            return Response(status_code=HTTPStatus.NO_CONTENT)
         try:
-            handoff = msgpack.decode(self._secret.decrypt(await http.body(), ticket), type=_Handoff)
+            handoff = msgpack.decode(self._secret.decrypt(body, ticket), type=_Handoff)
         except ValueError as error:
             raise ForbiddenError(
                 f"The request cannot be read: {error}.", "Run one version on all members."

@@ -12,6 +12,7 @@ from moorage.plugins.pool import stand_ins, view
 from moorage.plugins.pool.directory import Directory
 from moorage.plugins.pool.handoff import PATH, Receiver, Sender
 from moorage.plugins.pool.local import LocalMember
+from moorage.plugins.pool.reachability import Reachability
 from moorage.plugins.pool.router import Router
 from moorage.plugins.pool.secret import Secret
 from moorage.plugins.pool.settings import PoolSettings
@@ -25,8 +26,8 @@ class Pool:
         secret = Secret(settings.secret or "")
         self.local = LocalMember(host, _advertised(settings.advertise, host.url))
         self.store = ValkeyStore(settings.valkey or "", secret)
-        self.directory = Directory(host, self.local, self.store)
         self._sender, self._receiver = Sender(secret, self.local.name), Receiver(host, self.local, secret)
+        self.directory = Directory(host, self.local, self.store, Reachability(self._sender))
         self.router = Router(host, self.local, self.directory, self._sender, secret)
 
     @asynccontextmanager

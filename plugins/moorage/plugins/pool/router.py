@@ -15,11 +15,13 @@ from moorage.plugins.pool.secret import Secret
 from moorage.plugins.pool.stand_ins import find
 from moorage.sdk import (
     Caller,
+    EmbedRequest,
     Event,
     Events,
     Failed,
     Heartbeat,
     Host,
+    MoorageError,
     NotFoundError,
     Request,
     Result,
@@ -40,13 +42,8 @@ class Router:
     def __init__(
         self, host: Host, local: LocalMember, directory: Directory, sender: Sender, secret: Secret
     ) -> None:
-        self._host, self._local, self._directory, self._sender, self._secret = (
-            host,
-            local,
-            directory,
-            sender,
-            secret,
-        )
+        self._host, self._local, self._directory = host, local, directory
+        self._sender, self._secret = sender, secret
         self._prompts: dict[str, str] = {}
         """The member of each `prompt_id` in flight. Its other choices follow, and are charged for it once."""
 
@@ -57,12 +54,19 @@ class Router:
         if self._directory.is_degraded:
             yield _DEGRADED
         job = job_of(await self._model(request.model, caller), request, caller, self._secret)
+        if clash := self._name_clash(job.model):
+            if isinstance(request, EmbedRequest):
+                cause = f"{clash} Their embeddings cannot be compared."
+                raise MoorageError(cause, "Give the members one model, or give the models different names.")
+            yield Warned("pool_models_differ", clash)
         prompt, tried = getattr(request, "prompt_id", ""), list[str]()
         member = self._choose(job, tried, prompt) or self._local.report()
         try:
             while True:
                 tried.append(member.url)
                 self._prompts |= {prompt: member.url} if prompt else {}
+                if listing := member.listings.get(job.model):  # An alias may be only another member's.
+                    request = structs.replace(request, model=listing.name)
                 if member.url == self._local.url:
                     events = self._local.run(job, partial(call_next, request))
                 else:
@@ -96,10 +100,18 @@ class Router:
             raise UnavailableError(cause, "Try again, or ask another member.") from error
         return canonical_name(found.name)
 
+    def _name_clash(self, model: str) -> str | None:
+        holders = self._directory.holders(model)
+        if len({listing.architecture for listing in holders.values()}) < 2:
+            return None
+        return f'"{model}" names different models on {", ".join(sorted(holders))}.'
+
     def _choose(self, job: Job, tried: list[str], prompt: str = "") -> Report | None:
         reports = [
             each for each in (self._local.report(), *self._directory.others.values()) if each.url not in tried
         ]
+        if own := self._local.listings.get(job.model):  # A name keeps the meaning that it has here.
+            reports = [r for r in reports if r.listings.get(job.model, own).architecture == own.architecture]
         reports = [each for each in reports if each.url == self._prompts.get(prompt)] or reports
         return (
             choose(reports, job, self._local.url, self._directory.avoided()) if len(tried) < _TRIES else None
@@ -109,16 +121,20 @@ class Router:
         self, member: Report, request: Request, caller: Caller, job: Job
     ) -> AsyncGenerator[Event | Result, None]:
         self._directory.note_job(member.url, job)
-        named = structs.replace(request, model=member.listings[job.model].name)  # an alias may be only ours
+        event = None
         try:
-            async with aclosing(self._sender.send(member.url, named, caller, job)) as events:
+            async with aclosing(self._sender.send(member.url, request, caller, job)) as events:
                 async for event in events:
                     yield event
         except UnreachableError as error:
             log.warning("member_unreachable", member=member.url, error=str(error))
             self._directory.note_unreachable(member.url, str(error))
-            cause = f"Member {member.url.partition('://')[2]} of the pool stopped answering."
-            yield UnavailableError(cause, "Send the request again.", retry_after=1).event()
+            fault, remedy = "stopped answering", "Send the request again."
+            if event is None:
+                fault = f"does not answer {self._local.name}"
+                remedy += " If that member is running, its `advertise` may be wrong; see /health."
+            cause = f"Member {member.url.partition('://')[2]} of the pool {fault}."
+            yield UnavailableError(cause, remedy, retry_after=1).event()
 
 
 async def _held_until_answered(

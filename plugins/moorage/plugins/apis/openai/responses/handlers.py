@@ -71,10 +71,7 @@ async def retrieve(store: Store, request: Request) -> Response:
 
 async def delete(store: Store, request: Request) -> Response:
     key, response = caller_of(request).key, await _stored(store, request)
-    names = [entry["id"] for entry in (*response["output"], response)]
-    await store.share(key, dict.fromkeys(names))
-    for name in names:
-        store.remove(key, name)
+    await store.delete(key, [entry["id"] for entry in (*response["output"], response)])
     return json_response({"id": response["id"], "object": "response", "deleted": True})
 
 
