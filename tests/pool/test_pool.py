@@ -1,5 +1,6 @@
 """Three members and a real Valkey. The first has no model of its own."""
 
+import asyncio
 import json
 import os
 import re
@@ -19,6 +20,8 @@ import trustme
 from playwright.sync_api import expect
 from valkey import Valkey
 
+from moorage.plugins.pool.secret import Secret
+from moorage.plugins.pool.store import ValkeyStore
 from moorage.sdk.testing import run_cli, wait_until
 from tests.browser.conftest import browser  # noqa: F401
 from tests.browser.steps import opened, turn_to, unlock
@@ -273,6 +276,22 @@ def test_valkey_holds_nothing_readable_and_everything_expires(pool, front):
         assert all(valkey.ttl(key) != -1 for key in valkey.scan_iter())
 
 
+def test_a_call_to_valkey_can_be_cancelled_at_any_moment_so_that_a_member_can_stop(pool):
+    async def cancel_at_every_turn():
+        store = ValkeyStore(f"redis://127.0.0.1:{pool.valkey.port}", Secret(SECRET))
+        for turns in range(12):
+            await store.read("table")
+            call = asyncio.create_task(store.read("table"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if call.cancel():
+                with pytest.raises(asyncio.CancelledError):
+                    await call
+        await store.leave("nobody")
+
+    asyncio.run(cancel_at_every_turn())
+
+
 @pytest.mark.parametrize("ticket", ["", "zz", "00", "00" * 40])
 def test_only_a_member_may_hand_a_request_on(front, ticket):
     assert front.http.post("/moorage/pool/requests", headers={"x-moorage-ticket": ticket}).status_code == 403
@@ -380,6 +399,7 @@ def test_a_member_with_another_secret_is_left_out_and_one_without_keys_is_refuse
         pool.push(member)
         member.wait()
     wait_until(lambda: "pool_member_unreadable" in front.problems())
+    assert front.states()[stranger.name] == "unreadable"
     assert chat(front, model="odd").status_code == chat(stranger).status_code == 404
     assert "pool_secret_weak" in stranger.problems()
     assert "Give every member the same keys" in chat(unlocked).json()["error"]["message"]

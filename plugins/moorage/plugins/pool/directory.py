@@ -36,7 +36,7 @@ class Directory:
         """Those of the others whose reports have expired, and when."""
         self._host, self._local, self._store = host, local, store
         self._settings = PoolSettings.of(host.config)
-        self._unreadable: set[str] = set()
+        self.unreadable: set[str] = set()
         self._reachability = reachability
         self._reading: asyncio.Task[None] | None = None
         self._read_at = self._has_twin_until = 0.0
@@ -101,15 +101,15 @@ class Directory:
         finally:
             self._reading, self._read_at = None, time.monotonic()
         now, others = time.monotonic(), dict(self.others)
-        self._unreadable = (self._unreadable & members) - changed.keys()
+        self.unreadable = (self.unreadable & members) - changed.keys()
         for url, data in changed.items():
             try:
                 others[url] = msgpack.decode(data or b"", type=Report)
             except DecodeError:
-                self._unreadable.add(url)
+                self.unreadable.add(url)
         if (own := others.pop(self._local.url, None)) and own.process != self._local.process:
             self._has_twin_until = now + _TWIN_SECONDS
-        self.gone = {url: self.gone.get(url, now) for url in others.keys() - (members - self._unreadable)}
+        self.gone = {url: self.gone.get(url, now) for url in others.keys() - (members - self.unreadable)}
         self.others = {
             url: each for url, each in others.items() if now - self.gone.get(url, now) < _REMEMBER_SECONDS
         }
@@ -152,7 +152,7 @@ class Directory:
                 message=f"Valkey cannot be reached, so this member serves and counts by itself: {failure}.",
                 remedy="Start it, or correct `valkey` under [plugins.pool]. Usage is then settled.",
             )
-        for url in sorted(self._unreadable):
+        for url in sorted(self.unreadable):
             yield Problem(
                 code="pool_member_unreadable",
                 message=f"The report of {url} cannot be read, so it is left out of the pool.",

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moorage.plugins.pool import stand_ins, view
+from moorage.plugins.pool.choice import Report
 from moorage.plugins.pool.directory import Directory
 from moorage.plugins.pool.handoff import PATH, Receiver, Sender
 from moorage.plugins.pool.local import LocalMember
@@ -65,8 +66,12 @@ class Pool:
         states = dict.fromkeys(directory.avoided(), "unknown" if directory.is_degraded else "unreachable")
         states |= dict.fromkeys(directory.gone, "down")
         states[self.local.url] = "degraded" if directory.is_degraded else "up"
-        reports = sorted([self.local.report(), *directory.others.values()], key=lambda report: report.url)
-        members = [view.member(each, states.get(each.url, "up"), caller_of(request)) for each in reports]
+        states |= dict.fromkeys(directory.unreadable, "unreadable")
+        reports = {url: Report(url=url, offers={}) for url in directory.unreadable} | directory.others
+        reports[self.local.url] = self.local.report()
+        members = [
+            view.member(reports[url], states.get(url, "up"), caller_of(request)) for url in sorted(reports)
+        ]
         return json_response(view.PoolView(self.local.name, members))
 
 

@@ -1,5 +1,6 @@
 """The pool's state in Valkey. Names are hashed and values encrypted; only members' addresses are readable."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -60,7 +61,9 @@ class ValkeyStore:
 
     def __init__(self, url: str, secret: Secret) -> None:
         try:
-            self._valkey: Any = Valkey.from_url(url, socket_timeout=_TIMEOUT_SECONDS)
+            self._valkey: Any = Valkey.from_url(
+                url, socket_timeout=None, socket_connect_timeout=_TIMEOUT_SECONDS
+            )
         except ValueError as error:
             remedy = 'Write it as in "redis://:PASSWORD@HOST:6379".'
             raise ConfigError("`valkey` under [plugins.pool] is not a URL of Valkey's.", remedy) from error
@@ -122,7 +125,9 @@ class ValkeyStore:
 
     async def _attempt(self, command: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         try:
-            return await command(*arguments)
+            # The client's timeout uses `asyncio.wait_for`, which in Python 3.11 can lose a cancellation.
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                return await command(*arguments)
         except (ValkeyError, OSError) as error:
             self.failure = str(error).rstrip(".") or type(error).__name__
             raise _unavailable() from error

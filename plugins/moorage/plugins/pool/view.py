@@ -22,7 +22,7 @@ class ModelView(Struct, frozen=True, kw_only=True):
 class MemberView(Struct, frozen=True, kw_only=True):
     name: str
     state: str
-    """`up`, `draining`, `unreachable` or `down`. Without Valkey, `degraded` and `unknown`."""
+    """`up`, `draining`, `unreachable`, `unreadable` or `down`. Without Valkey, `degraded` and `unknown`."""
     devices: tuple[str, ...]
     free_bytes: int
     total_bytes: int
