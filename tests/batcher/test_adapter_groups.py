@@ -3,6 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
+import numpy as np
+
 from moorage.sdk import adapted_scope
 from tests.batcher.paper import PaperDecoder, PaperDriver, babble, expected, words
 
@@ -26,8 +28,23 @@ class AdaptedDecoder(PaperDecoder):
         return super().decode(spans)
 
 
-def adapted(**traits):
-    decoder = AdaptedDecoder(**traits)
+class OverflowingDecoder(AdaptedDecoder):
+    """The adapter "x" leaves NaN in the cache, which every later decode reads."""
+
+    is_spoilt = False
+
+    def decode(self, spans):
+        self.is_spoilt |= self.adapters == (("x", 1.0),)
+        rows = super().decode(spans)
+        return rows * np.nan if self.is_spoilt else rows
+
+    def erase(self):
+        assert not self.used
+        self.is_spoilt = False
+
+
+def adapted(kind=AdaptedDecoder, **traits):
+    decoder = kind(**traits)
     return PaperDriver(decoder, clock=lambda: STEP_SECONDS * len(decoder.steps), speculation=False)
 
 
@@ -56,6 +73,18 @@ def test_groups_get_equal_turns_of_several_steps_and_new_ones_starve_none():
     steps = Counter(name for ((name, _),) in driver.decoder.turns)
     assert steps["a"] > 100 and abs(steps["a"] - steps["b"]) < 10
     assert len(list(groupby(driver.decoder.turns))) < len(driver.decoder.turns) / 3
+
+
+def test_adapters_that_overflow_in_mid_prompt_fail_alone_and_the_others_lose_no_work():
+    driver = adapted(OverflowingDecoder)
+    calls = [start(driver, name, words(1, 100), 60) for name in ("a", "")]
+    for _ in range(20):
+        driver.step()
+    failed, _ = start(driver, "x", words(2, 600), 1)
+    driver.drain()
+    assert "overflow" in failed.events[-1].cause
+    assert all(call.finished.tokens == tokens for call, tokens in calls)
+    assert driver.decoder.decoded <= 2 * 160 + driver.decoder.traits.batch
 
 
 def test_a_long_prompt_is_read_in_chunks_while_another_group_waits():

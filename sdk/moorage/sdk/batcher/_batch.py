@@ -30,11 +30,15 @@ class ScheduledSequence:
     checkpoint: State | None = None
     """The state before the step, where rejected draft tokens cannot be rolled back otherwise."""
 
+    @property
+    def outputs(self) -> int:
+        """Its rows of logits. With adapters it has at least one, which shows whether they have overflowed."""
+        wanted = self.scored + self.samples + len(self.draft_tokens or ())
+        return wanted or int(bool(self.state.request.adapters))
+
     def span(self) -> Span:
         seq_id, repeatable = self.state.slot.seq_id, self.state.request.repeatable
-        if self.draft_tokens:
-            return Span(seq_id, self.tokens + self.draft_tokens, 1 + len(self.draft_tokens), repeatable)
-        return Span(seq_id, self.tokens, self.scored + self.samples, repeatable)
+        return Span(seq_id, self.tokens + (self.draft_tokens or []), self.outputs, repeatable)
 
 
 class BatchBuilder:
@@ -107,8 +111,8 @@ class BatchBuilder:
             images = (at for at in sequence.request.images if at >= start)
             first_row = sequence.request.needs_logits_from
             end = min(start + budget, first_row + max(rows, 0), len(tokens), *sequence.chunk_ends, *images)
-            if end > start:
+            if end > start and (rows > 0 or not sequence.request.adapters):
                 samples, outputs = end == len(tokens), max(end - first_row, 0)
                 batch.append(ScheduledSequence(sequence, tokens[start:end], samples, outputs - samples))
-                budget, rows = budget - (end - start), rows - outputs
+                budget, rows = budget - (end - start), rows - batch[-1].outputs
         return batch

@@ -1,10 +1,12 @@
 """The step loop: schedule a batch, run it, and sample."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from moorage.sdk import (
     Adapters,
@@ -181,6 +183,9 @@ class Batcher:
                 self.speculator.extend(batch)
             started = self._clock()
             if (rows := decode([scheduled.span() for scheduled in batch])) is not None:
+                if self._adapters and np.isnan(rows[:, 0]).any():
+                    self._contain_overflow(batch, rows)
+                    return
                 seconds = self._clock() - started
                 if speculate:
                     self.speculator.observe(batch, seconds)
@@ -196,25 +201,38 @@ class Batcher:
     def _still_running(self, sequences: Sequence[SequenceState]) -> list[SequenceState]:
         return [sequence for sequence in sequences if sequence in self.scheduler.running]
 
-    def _process_outputs(self, batch: Sequence[ScheduledSequence], rows: Floats) -> None:
-        row = 0
-        for scheduled in batch:
+    def _process_outputs(self, batch: Sequence[ScheduledSequence], logits: Floats) -> None:
+        for scheduled, rows in _with_rows(batch, logits):
             sequence = scheduled.state
             if scheduled.draft_tokens:
-                if not self.speculator.verify(scheduled, scheduled.draft_tokens, rows[row:]):
+                if not self.speculator.verify(scheduled, scheduled.draft_tokens, rows):
                     self._recompute(sequence)
-                row += 1 + len(scheduled.draft_tokens)
                 continue
             sequence.slot.tokens += scheduled.tokens
             if sequence.chunk_ends:
                 self._pass_chunk_ends(sequence)
             if scheduled.scored:
-                sequence.request.score_prompt(rows[row : row + scheduled.scored])
-                row += scheduled.scored
+                sequence.request.score_prompt(rows[: scheduled.scored])
             if scheduled.samples:
                 sequence.decoding = True
-                sequence.request.sample_next(rows[row])
-                row += 1
+                sequence.request.sample_next(rows[-1])
+
+    def _contain_overflow(self, batch: Sequence[ScheduledSequence], logits: Floats) -> None:
+        """Fail the jobs whose logits are NaN, and move every other sequence out while the cache is erased.
+
+        Attention may multiply a masked cell by 0, so a NaN in any cell, even a free one, spoils every reply.
+        """
+        for scheduled, rows in _with_rows(batch, logits):
+            self.cache.clear(scheduled.state.slot)
+            if np.isnan(rows[:, 0]).any():
+                cause = "With these adapters, the model's numbers overflow."
+                scheduled.state.request.fail(MoorageError(cause, "Lower their scales, or train them again."))
+        self._free_finished()
+        while self.scheduler.running:
+            self.scheduler.running[-1].request.preempted("This reply paused while the KV cache was reset.")
+            self.scheduler.preempt_youngest()
+        self.swap_out()
+        self.decoder.erase()
 
     def _prefill_image(self, prefilling: Sequence[SequenceState]) -> None:
         """Prefill at most one image in a step, because an image cannot be split or batched."""
@@ -283,6 +301,15 @@ class Batcher:
         for slot in self.cache.slots:
             self.cache.release(slot)
             self.cache.clear(slot)
+
+
+def _with_rows(
+    batch: Sequence[ScheduledSequence], logits: Floats
+) -> Iterator[tuple[ScheduledSequence, Floats]]:
+    end = 0
+    for scheduled in batch:
+        start, end = end, end + scheduled.outputs
+        yield scheduled, logits[start:end]
 
 
 def _batch_builders(decoder: Decoder) -> dict[bool, BatchBuilder]:

@@ -106,6 +106,9 @@ class LlamaDecoder:
     def use_adapters(self, adapters: Adapters) -> None:
         self._session.use_adapters(adapters)
 
+    def erase(self) -> None:
+        llama.llama_memory_clear(self._memory, True)
+
     def min_length(self, sequence: int) -> int:
         if self.traits.memory == "full":
             return 0
