@@ -112,6 +112,20 @@ def test_a_folder_in_the_config_is_converted_again_when_it_is_saved_again(server
     assert score(server, "training") != merged
 
 
+def test_a_folder_that_is_not_yet_saved_whole_is_refused_by_the_name_of_what_it_lacks(server):
+    config = server.home / "training/adapter_config.json"
+    aside = config.rename(server.home / "aside.json")
+    reply = server.http.post("/v1/completions", json={"model": "training", "prompt": "hi"})
+    aside.rename(config)
+    assert reply.status_code == 400 and "has no adapter_config.json" in reply.text
+
+
+def test_a_model_that_is_made_from_a_table_says_that_it_lacks_the_tables_adapters(server):
+    assert "does not get the `adapters`" in server.cli("cp", "training", "snapshot").stderr
+    made = server.http.post("/api/create", json={"model": "snapshot", "from": "training"})
+    assert "does not get the `adapters`" in made.text
+
+
 def test_an_adapter_on_which_the_engine_would_abort_is_refused(server):
     reply = server.http.post("/v1/completions", json={"model": "tied", "prompt": "hi"})
     assert reply.status_code == 400 and "the output layer too" in reply.text

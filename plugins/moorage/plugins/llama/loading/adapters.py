@@ -63,7 +63,9 @@ class LoadedAdapters:
 
 
 def _fault(adapter: Header, base: dict[str, Tensor]) -> str | None:
-    """What the engine would accept, and then abort on or compute wrongly."""
+    """What the engine would explain badly, or accept and then abort on or compute wrongly."""
+    if adapter.metadata.get("general.type") != "adapter":
+        return "it is not an adapter"
     if "adapter.alora.invocation_tokens" in adapter.metadata:
         return "it is an activated LoRA, which Moorage does not support"
     for tensor in adapter.tensors:

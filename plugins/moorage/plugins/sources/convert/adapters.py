@@ -51,7 +51,7 @@ async def with_folders_converted(host: Host, model: Model) -> Model:
         source = Path(adapter.path)
         folder = Path(host.config.home, "cache", "adapters", _hashed(f"{model.files[0]} {source}"))
         target = folder / f"{_hashed(f'{stamp} {model.stamps}')}.gguf"
-        if not await asyncio.to_thread(source.is_dir):
+        if not await asyncio.to_thread(_is_peft_folder, source):
             return adapter
         async with _converting.setdefault(folder, asyncio.Lock()):
             if not await asyncio.to_thread(target.exists):
@@ -62,6 +62,19 @@ async def with_folders_converted(host: Host, model: Model) -> Model:
     stamped = zip(model.settings.adapters, model.adapter_stamps[len(model.adapters) :], strict=True)
     adapters = tuple([await converted(*each) for each in stamped])
     return structs.replace(model, settings=structs.replace(model.settings, adapters=adapters))
+
+
+def _is_peft_folder(path: Path) -> bool:
+    """Raise if it was meant as one, and is not."""
+    remedy = f"Name a GGUF adapter, or the folder in which PEFT saved {PEFT_CONFIG} and {PEFT_WEIGHTS}."
+    if path.suffix == ".safetensors":
+        raise BadRequestError(f"{path.name} is only a part of an adapter.", remedy)
+    if not os.path.isdir(path):  # noqa: PTH112 - a Path raises where it may not look
+        return False
+    for name in (PEFT_CONFIG, PEFT_WEIGHTS):
+        if not os.path.isfile(path / name):  # noqa: PTH113
+            raise BadRequestError(f"The adapter {path.name} has no {name}.", remedy)
+    return True
 
 
 def _hashed(text: str) -> str:

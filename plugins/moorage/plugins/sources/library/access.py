@@ -66,8 +66,12 @@ class Library:
             return reporting(partial(upkeep.create, host, self._caller, name, spec))
         return self._send(name, spec)
 
-    async def copy(self, source: str, target: Name) -> None:
-        await self._client.call("POST", "/api/copy", {"source": source, "destination": str(target)}, object)
+    async def copy(self, source: str, target: Name) -> str | None:
+        """Return any warning."""
+        body = {"source": source, "destination": str(target)}
+        async with self._client.send("POST", "/api/copy", body) as response:
+            warning: str | None = response.headers.get("X-Moorage-Warning")
+            return warning
 
     async def remove(self, reference: str) -> str:
         body = {"model": reference, "translation": True}

@@ -93,7 +93,8 @@ async def _create(invocation: Invocation) -> int:
 async def _copy(invocation: Invocation) -> int:
     source, target = invocation.args.source, Name.require(invocation.args.target)
     async with _library(invocation) as library:
-        await library.copy(source, target)
+        if warning := await library.copy(source, target):
+            print(f"warning: {warning}", file=sys.stderr)
     print(f"Copied {source} to {target}")
     return 0
 

@@ -17,7 +17,7 @@ from moorage.plugins.sources.library.model_spec import NOT_HONOURED, ModelSpec
 from moorage.plugins.sources.library.progress import progress_response
 from moorage.plugins.sources.library.uploads import has_blob, upload_blob
 from moorage.plugins.sources.translation.renderers import RENDERERS
-from moorage.sdk import BadRequestError, Host, MoorageError, NotFoundError, Route, reporting
+from moorage.sdk import BadRequestError, Host, MoorageError, NotFoundError, Route, Warned, reporting
 from moorage.sdk.store import DEFAULT_HOST, HUB_HOST, Name, StoredMessage, StoreReader
 from moorage.sdk.web import (
     Exchange,
@@ -149,9 +149,10 @@ async def _create(exchange: Exchange) -> Response:
 
 async def _copy(exchange: Exchange) -> Response:
     body = exchange.read(_Copy)
-    headers = reply_headers(None, exchange.warnings())
-    await upkeep.copy(exchange.host, exchange.caller, body.source, Name.require(body.destination))
-    return Response(headers=headers)
+    warnings, target = exchange.warnings(), Name.require(body.destination)
+    said = await upkeep.copy(exchange.host, exchange.caller, body.source, target)
+    lost = (Warned("settings_not_copied", message) for message in said)
+    return Response(headers=reply_headers(None, (*warnings, *lost)))
 
 
 async def _delete(exchange: Exchange) -> Response:

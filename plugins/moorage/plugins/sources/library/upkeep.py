@@ -39,6 +39,8 @@ async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report
         uploads = await asyncio.to_thread(_keep_blobs, work, spec)
         if spec.base is not None:
             model = await _base(host, caller, spec.base, report)
+            for warning in _left_behind(host, model):
+                report(Progress(status=f"warning: {warning}"))
         elif any(file.endswith(".safetensors") for file in spec.files):
             model = await _imported(host, work, name, spec.files, quantization, report)
         else:
@@ -58,8 +60,8 @@ async def create(host: Host, caller: Caller, name: Name, spec: ModelSpec, report
         await asyncio.to_thread(work.discard, uploads)
 
 
-async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
-    """A copy shares the original's weights where that is safe, and outlives it."""
+async def copy(host: Host, caller: Caller, source: str, target: Name) -> list[str]:
+    """A copy shares the original's weights where that is safe, and outlives it. Return any warnings."""
     model, store = await host.resolve(source, caller), Store(host.config)
     _check_sound(model)
     name = Name.parse(model.name) if model.settings.source is None else None
@@ -69,6 +71,7 @@ async def copy(host: Host, caller: Caller, source: str, target: Name) -> None:
             await asyncio.to_thread(store.commit, target, store.read_manifest(entry[1]), local=True)
         else:
             await asyncio.to_thread(work.save, target, model, local=True)
+    return _left_behind(host, model)
 
 
 async def remove(host: Host, caller: Caller, reference: str, *, translation: bool = True) -> str:
@@ -110,6 +113,16 @@ def _shadowed(host: Host, name: Name) -> list[str]:
         f'[models.{title}] in the config has this name too, and requests will get "{table.source}".'
         for title, table in host.config.models.items()
         if table.source and (other := Name.parse(title)) and other.same_as(name)
+    ]
+
+
+def _left_behind(host: Host, model: Model) -> list[str]:
+    """A model that is made from this one would silently answer otherwise."""
+    return [
+        f'The new model does not get the `{key}` that the config gives "{model.name}". To keep that, give it '
+        f'a table with source = "{model.name}" instead.'
+        for key in ("adapters", "template", "options", "pooling", "prompts")
+        if getattr(model.settings, key) != getattr(host.config.defaults, key)
     ]
 
 
