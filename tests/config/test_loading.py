@@ -174,6 +174,20 @@ def test_the_file_is_the_one_named_else_the_variable_else_the_users_own(tmp_path
     assert start(str(named), {"MOORAGE_CONFIG": str(variable)}).config.path == str(named)
 
 
+def test_preloaded_tables_that_share_a_load_count_once_towards_the_limit(read):
+    tables = "server.max_loaded_models = 1\ndefaults.preload = true\n[models.a]\n[models.b]\nsource = 'a'\n"
+    assert len(read(f"{tables}options.temperature = 0").config.models) == 2
+    with pytest.raises(ConfigError, match="2 models have"):
+        read(f"{tables}context = 512")
+
+
+def test_a_table_cannot_be_used_while_its_source_lacks_a_variable(read):
+    startup = read("[models]\na.source = '${ABSENT}'\nb.source = 'a'\nc.source = 'd'")
+    startup.require(lambda key: key[:2] == ("models", "c"))
+    with pytest.raises(ConfigError, match="ABSENT is not set"):
+        startup.require(lambda key: key[:2] == ("models", "b"))
+
+
 def test_a_named_file_must_exist(path):
     with pytest.raises(ConfigError, match="cannot be read: No such file"):
         start(str(path), {})

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def config_with(rest=""):
     )
     bad = "\n".join(
         f'{name} = {{ source = "base", adapters = {{ path = "{name}.gguf" }} }}'
-        for name in ("wide", "nan", "absent", "cut", "retrained")
+        for name in ("wide", "nan", "absent", "cut", "model", "retrained")
     )
     return f"""{talk.LEAN}api_keys = [
     {{ name = "admin", key = "key-of-admin-0123456789", admin = true }},
@@ -55,6 +56,8 @@ base = {{ source = "base.gguf", threads = 1, parallel = 9, context = 2048, prefi
 curt = {{ source = "base", template = "Curt: {{{{ .Prompt }}}}", options.temperature = 0 }}
 both = {{ source = "curt", adapters = [{{ path = "tuned-0.gguf" }}, {{ path = "tuned-1.gguf", scale = 0 }}] }}
 pooled = {{ source = "base", pooling = "mean" }}
+unfused = {{ source = "base", flash_attention = false, batch = 32 }}
+unfused-nan = {{ source = "unfused", adapters = {{ path = "nan.gguf" }} }}
 pooled-too.source = "pooled"
 pooled-tuned = {{ source = "pooled", adapters = {{ path = "tuned-0.gguf" }} }}
 {tuned}
@@ -71,6 +74,7 @@ def server(tmp_path_factory):
         write_adapter(home / f"{name}.gguf", seed)
     write_adapter(home / "wide.gguf", 0, width=128)
     write_adapter(home / "nan.gguf", 404)
+    tiny.write_model(home / "model.gguf")
     (home / "cut.gguf").write_bytes((home / "tuned-0.gguf").read_bytes()[:-1000])
     with LiveServer(config_with(), home) as live:
         live.http.headers.update(key("admin"))
@@ -108,6 +112,16 @@ def loaded(server, who="admin"):
 def stop(server, *names):
     for name in names:
         server.http.post("/moorage/unload", json={"model": name}).raise_for_status()
+
+
+@contextmanager
+def stopped(pid):
+    """Holds a runner's requests where they are."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def weights_bytes(server):
@@ -245,7 +259,13 @@ def test_a_retrained_adapter_changes_the_answers_and_reloads_no_weights(server):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("wide", "incorrect shape"), ("absent", "absent.gguf"), ("cut", "cut short"), ("nan", "number")],
+    [
+        ("wide", "incorrect shape"),
+        ("absent", "absent.gguf"),
+        ("cut", "cut short"),
+        ("nan", "number"),
+        ("model", "not an adapter"),
+    ],
 )
 def test_a_bad_adapter_fails_only_its_own_requests(server, name, cause):
     alone, pid = answer(server, "tuned-0"), loaded(server)["tuned-0"]["pid"]
@@ -254,6 +274,17 @@ def test_a_bad_adapter_fails_only_its_own_requests(server, name, cause):
     assert failed.is_error and cause in failed.text
     assert beside.result() == same(alone) and loaded(server)["tuned-0"]["pid"] == pid
     assert name == "nan" or name not in loaded(server)
+
+
+def test_an_adapter_that_overflows_leaves_nothing_in_the_cache_that_spoils_other_replies(server):
+    """Without flash attention, as on a GPU, masked cells are multiplied too."""
+    ask = partial(answer, server, "unfused", max_tokens=300, cache_prompt=False)
+    alone = ask()
+    with ThreadPoolExecutor(1) as threads:
+        beside, failed = threads.submit(ask), complete(server, "unfused-nan", prompt=PROMPT * 4)
+    assert "numbers overflow" in failed.text
+    assert beside.result() == same(alone) == ask()
+    stop(server, "unfused", "unfused-nan")
 
 
 def test_a_reload_of_the_config_touches_only_the_names_that_it_changes(server):
@@ -296,6 +327,19 @@ def test_a_key_for_one_name_learns_nothing_of_the_others(server):
 
 
 @pytest.mark.slow
+def test_prefixes_leave_the_disk_whichever_of_their_names_loads_without_the_setting(tmp_path):
+    tables = f"[models]\na.source = '{tiny.write_model(tmp_path / 'm.gguf')}'\nb.source = 'a'"
+    counts = []
+    for size, names in (("1GiB", "ab"), ("0", "b")):
+        config = f"{talk.LEAN}[defaults]\nthreads = 1\nprefix_cache_disk = '{size}'\n{tables}"
+        with LiveServer(config, tmp_path / "home") as server:
+            for name in names:
+                answer(server, name)
+        counts.append(len(list(server.home.glob("cache/prefixes/*/*"))))
+    assert counts[0] and not counts[1]
+
+
+@pytest.mark.slow
 def test_preloaded_names_all_come_back_after_a_crash(serve, tmp_path):
     tables = f"[models]\na.source = '{tiny.write_model(tmp_path / 'm.gguf')}'\nb.source = 'a'"
     server = serve(f"{talk.LEAN}[defaults]\nthreads = 1\npreload = true\n{tables}")
@@ -322,3 +366,33 @@ def test_idle_adapters_make_room_and_one_that_fits_nowhere_leaves_the_model_load
         ]
     assert statuses == [200] * 5 + [503] and len(server.log("model_loaded")) == 1
     assert limit.peak < GIB * 3 // 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_adapter_that_fits_only_in_a_new_plan_costs_one_reload_even_with_others_waiting(serve, tmp_path):
+    limit, model = SimulatedLimit(tmp_path / "root", GIB), tiny.write_model(tmp_path / "m.gguf")
+    adapter = tiny.write_adapter(tmp_path / "large.gguf", rank=2**18)  # 512 MiB
+    defaults = "[defaults]\nthreads = 1\nbatch = 8\nparallel = 1\nprefix_cache_ram = 0"
+    server = serve(f"""{talk.LEAN}{defaults}{limit.config}[models]
+        base.source = '{model}'
+        kept.source = 'base'
+        dropped.source = 'base'
+        tuned = {{ source = 'base', adapters = {{ path = '{adapter}' }} }}
+        other = {{ source = 'tuned', parallel = 2 }}""")
+    ask = partial(complete, server, prompt="a", max_tokens=1)
+    assert all(ask(name).is_success for name in ("other", "base", "kept", "dropped"))
+    used, rows, replies = tmp_path / "root/sys/fs/cgroup/memory.current", talk.loaded(server), []
+    used.write_text(str(GIB * 3 // 4))
+    with ThreadPoolExecutor(3) as threads, stopped(rows["other"]["pid"]):
+        with stopped(rows["base"]["pid"]):
+            for name in ("base", "tuned", "base"):
+                replies.append(threads.submit(ask, name))
+                talk.wait_for_requests(server, len(replies))
+        server.wait_for("model_evicting")
+        stop(server, "dropped")
+        used.write_text("0")
+    _, tuned, _ = (reply.result().raise_for_status() for reply in replies)
+    assert "adapters did not fit" in tuned.headers["x-moorage-warning"]
+    assert [line["model"] for line in server.log("model_loaded")] == ["other", "base", "tuned"]
+    assert talk.loaded(server).keys() == {"base", "kept", "tuned"}

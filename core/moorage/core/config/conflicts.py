@@ -6,6 +6,7 @@ from ipaddress import ip_network
 
 from moorage.core.config.document import Fault, Key, name_key
 from moorage.core.config.quantities import show_value
+from moorage.core.config.sharing import load_settings
 from moorage.core.types.hardware import CPU
 from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import ApiKey, Config, ModelSettings, ServerSettings
@@ -32,13 +33,23 @@ def find_conflicts(config: Config) -> Iterator[Fault]:
             )
     if not config.defaults.aliases:
         yield from _among_names(config)
-    preloaded, limit = sum(model.preload for model in config.models.values()), config.server.max_loaded_models
+    preloaded, limit = _preloads(config), config.server.max_loaded_models
     if limit is not None and preloaded > limit:
         yield Fault(
             ("server", "max_loaded_models"),
             f"{preloaded} models have preload = true, but server.max_loaded_models is {limit}.",
-            "Raise it, or preload fewer.",
+            "Raise it, or preload fewer. Tables that share a `source` and its load count once.",
         )
+
+
+def _preloads(config: Config) -> int:
+    """Tables with the same source and the same settings for its load count once."""
+    loads = [
+        (canonical_name(table.source or name), load_settings(table))
+        for name, table in config.models.items()
+        if table.preload
+    ]
+    return sum(load not in loads[:at] for at, load in enumerate(loads))
 
 
 def _in_server(server: ServerSettings) -> Iterator[Fault]:

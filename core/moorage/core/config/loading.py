@@ -13,7 +13,14 @@ from moorage.core.config.conflicts import find_conflicts
 from moorage.core.config.document import Document, Key, read_document
 from moorage.core.config.environment import read_defaults, read_overrides
 from moorage.core.config.includes import ConfigFiles
-from moorage.core.config.tables import build_config, check_model_keys, check_tables, disabled_plugins, merge
+from moorage.core.config.tables import (
+    bases_of,
+    build_config,
+    check_model_keys,
+    check_tables,
+    disabled_plugins,
+    merge,
+)
 from moorage.core.config.variables import Unset, expand_variables, remove_settings
 from moorage.core.errors import ConfigError, Problem, notice
 from moorage.core.plugins import PluginManager
@@ -35,7 +42,7 @@ class Startup(Struct, frozen=True):
 
     def require(self, is_used: Callable[[Key], bool] = lambda _: True) -> None:
         """Raise `ConfigError` if a setting that is about to be used was left out."""
-        if errors := [error for key, error in self.unset.items() if is_used(key)]:
+        if errors := dict.fromkeys(error for key, error in self.unset.items() if is_used(key)):
             raise ConfigError("\n".join(errors))
 
 
@@ -48,6 +55,10 @@ def start(path: str | None, environment: Mapping[str, str] = os.environ) -> Star
     files, unset = _read(path or environment.get("MOORAGE_CONFIG"), environment)
     disabled = disabled_plugins(files.tables)
     startup = _assemble(files, PluginManager(disabled), disabled, dict(environment))
+    models = files.tables.get("models", {})
+    for name in models if unset else ():
+        bases = [("models", base) for base in bases_of(name, models)]
+        unset |= {("models", name, *key[2:]): error for key, error in unset.items() if key[:2] in bases}
     return structs.replace(startup, unset=unset)
 
 

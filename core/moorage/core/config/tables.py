@@ -102,16 +102,22 @@ def build_config(tables: Tables, *, home: str, path: str | None, disabled: tuple
     return convert({**tables, **rest, "home": home, "path": path}, Config)
 
 
-def _inheriting(name: str, models: Mapping[str, Tables]) -> Tables:
-    """A table, over those that its `source` leads through. Sources that form a circle name stored models."""
+def bases_of(name: str, models: Mapping[str, Tables]) -> list[str]:
+    """The tables that a table's `source` leads through. Sources that form a circle name stored models."""
     owners = {
         canonical_name(each): owner for owner, t in models.items() for each in (*t.get("aliases", ()), owner)
     }
-    chain, table = [name], models[name]
+    chain = [name]
     while (base := owners.get(canonical_name(models[chain[-1]].get("source", "")))) and base != chain[-1]:
         if base in chain:
-            return models[name]
+            return []
         chain.append(base)
+    return chain[1:]
+
+
+def _inheriting(name: str, models: Mapping[str, Tables]) -> Tables:
+    table = models[name]
+    for base in bases_of(name, models):
         inherited = {key: value for key, value in models[base].items() if key not in _NOT_INHERITED}
         table = merge(inherited, table) | {"source": models[base].get("source", base)}
     return table

@@ -2,20 +2,10 @@
 
 import hashlib
 
-from msgspec import json, structs
+from msgspec import json
 
+from moorage.core.config.sharing import load_settings
 from moorage.core.types.models import Model
-from moorage.core.types.settings import ModelSettings
-
-_PER_NAME = {
-    key: getattr(ModelSettings(), key)
-    for key in (
-        *("source", "aliases", "keep_alive", "preload", "overflow", "options", "template", "adapters"),
-        "prompts",
-        *("projector", "draft"),  # The files that these name are among the stamps.
-    )
-}
-"""The settings in which the names of one load may differ, each with its default."""
 
 
 def same_load(first: Model, second: Model) -> bool:
@@ -56,7 +46,7 @@ def _identity(model: Model) -> object:
     pools = [each for each in model.details.capabilities if each in ("embedding", "rerank")]
     # These options are applied by a load. An encoder's context never grows, so its `num_ctx` is one of them.
     load_options = options.num_gpu, options.num_thread, options.num_batch, pools and options.num_ctx
-    settings, overrides = structs.replace(model.settings, **_PER_NAME), [*model.metadata_overrides.values()]
+    settings, overrides = load_settings(model.settings), [*model.metadata_overrides.values()]
     return model.stamps, model.details.format, pools, overrides, load_options, settings
 
 

@@ -38,7 +38,7 @@ from moorage.core.serving.containment import Relay, StalledError
 from moorage.core.serving.identity import is_rewritten, same_adapters, same_definition, same_load
 from moorage.core.serving.names import LoadedName
 from moorage.core.serving.pace import Pace
-from moorage.core.serving.parking import mark_prefix_folder, prefix_folder
+from moorage.core.serving.prefix_folders import PrefixFolder
 from moorage.core.serving.runner_client import RunnerClient
 from moorage.core.serving.runtime import Runtime
 from moorage.core.serving.streams import Emit, Outcome
@@ -237,7 +237,7 @@ class RunnerInstance(ModelInstance):
         self.swaps_adapters = measured.swaps_adapters
         self._prepared, self._name_numbers = {FIRST_NAME: load.model}, count(FIRST_NAME + 1)
         """The names that the runner is ready to serve, by their numbers there."""
-        self._folder = prefix_folder(runtime.config.home, load.model.name, load.key)
+        self._folder = PrefixFolder(runtime.config.home, load.model.name, load.key)
         self._pace = Pace(self.placement.tokens_per_second or measured.tokens_per_second)
         self._begun = self._replying = 0
         self.background_slots = measured.background_slots
@@ -313,6 +313,7 @@ class RunnerInstance(ModelInstance):
             number = next(self._name_numbers)
             await self._change_names(AddName(number, model))
             self._prepared[number] = model
+        await asyncio.to_thread(self._folder.adopt, model.name)
         return True
 
     def _remove_name(self, number: int) -> asyncio.Task[None]:
@@ -356,6 +357,7 @@ class RunnerInstance(ModelInstance):
             await self._runner.measure(LimitCache(size))
 
     async def restore_prefixes(self) -> None:
+        await asyncio.to_thread(self._folder.adopt, self.model.name)
         with self._runtime.ram.parked.taking(self.model.name, self.name) as memory:
             await self._move_prefixes("restore", memory)
 
@@ -363,14 +365,14 @@ class RunnerInstance(ModelInstance):
         room = self.wanted_cache_bytes if in_memory else 0
         with self._runtime.ram.parked.filling(self.model.name, room, self.name) as memory:
             await self._move_prefixes("save", memory)
-        mark_prefix_folder(self._runtime.config.home, self.model.name, self.name)
+        self._folder.mark()
 
     async def _move_prefixes(self, direction: Literal["save", "restore"], memory: str | None) -> None:
         """A failure costs only the time to compute them again."""
         if self._saves_prefixes:
             try:
                 async with asyncio.timeout(_SAVE_SECONDS):
-                    await self._runner.measure(MovePrefixes(direction, memory, self._folder))
+                    await self._runner.measure(MovePrefixes(direction, memory, str(self._folder.path)))
             except (MoorageError, TimeoutError) as error:
                 log.warning("prefixes_lost", model=self.label, direction=direction, error=repr(error))
 

@@ -168,6 +168,7 @@ class ModelManager:
         The result is ready when it has gone.
         """
         leaving = []
+        self._replaced.pop(name, None)
         for instance in self._holders(name):
             if len(instance.names) > 1:
                 self._drop_name(instance, name, cause)
@@ -192,12 +193,14 @@ class ModelManager:
         return self._scheduler.waiting()
 
     def pending(self) -> list[Model]:
-        """The models that are being loaded or waited for, as they were resolved."""
+        """The models that are being loaded, reloaded or waited for, as they were resolved."""
         loads = [*(load for load, _ in self._loading.values()), *(s.load for s in self._scheduler.waiting())]
-        return list({load.model.name: load.model for load in loads}.values())
+        models = [*(each.model for each in self._replaced.values()), *(load.model for load in loads)]
+        return list({model.name: model for model in models}.values())
 
     def cancel_pending(self, name: str, error: MoorageError | None) -> None:
         """End any load of a model. Its waiting requests fail with `error`, or with none resolve it again."""
+        self._replaced.pop(name, None)
         for state in (state for state in self._scheduler.waiting() if state.name == name):
             self._scheduler.release(state, time.monotonic())
             _refuse(state, error)
@@ -325,7 +328,9 @@ class ModelManager:
                 case CancelLoad(name):
                     self._cancel_load(name)
                 case Load(name):
-                    load = self._scheduler.waiting(name)[0].load
+                    loads = [state.load for state in self._scheduler.waiting(name)]
+                    # One that forced a reload goes first: another's plan might not suit it either.
+                    load = min(loads, key=lambda each: each.cause in ("request", "preload"))
                     self._loading[name] = load, self._runtime.spawn(self._load(load), load.caller.request_id)
                 case Unload(name):
                     self._runtime.spawn(_unload(self.instances[name]))

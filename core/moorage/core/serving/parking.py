@@ -4,11 +4,9 @@ Each model's are in an anonymous file, which its runner writes and reads by its 
 passes through the server, nothing reaches a disk but by swapping, and all of it ends with the server.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -73,28 +71,6 @@ class ParkedPrefixes:
     def _drop(self, model: str) -> None:
         if parked := self._files.pop(model, None):
             os.close(parked.descriptor)
-
-
-def prefix_folder(home: str, model: str, key: str) -> str:
-    """A model's folder on disk: its own, unless another name of the load that has this `key` filled one."""
-    own = _own_folder(home, model)
-    with suppress(OSError):
-        for mark in sorted(own.parent.glob("*.key")):
-            if mark.read_bytes() == key.encode() and mark.with_suffix("").is_dir():
-                return str(mark.with_suffix(""))
-    return str(own)
-
-
-def mark_prefix_folder(home: str, model: str, key: str) -> None:
-    """Let the other names of this load find the model's own folder, if it has filled that."""
-    own = _own_folder(home, model)
-    with suppress(OSError):
-        if own.is_dir():
-            own.with_suffix(".key").write_text(key)
-
-
-def _own_folder(home: str, model: str) -> Path:
-    return Path(home, "cache", "prefixes", hashlib.sha256(model.encode()).hexdigest()[:32])
 
 
 def _path(descriptor: int) -> str:
