@@ -257,6 +257,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     """The W3C header, if the client sent a valid one."""
     local: bool = False
     """True only on the command line, where a model may be named by its path."""
+    via: str = ""
+    """The server that handed the request on, having applied its plugins and limits. Added in 0.3."""
     preemptible: bool = False
     """Set by a plugin that sends a request again after an `OverloadedError`. Such a request gets that error
     rather than evict a model that is in use, or hold up its own model's unload. A quota fails it, and never
