@@ -116,6 +116,9 @@ class Decoder(Protocol):
     def use_adapters(self, adapters: Adapters) -> None:
         """Apply these to every decode from now on. Called only once a job has had any. Added in 0.3."""
 
+    def erase(self) -> None:
+        """Zero the KV cache's memory, once adapters have given NaN. Every sequence is empty. Added in 0.3."""
+
     def min_length(self, sequence: int) -> int:
         """The shortest length to which the sequence can be rolled back now, without a checkpoint."""
         ...
