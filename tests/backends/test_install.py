@@ -89,6 +89,7 @@ def machine(rig, tmp_path):
         index.shutdown()
 
 
+@pytest.mark.slow
 def test_the_module_and_its_runtime_are_installed_and_renewed_after_an_upgrade(machine):
     done = machine.backend("install")
     assert done.returncode == 0, done.stderr
@@ -166,6 +167,7 @@ def test_a_card_with_only_ptx_is_given_time_to_compile(machine):
     assert {row["name"]: row["compiles_for"] for row in rows} == {"cpu": [], "cuda": ["cuda:0"]}
 
 
+@pytest.mark.slow
 def test_run_on_a_terminal_offers_it_and_then_uses_the_card(machine, chat_model):
     machine.config += "[defaults]\nthreads = 1\ncontext = 256\noptions = { num_predict = 2 }\n"
     machine.environment["MOORAGE_HOST"] = "127.0.0.1:1"

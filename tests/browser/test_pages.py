@@ -193,6 +193,7 @@ def test_a_reply_is_markdown_whose_html_stays_text(page):
     ("opening", "piece", "blocks", "cost"),
     [("", "**N** is a knot.\n\n", 150, 6), ("", "    N = 1\n", 1, 35), ("```py\n", "N = 1\n", 1, 1.1)],
 )
+@pytest.mark.slow
 def test_a_long_reply_shows_each_piece_at_once_and_is_parsed_at_linear_cost(
     page, opening, piece, blocks, cost
 ):
@@ -326,6 +327,7 @@ def test_each_part_shows_when_it_can(browser, serve, witness):
         expect(page.locator("#catalog")).to_contain_text("witness")
 
 
+@pytest.mark.slow
 def test_a_hung_server_or_a_broken_backend_leaves_nothing_looking_current(page, server, machine):
     turn_to(page, "Models")
     expect(check(page, "large")).to_contain_text("large fits")

@@ -72,6 +72,7 @@ def test_a_full_disk(toy):
         serves_and_counts_its_losses(server)
 
 
+@pytest.mark.slow
 def test_a_pipe_that_nobody_reads(toy):
     reader, writer = os.pipe()
     with os.fdopen(reader), logging_to(writer, toy) as server:

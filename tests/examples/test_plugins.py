@@ -58,6 +58,7 @@ smol = "{folder}/tokenizer.json"
     assert "/tokenizers/" in maps
 
 
+@pytest.mark.slow
 def test_the_onnx_engine_agrees_with_the_built_in_one(install_example, serve, conforms, embedding_model):
     folder = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json", "config.json")
     config = f"""{talk.LEAN}

@@ -101,6 +101,7 @@ def test_doctor_and_selftest_name_a_faulty_kernel_and_try_it_again(home, tmp_pat
     assert run_cli("doctor", home=home).returncode == 0
 
 
+@pytest.mark.slow
 def test_one_that_is_timed_the_slower_is_used_only_when_asked_for(chat_model, home, tmp_path):
     text = config(chat_model, "[models.forced]", f"source = '{chat_model}'", 'kernels = "moorage"')
     with LiveServer(text, home, sabotaged(tmp_path, SLOW)) as server:
@@ -125,6 +126,7 @@ def test_where_they_are_not_wanted_nothing_is_compiled(lines, why, chat_model, h
     assert not any(home.glob("cache/kernels/*"))
 
 
+@pytest.mark.slow
 def test_without_trials_they_can_be_used_and_nothing_is_timed(chat_model, home):
     lines = 'kernels = "moorage"', "kernel_trials = false", "speculation = false"
     with LiveServer(config(chat_model, *lines), home) as server:

@@ -60,6 +60,7 @@ def test_the_context_is_measured_and_the_reserve_is_left_beside_it(machine):
     assert "400 MiB for the driver" in json.dumps(planned["reasons"])
 
 
+@pytest.mark.slow
 def test_a_card_too_full_for_a_probe_is_emptied_but_not_for_a_model_that_can_never_fit(machine):
     server = machine(card(5300))
     load(server, "filler").raise_for_status()
@@ -81,6 +82,7 @@ def test_a_full_card_costs_a_load_nothing_and_only_the_cards_that_are_tried_get_
     assert sum(use.contexts > before[index].contexts for index, use in rig.ledger().items()) == 1
 
 
+@pytest.mark.slow
 def test_scratch_memory_is_taken_by_the_load_which_plans_again_if_there_is_none(rig, machine):
     server = machine(card(5300, scratch=64 * MIB))
     load(server, "auto").raise_for_status()

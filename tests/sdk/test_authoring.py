@@ -27,6 +27,7 @@ def scaffold(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["request", "provider", "planner"])
+@pytest.mark.slow
 def test_a_new_plugin_installs_and_its_tests_pass(tmp_path, kind):
     folder = scaffold(tmp_path, kind)
     env = os.environ | install_package(folder, tmp_path / "site")

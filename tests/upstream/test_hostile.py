@@ -215,6 +215,7 @@ def test_a_cache_that_may_hold_another_keys_prompt_is_neither_used_nor_told_of(s
     assert [uses_cache(name) for name in ("a", "b", "a", "admin")] == [True, shares, shares, True]
 
 
+@pytest.mark.slow
 def test_a_url_that_serves_one_request_at_a_time_is_not_given_up_while_it_works(serve):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
@@ -240,6 +241,7 @@ def test_a_preloaded_url_that_is_down_is_shown_as_down(serve):
         assert "cannot be reached" in server.http.get("/health").text
 
 
+@pytest.mark.slow
 def test_a_frozen_program_is_shown_as_down_and_replaced(serve):
     server = serve(f"{talk.LEAN}stall_timeout = 3{talk.TOY_ONLY}{standin('m', keys='preload = true')}")
     frozen = server.wait_for("model_loaded")["pid"]

@@ -23,6 +23,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.mark.skipif(not PROGRAM, reason="needs LLAMA_SERVER")
+@pytest.mark.slow
 def test_it_answers_takes_turns_with_a_built_in_model_and_is_gone_when_it_should_be(serve, rig, chat_model):
     rig.plug(Card(total=260 * MIB))
     module = rig.add_backend() / backends.module_name("cuda")

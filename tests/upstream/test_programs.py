@@ -92,6 +92,7 @@ def test_it_is_shown_only_its_simulated_cards_and_is_measured_on_them(serve, rig
     assert set(talk.loaded(server)) == {"first", "cpu"}
 
 
+@pytest.mark.slow
 def test_programs_share_a_simulated_card_only_if_their_size_is_known(serve, rig):
     rig.plug(Card(total=10 * GIB))
     tables = "".join(standin(name, f"take={4 * GIB}", keys='memory = "4GiB"') for name in "abc")
@@ -147,6 +148,7 @@ def test_one_that_is_never_ready_shows_and_holds_up_only_those_that_need_its_sim
     assert len(psutil.Process(server.process.pid).children()) == 2
 
 
+@pytest.mark.slow
 def test_one_that_is_only_partly_on_its_simulated_card_is_caught_where_that_can_be_known(serve, rig):
     rig.plug(Card())
     words = {
