@@ -61,6 +61,7 @@ def test_sigterm_lets_work_finish_then_ends_the_rest_with_an_error(serve, toy):
         talk.LEAN + "drain_timeout = 60\n" + talk.TOY_ONLY + toy.model("a") + toy.model("b", gate=str(gate))
     )
     server = serve(config, toy.env)
+    talk.chat(server, "a", "first")  # Or its load might wait behind that of "b", which is held up.
     with talk.streaming(server, "a", "endless") as endless, talk.streaming(server, "b", "in time") as patient:
         talk.until(endless, "text")
         talk.wait_for_requests(server, 2)
