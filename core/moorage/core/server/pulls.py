@@ -13,8 +13,8 @@ from moorage.core.plugins import PLUGIN_FAULTS
 from moorage.core.scheduler import backoff_seconds
 from moorage.core.serving.access import SERVER
 from moorage.core.serving.host import CoreHost
+from moorage.core.serving.resolver import Resolver
 from moorage.core.types.models import Progress
-from moorage.core.types.requests import canonical_name
 from moorage.core.types.settings import Config
 
 _LONGEST_WAIT_SECONDS = 300
@@ -36,7 +36,8 @@ class Puller:
 
     async def start(self) -> None:
         """Follow the config in force. A pull that is under way goes on, and one that failed starts anew."""
-        needed = _references(self._host.config)
+        host = self._host
+        needed = _references(host.config, Resolver(host.config, host.plugins, host.runtime.unset).source_of)
         self._tables = {each: tables for each, tables in needed.items() if await self._is_absent(each)}
         self._stop(each for each in self._tasks if each not in self._tables or not self._is_pulling(each))
         for reference in self._tables:
@@ -127,18 +128,9 @@ def _may_pass(error: Exception) -> bool:
     return status == 429 or status > 500
 
 
-def _references(config: Config) -> dict[str, list[str]]:
+def _references(config: Config, source_of: Callable[[str], str]) -> dict[str, list[str]]:
     """The names that the tables' models and drafts could be pulled by, those of preloaded models first."""
     tables = config.models if config.server.pull_models else {}
-    owners = {canonical_name(each): name for name, table in tables.items() for each in (name, *table.aliases)}
-
-    def source_of(reference: str) -> str:
-        """Follows a name through the tables that it stands for."""
-        for _ in tables:
-            if (owner := owners.get(canonical_name(reference))) is not None:
-                reference = tables[owner].source or owner
-        return reference
-
     references: dict[str, list[str]] = {}
     for name in sorted(tables, key=lambda name: not tables[name].preload):
         for reference in map(source_of, filter(None, (name, tables[name].draft))):
