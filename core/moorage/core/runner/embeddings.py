@@ -90,7 +90,7 @@ class PoolingQueue:
         self._outbox.add(task, outcome, urgent=True)
 
 
-def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokenizer) -> Work:
+def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokenizer, priority: int) -> Work:
     frame = tokenizer.encode([Plain("")], add_special=True)
     limit = _least(embedder.max_tokens, request.options.num_ctx, request.max_input_tokens)
     if limit <= len(frame):
@@ -109,10 +109,10 @@ def embedding_work(request: EmbedRequest, embedder: Embedder, tokenizer: Tokeniz
         vectors = tuple(row.tobytes() for row in rows)
         return Embeddings(vectors=vectors, usage=usage, warnings=notes)
 
-    return Work(inputs, answer, request.priority)
+    return Work(inputs, answer, priority)
 
 
-def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokenizer) -> Work:
+def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokenizer, priority: int) -> Work:
     limit = _least(reranker.max_tokens, request.max_input_tokens)
     query = _encode(request.query, tokenizer, limit, add_special=False)
     taken = len(reranker.pair(query, []))
@@ -129,7 +129,7 @@ def reranking_work(request: RerankRequest, reranker: Reranker, tokenizer: Tokeni
         return Scores(scores=tuple(scores.tolist()), are_logits=are_logits, usage=usage, warnings=warnings)
 
     inputs = [reranker.pair(query, document[: limit - taken]) for document in documents]
-    return Work(inputs, answer, request.priority)
+    return Work(inputs, answer, priority)
 
 
 def _least(*limits: int | None) -> int:

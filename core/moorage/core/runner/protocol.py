@@ -34,6 +34,11 @@ class Generate(Struct, frozen=True, tag=True):
     priority: int = 0
 
 
+class Encode(Struct, frozen=True, tag=True):
+    request: EmbedRequest | RerankRequest
+    priority: int
+
+
 class PluginTask(Struct, frozen=True, tag=True):
     """A request of a plugin's own kind, whose type only that plugin knows."""
 
@@ -78,9 +83,9 @@ class Cancel(Struct, frozen=True, tag=True):
     pass
 
 
-Unstreamed = EmbedRequest | RerankRequest | CountTokensRequest | TokenizeRequest | DetokenizeRequest
+TokenizerTask = CountTokensRequest | TokenizeRequest | DetokenizeRequest
 Chore = AddName | RemoveName | DryRun | Resize | Answered | MovePrefixes | LimitCache
-NamedTask = Generate | PluginTask | Unstreamed
+NamedTask = Generate | Encode | PluginTask | TokenizerTask
 Task = NamedTask | Chore
 
 

@@ -26,7 +26,6 @@ from moorage.core.types.requests import (
     EmbedRequest,
     GenerateRequest,
     Request,
-    RerankRequest,
     TokenizeRequest,
 )
 from moorage.core.types.syntaxes import Syntax
@@ -79,16 +78,8 @@ class Preparer:
             case protocol.PluginTask():
                 request = read_request(task, self._loaded, self.model.name)
                 return partial(decoder.plugin_requests.start, number, request)
-            case EmbedRequest():
-                embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
-                work = embeddings.embedding_work(task, embedder, self._tokenizer)
-                _check_quota(task, sum(map(len, work.inputs)))
-                return partial(decoder.enqueue, decoder.embeddings, number, work)
-            case RerankRequest():
-                reranker = self._able(self._loaded.reranker, "rerank", "a cross-encoder")
-                work = embeddings.reranking_work(task, reranker, self._tokenizer)
-                _check_quota(task, sum(map(len, work.inputs)))
-                return partial(decoder.enqueue, decoder.rerankings, number, work)
+            case protocol.Encode():
+                return self._encode(number, task)
             case CountTokensRequest():
                 return self._count(number, task)
             case TokenizeRequest():
@@ -96,6 +87,19 @@ class Preparer:
             case DetokenizeRequest():
                 check_tokens(task.tokens, self._tokenizer)
                 return Tokens(text=self._tokenizer.decode(task.tokens))
+
+    def _encode(self, number: int, task: protocol.Encode) -> Action:
+        request, decoder = task.request, self._decoder
+        if isinstance(request, EmbedRequest):
+            embedder = self._able(self._loaded.embedder, "make embeddings", "an embedding model")
+            work = embeddings.embedding_work(request, embedder, self._tokenizer, task.priority)
+            queue = decoder.embeddings
+        else:
+            reranker = self._able(self._loaded.reranker, "rerank", "a cross-encoder")
+            work = embeddings.reranking_work(request, reranker, self._tokenizer, task.priority)
+            queue = decoder.rerankings
+        _check_quota(request, sum(map(len, work.inputs)))
+        return partial(decoder.enqueue, queue, number, work)
 
     def _count(self, number: int, request: CountTokensRequest) -> Tokens:
         prompt = self._builder(number, request)(request.input)

@@ -270,7 +270,7 @@ class RunnerInstance(ModelInstance):
         name = self._number_of(model)
         assert name is not None
         if type(request) is not GenerateRequest:
-            return await self._runner.submit(request, name, emit)
+            return await self._runner.submit(request, name, caller.priority, emit)
         self._begun, self._replying = self._begun + 1, self._replying + 1
         alone = self._begun if self._replying == 1 else None
         try:

@@ -93,7 +93,6 @@ def resolve(request: Request, model: Model, caller: Caller) -> Request:
         if isinstance(request.input, Chat):
             changes["input"] = _resolve_chat(request.input, model, changes["options"])
     elif isinstance(request, EmbedRequest | RerankRequest):
-        changes["priority"] = caller.priority
         own_length = request.max_input_tokens or getattr(request, "max_document_tokens", None)
         if overflow and not (own_length and request.truncate):  # A length that it asks for is no overflow.
             changes["truncate"] = overflow == "truncate"

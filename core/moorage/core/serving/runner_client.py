@@ -24,7 +24,7 @@ from moorage.core.runner.watchdog import heartbeat_seconds
 from moorage.core.serving.streams import Emit
 from moorage.core.types.events import Event, Finished, Result, Started, Warned
 from moorage.core.types.placement import Placement
-from moorage.core.types.requests import Request
+from moorage.core.types.requests import EmbedRequest, Request, RerankRequest
 
 _BATCH: msgpack.Decoder[protocol.Batch] = msgpack.Decoder(protocol.Batch)
 _OUTCOMES = get_args(protocol.Outcome)
@@ -58,11 +58,16 @@ class RunnerClient:
         measured: protocol.Measured = await self._outcome(protocol.LOAD)
         return measured
 
-    async def submit(self, request: Request, name: int, emit: Emit) -> Result:
+    async def submit(self, request: Request, name: int, priority: int, emit: Emit) -> Result:
         """Run any request but one to generate. Cancelling the call cancels the task."""
         await self._unpaused()
-        if isinstance(request, protocol.Unstreamed):
-            result: Result = await self._run(request, name)
+        task = (
+            protocol.Encode(request, priority)
+            if isinstance(request, EmbedRequest | RerankRequest)
+            else request
+        )
+        if isinstance(task, protocol.Encode | protocol.TokenizerTask):
+            result: Result = await self._run(task, name)
             return result
         answer = await self._run(protocol.PluginTask(request.kind, Raw(msgpack.encode(request))), name, emit)
         return msgpack.decode(answer.result, type=request.result_type)

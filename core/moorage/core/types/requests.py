@@ -219,8 +219,6 @@ class EmbedRequest(Request, frozen=True, kw_only=True, tag="embed"):
     """Chooses the model's prompt, such as `query` or `document`. Core puts that before each input."""
     max_input_tokens: int | None = None
     """A limit on each input, where it is lower than the model's."""
-    priority: int = 0
-    """The caller's. Core sets it for the runner."""
 
 
 class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
@@ -232,8 +230,6 @@ class RerankRequest(Request, frozen=True, kw_only=True, tag="rerank"):
     max_input_tokens: int | None = None
     """A limit on the query and a document together, where it is lower than the model's."""
     max_document_tokens: int | None = None
-    priority: int = 0
-    """The caller's. Core sets it for the runner."""
 
 
 class Caller(Struct, frozen=True, kw_only=True):
