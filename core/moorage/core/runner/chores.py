@@ -6,10 +6,8 @@ from functools import partial
 from msgspec import structs
 
 from moorage.core.placement.plans import LoadPlan
-from moorage.core.process.context import failure
 from moorage.core.runner import protocol
 from moorage.core.runner.decoder import Decoder
-from moorage.core.runner.outbox import Outbox
 from moorage.core.runner.tasks import Action, Preparer
 from moorage.core.types.engine import LoadedModel
 from moorage.core.types.models import Model
@@ -24,21 +22,22 @@ class Chores:
         measure: Callable[[Model, Layout], Placement],
         make_preparer: Callable[[Model], Preparer],
         decoder: Decoder,
-        outbox: Outbox,
     ) -> None:
         self.preparers: dict[int, Preparer] = {}
         """One for each name, by the number that the server gave it. Only the decode thread changes it."""
         self._chosen, self._loaded, self._measure = chosen, loaded, measure
-        self._make_preparer, self._decoder, self._outbox = make_preparer, decoder, outbox
+        self._make_preparer, self._decoder = make_preparer, decoder
         self._set_name(protocol.FIRST_NAME, make_preparer(chosen.model))
 
     def prepare(self, number: int, task: protocol.Chore) -> protocol.Outcome | Action:
         decoder = self._decoder
         match task:
             case protocol.AddName(name, model):
-                return partial(self._change_name, number, name, self._make_preparer(model))
+                return partial(
+                    decoder.answer, number, partial(self._set_name, name, self._make_preparer(model))
+                )
             case protocol.RemoveName(name):
-                return partial(self._change_name, number, name, None)
+                return partial(decoder.answer, number, partial(self._set_name, name, None))
             case protocol.DryRun(context):
                 return protocol.Measured(self._dry_run(context))
             case protocol.Resize(context):
@@ -49,14 +48,6 @@ class Chores:
                 return partial(decoder.limit_cache, number, size)
             case protocol.MovePrefixes():
                 return partial(decoder.move_prefixes, number, task)
-
-    def _change_name(self, number: int, name: int, preparer: Preparer | None) -> None:
-        try:
-            self._set_name(name, preparer)
-        except Exception as error:
-            self._outbox.send(number, failure(error))
-        else:
-            self._outbox.send(number, protocol.Measured(self._decoder.placement))
 
     def _set_name(self, name: int, preparer: Preparer | None) -> None:
         loaded = self._loaded

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -83,10 +84,13 @@ class Decoder:
 
     def move_prefixes(self, task: int, move: MovePrefixes) -> None:
         loaded = self._loaded
+        work = loaded.save_prefixes if move.direction == "save" else loaded.restore_prefixes
+        self.answer(task, partial(work, move.memory, move.folder))
+
+    def answer(self, task: int, work: Callable[[], object]) -> None:
+        """Do a chore, and send its failure or the placement after it."""
         try:
-            (loaded.save_prefixes if move.direction == "save" else loaded.restore_prefixes)(
-                move.memory, move.folder
-            )
+            work()
         except Exception as error:
             self._outbox.send(task, failure(error))
         else:

@@ -32,9 +32,7 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
         loaded = engine.load(chosen.model, chosen.plan.layout, binding)
         decoder = Decoder(loaded, outbox, watchdog)
         make_preparer = partial(Preparer, child, loaded, decoder, outbox, wanted)
-        chores = Chores(
-            chosen, loaded, partial(engine.measure, devices=binding), make_preparer, decoder, outbox
-        )
+        chores = Chores(chosen, loaded, partial(engine.measure, devices=binding), make_preparer, decoder)
     except Exception as error:
         outbox.send(LOAD, failure(error))
         os._exit(1)
