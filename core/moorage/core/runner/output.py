@@ -89,15 +89,13 @@ class OutputProcessor:
         for piece in pieces:
             if self.stopped():
                 return
-            is_text = isinstance(piece, Text)
-            if (
-                text := self._answer_stops.feed(piece.text)
-                if isinstance(piece, Text)
-                else self._answer_stops.finish()
-            ):
-                yield Text(text)
-            if not is_text:
-                yield piece
+            if isinstance(piece, Text):
+                if text := self._answer_stops.feed(piece.text):
+                    yield Text(text)
+                continue
+            if held := self._answer_stops.finish():
+                yield Text(held)
+            yield piece
 
     def _pass(self, pieces: Iterable[Piece | Warned]) -> None:
         for piece in pieces:

@@ -74,7 +74,7 @@ class LocalMember:
         status = self._host.status(SERVER)
         gpus = [device for device in status.devices if device.usable and device.id != CPU]
         devices = {device.id: device for device in gpus or status.devices if gpus or device.id == CPU}
-        placements = {loaded.pid or loaded.name: loaded.placement for loaded in status.models}.values()
+        placements = [loaded.placement for loaded in status.models if not loaded.shared_with]
         held = sum(use.total_bytes for each in placements for use in each.devices if use.id in devices)
         total = sum(device.total_bytes for device in devices.values())
         if (seen := sum(device.free_bytes for device in devices.values())) != self._seen_free:

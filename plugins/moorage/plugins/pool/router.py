@@ -107,15 +107,15 @@ class Router:
         return f'"{model}" names different models on {", ".join(sorted(holders))}.'
 
     def _choose(self, job: Job, tried: list[str], prompt: str = "") -> Report | None:
+        if len(tried) >= _TRIES:
+            return None
         reports = [
             each for each in (self._local.report(), *self._directory.others.values()) if each.url not in tried
         ]
         if own := self._local.listings.get(job.model):  # A name keeps the meaning that it has here.
             reports = [r for r in reports if r.listings.get(job.model, own).architecture == own.architecture]
         reports = [each for each in reports if each.url == self._prompts.get(prompt)] or reports
-        return (
-            choose(reports, job, self._local.url, self._directory.avoided()) if len(tried) < _TRIES else None
-        )
+        return choose(reports, job, self._local.url, self._directory.avoided())
 
     async def _hand_on(
         self, member: Report, request: Request, caller: Caller, job: Job

@@ -225,10 +225,12 @@ class Scheduler:
             other = sequence.request
             if sequence.decoding or other.scope != request.scope or other.priority > request.priority:
                 continue
-            shared = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
+            if scores and not (other.scores and other.reuses_prefix and other.scores.can_serve(scores)):
+                continue
             if scores:  # The first token that differs is scored by the last that is shared.
-                can_serve = other.scores and other.reuses_prefix and other.scores.can_serve(scores)
-                shared = common_prefix(other.tokens, scores.tokens) - 1 if can_serve else 0
+                shared = common_prefix(other.tokens, scores.tokens) - 1
+            else:
+                shared = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
             if shared > len(sequence.slot.tokens) and shared - match.length >= worthwhile:
                 if self._traits.memory != "full":
                     sequence.chunk_ends.add(shared)

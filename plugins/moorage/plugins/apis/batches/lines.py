@@ -35,8 +35,9 @@ def file_entries(file: IO[bytes], config: Config) -> Entries:
         text.seek(0)
         return ((at, entry) for at, line in enumerate(text, 1) if (entry := line.strip("\ufeff \t\n")))
 
+    limit = BatchSettings.of(config).lines
     for seen, _ in enumerate(numbered(), 1):
-        _check_count(seen, config)
+        _check_count(seen, limit)
     return ((number, entry.encode(errors=errors)) for number, entry in numbered())
 
 
@@ -49,8 +50,7 @@ def listed_entries(body: bytes, config: Config) -> Entries:
         params: Raw = Raw(b"null")
 
         def __post_init__(self) -> None:
-            if (number := next(seen)) > limit:
-                _check_count(number, config)
+            _check_count(next(seen), limit)
 
     class Body(Struct):
         requests: list[Entry]
@@ -61,7 +61,7 @@ def listed_entries(body: bytes, config: Config) -> Entries:
         entries = decode_json(body, config.limits.nesting)[0].get("requests")
         if not isinstance(entries, list):
             raise BadRequestError('"requests" is required.', "Give a list.", field="requests") from None
-        _check_count(len(entries), config)
+        _check_count(len(entries), limit)
     return enumerate(map(msgspec.json.encode, entries))
 
 
@@ -121,7 +121,7 @@ def _prefix(body: dict[str, Any]) -> bytes:
     return b"".join(zlib.crc32(block).to_bytes(4) for block in blocks)
 
 
-def _check_count(lines: int, config: Config) -> None:
-    if lines > (limit := BatchSettings.of(config).lines):
+def _check_count(lines: int, limit: int) -> None:
+    if lines > limit:
         remedy = "Split it, or raise `lines` under [plugins.batches]."
         raise TooLargeError(f"The batch has over {limit:,} requests.", remedy)
