@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from moorage import sdk
 
 DETAILS = sdk.ModelDetails(format="parrot", capabilities=("completion", "embedding"), context_length=4096)
+TURN = asyncio.Lock()
 MODELS = {
     name: sdk.Model(
         name=name,
@@ -32,6 +33,13 @@ MODELS = {
 async def held(name):
     while Path(os.environ["MOORAGE_HOME"], name).exists():  # noqa: ASYNC110, ASYNC240
         await asyncio.sleep(0.01)
+
+
+async def in_turn(request, call_next):
+    async with TURN:
+        events = [event async for event in call_next(request)]
+    for event in events:
+        yield event
 
 
 class Parrot(sdk.ExternalModel):
@@ -76,9 +84,8 @@ def moorage_open_model(model):
 
 @sdk.hookimpl
 def moorage_wrap_request(request, call_next):
-    """Marks a raw prompt each time that it passes."""
-    if isinstance(source := getattr(request, "input", None), sdk.Completion) and source.text.startswith(
-        "mark"
-    ):
-        return call_next(replace(request, input=replace(source, text=f"{source.text}!")))
-    return None
+    """Marks a raw prompt each time that it passes, or has its choices go one after another."""
+    text = source.text if isinstance(source := getattr(request, "input", None), sdk.Completion) else ""
+    if text.startswith("mark"):
+        return call_next(replace(request, input=replace(source, text=f"{text}!")))
+    return in_turn(request, call_next) if text.startswith("in turn") else None

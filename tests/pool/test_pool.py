@@ -36,6 +36,7 @@ LIMITS = {
     "hasty": ", requests_per_minute = 4",
     "offline": "",
     "counted": "",
+    "late": "",
     "idle": "",
 }
 KEYS = ", ".join(f'{{ key = "{name}-key", name = "{name}"{more} }}' for name, more in LIMITS.items())
@@ -222,10 +223,18 @@ def test_usage_adds_up_on_every_member_and_a_key_sees_only_its_own(pool, front):
     for member in pool.members:
         said(chat(member, key="counted", n=2))
     for member in pool.members:
-        wait_until(lambda member=member: pool.usage("counted", member) == (6, 15, 30), 20)
+        wait_until(lambda member=member: pool.usage("counted", member)[0] == 6, 20)
+        assert pool.usage("counted", member) == (6, 15, 30)
     assert front.http.get("/moorage/usage", headers=as_key("idle")).json()["usage"] == []
     rows = [line.split() for line in front.cli("usage", "--days", "2").stdout.splitlines()]
     assert [row[2:] for row in rows if row[0] == "counted"] == [["both", "6", "15", "0", "30"]]
+
+
+def test_a_choice_that_arrives_after_another_has_ended_is_not_charged_for_the_prompt_again(pool, front):
+    body = {"model": "both", "prompt": "in turn", "n": 6}
+    usage = front.http.post("/v1/completions", json=body, headers=as_key("late")).json()["usage"]
+    wait_until(lambda: pool.usage("late")[0] == 6, 20)
+    assert pool.usage("late")[1:] == (usage["prompt_tokens"], usage["completion_tokens"]) == (7, 42)
 
 
 @pytest.mark.parametrize("stream", [False, True])

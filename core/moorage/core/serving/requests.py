@@ -26,7 +26,7 @@ from moorage.core.serving.tracker import RequestState, RequestTracker
 from moorage.core.types.events import Event, Piece, Result, Started, Tokens, Warned
 from moorage.core.types.host import Host
 from moorage.core.types.placement import UNMEASURED
-from moorage.core.types.requests import Caller, GenerateRequest, Request
+from moorage.core.types.requests import Caller, Request
 
 _MAX_LEASES = 4
 _RELOADS = {
@@ -59,8 +59,7 @@ class RequestHandler:
             return await self._handle(request, caller, emit)
 
     async def _handle(self, request: Request, caller: Caller, emit: Emit) -> Outcome:
-        async with self.tracker.track(caller, request.kind) as state:
-            state.prompt_id = request.prompt_id if isinstance(request, GenerateRequest) else ""
+        async with self.tracker.track(caller, request) as state:
             limits = self._runtime.config.limits
             options.check_limits(request := options.drop_old_images(request, limits.images), limits)
             announced = False

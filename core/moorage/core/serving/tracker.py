@@ -15,10 +15,11 @@ from moorage.core.logs import log
 from moorage.core.scheduler import ScheduledRequest
 from moorage.core.serving.instances import LoadRequest, ModelInstance
 from moorage.core.types.events import Usage, Warned
-from moorage.core.types.requests import Caller
+from moorage.core.types.requests import Caller, GenerateRequest, Request
 from moorage.core.types.status import KeyUsage, Observation, RecentWarning, RequestEnded, RequestStatus
 
 _RECENT_WARNINGS = 50
+_RECENT_PROMPTS = 1024
 _RATE_SECONDS = 5
 
 
@@ -74,12 +75,19 @@ class RequestTracker:
         self.idle = asyncio.Event()
         self.idle.set()
         self._observe = observe
+        self._charged_prompts: deque[str] = deque(maxlen=_RECENT_PROMPTS)
+        """A choice that came by way of another server may arrive after the first has started, or ended."""
         self._tokens: deque[list[int]] = deque(maxlen=_RATE_SECONDS + 1)
 
     @asynccontextmanager
-    async def track(self, caller: Caller, kind: str) -> AsyncIterator[RequestState]:
-        state = RequestState(caller=caller, kind=kind, owner=caller.key, priority=caller.priority)
+    async def track(self, caller: Caller, request: Request) -> AsyncIterator[RequestState]:
+        state = RequestState(caller=caller, kind=request.kind, owner=caller.key, priority=caller.priority)
         state.preemptible = caller.preemptible
+        if isinstance(request, GenerateRequest) and request.prompt_id:
+            state.prompt_id, state.repeats_prompt = (
+                request.prompt_id,
+                request.prompt_id in self._charged_prompts,
+            )
         outcome, started_at = "failed", datetime.now(UTC)
         try:
             try:
@@ -133,6 +141,7 @@ class RequestTracker:
     def claim_prompt(self, state: RequestState) -> None:
         """Have this choice charged for the prompt that it shares, unless another already is."""
         if state.prompt_id and not state.repeats_prompt:
+            self._charged_prompts.append(state.prompt_id)
             for other in self.active - {state}:
                 other.repeats_prompt |= other.prompt_id == state.prompt_id
 

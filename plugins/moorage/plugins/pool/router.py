@@ -33,6 +33,7 @@ from moorage.sdk import (
 )
 
 _TRIES = 3
+_RECENT_PROMPTS = 1024
 _DEGRADED = Warned(
     "pool_degraded", "This member cannot reach Valkey, so it counts only its own use of quotas."
 )
@@ -45,7 +46,7 @@ class Router:
         self._host, self._local, self._directory = host, local, directory
         self._sender, self._secret = sender, secret
         self._prompts: dict[str, str] = {}
-        """The member of each `prompt_id` in flight. Its other choices follow, and are charged for it once."""
+        """The member of each recent `prompt_id`. Its other choices follow, and are charged for it once."""
 
     async def route(
         self, request: Request, caller: Caller, call_next: Callable[[Request], Events]
@@ -61,32 +62,31 @@ class Router:
             yield Warned("pool_models_differ", clash)
         prompt, tried = getattr(request, "prompt_id", ""), list[str]()
         member = self._choose(job, tried, prompt) or self._local.report()
-        try:
-            while True:
-                tried.append(member.url)
-                self._prompts |= {prompt: member.url} if prompt else {}
-                if listing := member.listings.get(job.model):  # An alias may be only another member's.
-                    request = structs.replace(request, model=listing.name)
-                if member.url == self._local.url:
-                    events = self._local.run(job, partial(call_next, request))
+        while True:
+            tried.append(member.url)
+            self._remember(prompt, member)
+            if listing := member.listings.get(job.model):  # An alias may be only another member's.
+                request = structs.replace(request, model=listing.name)
+            if member.url == self._local.url:
+                events = self._local.run(job, partial(call_next, request))
+            else:
+                events = self._hand_on(member, request, caller, job)
+            async with aclosing(_held_until_answered(events)) as answer:
+                async for event, is_untouched in answer:
+                    if is_untouched and _may_succeed_elsewhere(event) and (other := self._choose(job, tried)):
+                        break
+                    yield event
                 else:
-                    events = self._hand_on(member, request, caller, job)
-                async with aclosing(_held_until_answered(events)) as answer:
-                    async for event, is_untouched in answer:
-                        if (
-                            is_untouched
-                            and _may_succeed_elsewhere(event)
-                            and (other := self._choose(job, tried))
-                        ):
-                            break
-                        yield event
-                    else:
-                        return
-                assert isinstance(event, Failed)
-                yield Warned("member_failed", f"The request went to another member. {event.cause}")
-                member = other
-        finally:
-            self._prompts.pop(prompt, None)
+                    return
+            assert isinstance(event, Failed)
+            yield Warned("member_failed", f"The request went to another member. {event.cause}")
+            member = other
+
+    def _remember(self, prompt: str, member: Report) -> None:
+        if prompt:
+            self._prompts[prompt] = member.url
+        if len(self._prompts) > _RECENT_PROMPTS:
+            del self._prompts[next(iter(self._prompts))]
 
     async def _model(self, reference: str, caller: Caller) -> str:
         """The canonical name. Only a spelling that no member has published needs a look at the disk."""
