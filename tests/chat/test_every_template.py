@@ -99,7 +99,25 @@ def test_text_beside_a_call_reaches_the_prompt_or_is_warned_of(subjects):
         is_warned = "text_not_shown" in [warning.code for warning in rendered.warnings]
         assert ("PLAN" in flat(rendered)) != is_warned, name
         assert "get_weather" in flat(rendered).rpartition(QUESTION)[2], name
-        assert not (is_warned and name.startswith(("Cohere2", "muse", "upstage"))), name
+        assert not is_warned or name.startswith(("meta-llama-Llama-3", "llm-jp")), name
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"),
+    [
+        ("Mistral-Small-3.2-24B-Instruct-2506", "[TOOL_CALLS]"),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "<tool_call>"),
+    ],
+)
+def test_text_that_a_template_leaves_out_goes_before_its_own_calls(subjects, name, tag):
+    def prompt(*texts):
+        turns = [(calling(CALLS[2], content=(text,)), result(f"RESULT {tag}")) for text in texts]
+        messages = [message for turn in turns for message in turn]
+        return subjects[name].prompt(user(QUESTION), *messages, assistant(ANSWER), user("NEXT"), tools=TOOLS)
+
+    written = prompt("FIRST", "", "THIRD")
+    assert re.search(f"(?s)FIRST{re.escape(tag)}.*RESULT.*RESULT.*THIRD{re.escape(tag)}.*RESULT", written)
+    assert written.replace("FIRST", "").replace("THIRD", "") == prompt("", "", "")
 
 
 @pytest.mark.parametrize(

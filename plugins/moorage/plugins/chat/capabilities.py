@@ -53,10 +53,21 @@ class ToolCapabilities:
     """Whether the text of a turn with calls reaches the prompt."""
     shows_thinking: bool = False
     """Whether the thinking of such a turn does."""
+    tags_calls: bool = False
+    """Whether the calls of any turn are written once each, behind a tag that may follow text."""
     content_hides_calls: bool = False
     """Whether a turn that has text is written without its calls."""
     unknown_syntax: bool = False
     """The template has a syntax of its own for calls, which is not among the known ones."""
+
+    @property
+    def drops_content(self) -> bool:
+        return not (self.shows_content or self.shows_thinking)
+
+    @property
+    def content_may_be_inserted(self) -> bool:
+        """Whether the text that it drops has a place in the model's syntax: before the tag of the calls."""
+        return self.drops_content and self.tags_calls
 
 
 class Capabilities:
@@ -203,11 +214,14 @@ class Capabilities:
         two_results = (_RESULT, structs.replace(_RESULT, answers=_OTHER_CALL))
         with_both = structs.replace(_CALLING, content=ANSWER.content, thinking="Probe-thinking")
         with_text = write(structs.replace(with_both, thinking=""), _RESULT)
+        renamed = structs.replace(_CALLING, calls=(structs.replace(_CALL, name="probe_name"),))
+        later = write(renamed, _RESULT, ANSWER, FOLLOW_UP)
         return ToolCapabilities(
             codec=codec,
             shows_content=ANSWER.content in with_text,
             content_hides_calls=ANSWER.content in with_text and _CALL.arguments["place"] not in with_text,
             shows_thinking=with_both.thinking in write(structs.replace(with_both, content=""), _RESULT),
+            tags_calls=bool(codec.has_tag and not self.channels and later.count("probe_name") == 1),
             lists_tools=_CALL.name in listing,
             writes_calls=True,
             writes_results=_RESULT.content in write(_CALLING, _RESULT),

@@ -1,7 +1,7 @@
 """Renders conversations through one template."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
@@ -184,8 +184,15 @@ class Renderer:
         )
 
         def write(listed: tuple[Json, ...], unlisted: tuple[Json, ...]) -> str:
-            adapted = tuple(history.adapt(turns, unlisted, capabilities))
-            return self.template.render(structs.replace(conversation, turns=adapted, tools=listed))
+            def render(adapted: list[Turn]) -> str:
+                return self.template.render(structs.replace(conversation, turns=tuple(adapted), tools=listed))
+
+            adapted = history.adapt(turns, unlisted, capabilities)
+            if uses_tools and capabilities.tools.content_may_be_inserted:
+                return _with_text_before_calls(
+                    render, adapted, escaper.mark(), capabilities.tools.codec.trigger
+                )
+            return render(adapted)
 
         if tools and capabilities.tools.lists_tools:
             try:
@@ -226,8 +233,8 @@ class Renderer:
         if any(history.arguments_of(call) is None for past in chat.messages for call in past.tool_calls):
             message = "An earlier tool call's arguments are not a JSON object, so the model is shown none."
             warnings.append(Warned("arguments_not_shown", message))
-        if any(past.tool_calls and past.text.strip() for past in chat.messages) and not (
-            self.capabilities.tools.shows_content or self.capabilities.tools.shows_thinking
+        if any(past.tool_calls and past.text.strip() for past in chat.messages) and (
+            self.capabilities.tools.drops_content and not self.capabilities.tools.content_may_be_inserted
         ):
             message = "The chat template leaves out the text that the assistant wrote beside a tool call."
             warnings.append(Warned("text_not_shown", message))
@@ -238,6 +245,26 @@ class Renderer:
             if name in _FIXED_VARIABLES or not (self.template.reads(name) or name == _BUDGET):
                 message = f'The template argument "{name}" has no effect on this chat template.'
                 yield Warned("template_argument_unused", message)
+
+
+def _with_text_before_calls(
+    render: Callable[[list[Turn]], str], turns: list[Turn], mark: str, tag: str
+) -> str:
+    """Put the text that a template leaves out where the model wrote it, before the `tag` of its calls.
+
+    The turn's position, between two marks in its first call's name, shows where the template has put it.
+    """
+    marked = list(turns)
+    for position, turn in enumerate(turns):
+        if turn.calls and turn.content.strip():
+            first = structs.replace(turn.calls[0], name=f"{mark}{position}{mark}{turn.calls[0].name}")
+            marked[position] = structs.replace(turn, calls=(first, *turn.calls[1:]))
+    *parts, rest = render(marked).split(mark)
+    written = []
+    for part, number in zip(parts[::2], parts[1::2], strict=True):
+        before, found, after = part.rpartition(tag)
+        written += [before, turns[int(number)].content, found, after]
+    return "".join([*written, rest])
 
 
 def _budget(chat: Chat, convention: Convention, expected: Expectation) -> ThinkingBudget | None:

@@ -116,6 +116,10 @@ class Escaper:
         if done < len(text):
             yield Plain(text[done:])
 
+    def mark(self) -> str:
+        """A character that none of the client's text has."""
+        return self._placeholders.setdefault("", self._unused())
+
     def lost_images(self, prompt: str) -> int:
         return sum(placeholder not in prompt for placeholder in self._images)
 
