@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -60,6 +61,7 @@ def server(tmp_path_factory):
     write_model(home / "tied.gguf", tie_word_embeddings=True)
     write_model(home / "merged.gguf", write_peft(home / "peft"))
     write_peft(home / "training")
+    write_peft(home / "abandoned")
     write_peft(home / "table", modules=[TABLE])
     config = f"""{talk.LEAN}
 [defaults]
@@ -68,6 +70,7 @@ threads = 1
 base.source = "base.gguf"
 merged.source = "merged.gguf"
 training = {{ source = "base", adapters = {{ path = "training" }} }}
+abandoned = {{ source = "base", adapters = {{ path = "abandoned" }} }}
 tied = {{ source = "tied.gguf", adapters = {{ path = "table" }} }}
 """
     with LiveServer(config, home) as live:
@@ -110,6 +113,24 @@ def test_a_folder_in_the_config_is_converted_again_when_it_is_saved_again(server
     assert score(server, "training") == merged
     write_peft(server.home / "training", seed=1)
     assert score(server, "training") != merged
+
+
+def test_a_conversion_removes_the_copies_of_folders_that_are_gone(server):
+    def copies():
+        return {path.parent.name for path in server.home.glob("cache/adapters/*/*.gguf")}
+
+    score(server, "training")
+    kept = copies()
+    score(server, "abandoned")
+    assert len(copies() - kept) == 1
+    shutil.rmtree(server.home / "abandoned")
+    write_peft(server.home / "training", seed=2)
+    score(server, "training")
+    assert copies() == kept
+
+
+def test_show_lists_a_tables_adapters(server):
+    assert str(server.home / "training") in server.cli("show", "training").stdout
 
 
 def test_a_folder_that_is_not_yet_saved_whole_is_refused_by_the_name_of_what_it_lacks(server):

@@ -3,16 +3,20 @@
 import asyncio
 import hashlib
 import os
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import Literal
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from msgspec import Struct, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from moorage.plugins.sources.convert.checkpoint import PEFT_CONFIG, PEFT_WEIGHTS, Checkpoint
 from moorage.plugins.sources.convert.jobs import as_blob
 from moorage.sdk import Adapter, BadRequestError, Host, Model, Probe, Progress, Report
+from moorage.sdk.files import write_atomically
 from moorage.sdk.store import DiskError, Workspace
 
 _converting: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
@@ -22,6 +26,13 @@ class _Job(Struct):
     adapter: Checkpoint
     base_files: Sequence[str]
     target: str
+
+
+class _Origin(Struct):
+    """What a folder of the cache was made from."""
+
+    paths: tuple[str, ...]
+    version: Literal[1] = 1
 
 
 async def imported(
@@ -98,5 +109,17 @@ def _replace(probe: Probe, job: _Job) -> None:
     unfinished = target.with_name(uuid4().hex)
     _convert(probe, structs.replace(job, target=str(unfinished)))
     unfinished.replace(target)
+    origin = _Origin((*job.base_files, *job.adapter.files.values()))
+    write_atomically(target.parent.with_suffix(".json"), json.encode(origin))
     for old in sorted(target.parent.iterdir(), key=lambda path: path.stat().st_mtime_ns)[:-2]:
         old.unlink(missing_ok=True)
+    _remove_orphans(target.parents[1])
+
+
+def _remove_orphans(cache: Path) -> None:
+    """Remove what was made from an adapter or a model that is gone."""
+    for record in cache.glob("*.json"):
+        with suppress(OSError, DecodeError):
+            if not all(Path(path).exists() for path in json.decode(record.read_bytes(), type=_Origin).paths):
+                shutil.rmtree(record.with_suffix(""), ignore_errors=True)
+                record.unlink()

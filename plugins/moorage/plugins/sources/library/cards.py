@@ -64,7 +64,7 @@ class FullCard(Card, frozen=True, kw_only=True):
         return cls(
             **structs.asdict(Card.of(model, store)),
             projector=model.projector,
-            adapters=model.adapters,
+            adapters=(*model.adapters, *(adapter.path for adapter in model.settings.adapters)),
             draft=model.draft,
             options=model.settings.options.over(model.options),
             system=model.system,
