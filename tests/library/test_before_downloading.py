@@ -1,10 +1,12 @@
 """What cannot work is refused, and what is costly is agreed to, before any weights are downloaded."""
 
 import os
+import re
 
 import pytest
 
 from moorage.plugins.sources.convert import UnsupportedError
+from moorage.plugins.sources.servable import ARCHITECTURES
 from moorage.sdk import KIB, MIB, BadRequestError
 from moorage.sdk.files import extend_sparsely
 from tests.library.samples import byte_tokenizer, files_in, write_checkpoint, write_gguf
@@ -33,6 +35,24 @@ async def test_a_gguf_that_cannot_be_served_is_refused_by_its_header(
         with pytest.raises(BadRequestError, match="cannot serve"):
             await machine.pull(name)
     assert cdn.sent < MIB and not machine.blobs()
+
+
+async def test_an_unknown_architecture_is_downloaded_only_for_a_table_that_names_it(
+    machine, hub, registry, cdn, tmp_path
+):
+    data = write_gguf(tmp_path / "m.gguf", architecture="next-year", kib=2048).read_bytes()
+    for name in (hub.publish("a/m", {"m.gguf": data}), registry.publish("m:latest", ("model", data))):
+        with pytest.raises(BadRequestError, match='"next-year", which the engine does not know'):
+            await machine.pull(name)
+    assert cdn.sent < MIB and not machine.blobs()
+    machine.configure(f'[models.other]\nsource = "{name}"')
+    await machine.pull(name)
+    assert machine.blobs()
+
+
+def test_the_known_architectures_are_the_engines(engine_source):
+    source = (engine_source / "src/llama-arch.cpp").read_text("utf-8")
+    assert sorted(re.findall(r'\{ LLM_ARCH_\w+, +"([\w.-]+)"', source)) == ARCHITECTURES
 
 
 async def test_the_built_in_converter_is_tried_on_the_headers_first(machine, hub, cdn, tmp_path):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moorage.plugins.sources.descriptions import describe
-from moorage.plugins.sources.servable import check_header
+from moorage.plugins.sources.servable import check_architecture, check_header
 from moorage.plugins.sources.translation.layouts import is_foreign
-from moorage.sdk import KIB, Model, MoorageError, format_bytes
+from moorage.sdk import KIB, Host, Model, MoorageError, format_bytes
 from moorage.sdk.download import Client, Remote, TransientError, check_range
 from moorage.sdk.files import extend_sparsely
 from moorage.sdk.gguf import Header, IncompleteError, read_header
@@ -51,11 +51,14 @@ async def fetch_header(client: Client, remote: Remote) -> tuple[Header, bytes]:
         return header, bytes(start[: header.data_offset])
 
 
-async def check_loadable(client: Client, store: StoreReader, name: Name, weights: Remote) -> int:
+async def check_loadable(host: Host, client: Client, store: StoreReader, name: Name, weights: Remote) -> int:
     """Refuse what cannot be served before its weights are fetched. Give the room to translate it."""
     header = await _header_on_disk(store, weights) or (await fetch_header(client, weights))[0]
     check_header(str(name), header)
-    return weights.size if is_foreign(header) else 0
+    if is_foreign(header):
+        return weights.size
+    check_architecture(host, str(name), header)
+    return 0
 
 
 async def _header_on_disk(store: StoreReader, weights: Remote) -> Header | None:

@@ -51,7 +51,7 @@ async def _pull_gguf(host: Host, repository: Repository, work: Workspace, report
     remotes = [*shards, sight] if sight else shards
     origin = origin_of([remote.digest for remote in remotes])
     if (model := await asyncio.to_thread(work.made_from, origin)) is None:
-        spare = await check_loadable(repository.client, store, name, shards[0])
+        spare = await check_loadable(host, repository.client, store, name, shards[0])
         await fetch_blobs(repository.client, work, remotes, report, spare=spare)
         files = [store.blob(shard.digest) for shard in shards]
         seeing = store.blob(sight.digest) if sight else None

@@ -42,7 +42,7 @@ async def _fetched(
         manifest = await asyncio.to_thread(_with_weights, work, manifest, earlier, source)
     else:
         weights = registry.remote(manifest.of_kind("model")[0])
-        spare = await check_loadable(registry.client, store, name, weights)
+        spare = await check_loadable(host, registry.client, store, name, weights)
     await fetch_blobs(registry.client, work, list(map(registry.remote, wanted)), report, spare=spare)
     # A model that cannot be read must not replace one that can.
     model = await asyncio.to_thread(Reader(store.root, store.home).read, str(name), manifest)
