@@ -104,7 +104,6 @@ class Attention:
             row = tokens * sizes.heads + work.first_head * work.rows
             return Matrix(team.scratch + row * sizes.state_bytes, sizes.state_bytes)
 
-        team.begin(runs * ranges * parts)
         for item in team.take(runs * ranges * parts):
             work = piece(item // parts)
             worker.load(work)

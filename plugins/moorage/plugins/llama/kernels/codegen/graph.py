@@ -8,6 +8,7 @@ from typing import Protocol
 
 from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.kernels.codegen.ir import (
+    BOOL,
     CACHE_LINE,
     I32,
     I64,
@@ -25,6 +26,8 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     minimum,
     repeat_while,
     round_up,
+    select,
+    when,
 )
 from moorage.plugins.llama.kernels.layouts import ComputeParams
 from moorage.plugins.llama.kernels.layouts import Tensor as Fields
@@ -101,22 +104,22 @@ class Team:
         thread = self.index if thread is None else thread
         return count * thread // self.size, count * (thread + 1) // self.size
 
-    def begin(self, count: Value) -> None:
-        """Set out `count` items for `take`, and wait until every thread is here."""
-        (self._counters + self.index * CACHE_LINE).store(self.share(count)[0])
-        self.barrier()
-
-    def take(self, count: Value) -> Iterator[Value]:
+    def take(self, count: Value, *, steals: Index = 1) -> Iterator[Value]:
         """A loop in which each item goes to one thread.
 
-        A thread goes through its own share in order, so its reading is one stream that can be prefetched. It
-        then steals from the others, so a slow core holds up the rest by one item at most.
+        A thread goes through its own share in order, so its reading is one stream that can be prefetched. If
+        it `steals`, it first waits until every thread is here, and afterwards takes what the others have
+        left, so a slow core holds up the rest by one item at most.
         """
-        for turn in loop(0, self.size):
+        steals = as_value(steals, BOOL)
+        (self._counters + self.index * CACHE_LINE).store(self.share(count)[0])
+        with when(steals):
+            self.barrier()
+        for turn in loop(0, select(steals, self.size, 1)):
             owner = (self.index + turn) % self.size
             counter, end = self._counters + owner * CACHE_LINE, self.share(count, owner)[1]
             with repeat_while(lambda: atomic_load(counter) < end):  # noqa: B023 - it is called at once
-                claim = maximum((end - minimum(atomic_load(counter), end)) // 3, 1)
+                claim = select(steals, maximum((end - minimum(atomic_load(counter), end)) // 3, 1), count)
                 first = atomic_add(counter, claim)
                 yield from loop(first, minimum(first + claim, end))
 

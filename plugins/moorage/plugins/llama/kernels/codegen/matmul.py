@@ -9,6 +9,7 @@ from collections.abc import Callable
 from moorage.plugins.llama.kernels.codegen.graph import Arena, Team, Tensor
 from moorage.plugins.llama.kernels.codegen.ir import (
     BOOL,
+    CACHE_LINE,
     I32,
     I64,
     POINTER,
@@ -21,6 +22,7 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     copy_bytes,
     loop,
     minimum,
+    round_up,
     select,
     when,
 )
@@ -28,6 +30,11 @@ from moorage.plugins.llama.kernels.codegen.products import PanelRows, multiply_r
 from moorage.plugins.llama.kernels.codegen.tiles import Arithmetic, Matrix
 
 _JOB_TOKENS = 256
+_FEW_TOKENS = 8
+"""Up to this many, each thread prepares all the inputs for itself. Reading what another core has just written
+takes longer, above all if the two share no cache."""
+_SMALL_BYTES = 2 << 20
+"""With few tokens, a matrix this small is done too soon for stealing to repay its barrier."""
 _HINT = 1
 """The node's parameter that says when the engine has a quicker way, as for a Hadamard matrix."""
 
@@ -56,24 +63,23 @@ class MatMul:
         return accepted
 
     def scratch_bytes(self, node: Tensor, threads: Value) -> Value:
-        shared, own = Arena(as_value(0)), Arena(as_value(0))
-        self._prepared_inputs(node, shared)
+        own = Arena(as_value(0))
         self._own_scratch(node, own)
-        return shared.size + threads * own.size
+        copies = select(_result_rows(node) <= _FEW_TOKENS, threads, 1)
+        return threads * own.size + copies * self._prepared_bytes(node)
 
     def compute(self, node: Tensor, team: Team) -> None:
-        weights, shared, counted = Tensor(node.source(0)), Arena(team.scratch), Arena(as_value(0))
-        prepared = self._prepared_inputs(node, shared)
+        weights, counted, few = Tensor(node.source(0)), Arena(as_value(0)), _result_rows(node) <= _FEW_TOKENS
         self._own_scratch(node, counted)
-        routes, scratch = self._own_scratch(
-            node, Arena(team.scratch + shared.size + team.index * counted.size)
-        )
+        routes, scratch = self._own_scratch(node, Arena(team.scratch + team.index * counted.size))
+        start = team.size * counted.size + select(few, team.index, 0) * self._prepared_bytes(node)
+        prepared = Matrix(team.scratch + start, self._token_bytes(node))
         routes.sort(node, self._has_experts(node), team)
         panels = ceil_div(weights.shape[1], self._panel_rows)
         for job in loop(0, routes.job_count):
-            self._prepare(routes, job, weights.shape[0], prepared, team)
-        team.begin(routes.job_count * panels)
-        for item in team.take(routes.job_count * panels):
+            self._prepare(routes, job, weights.shape[0], prepared, team, few)
+        is_small = few & (weights.shape[1] * weights.strides[1] <= _SMALL_BYTES)
+        for item in team.take(routes.job_count * panels, steals=~is_small):
             self._multiply(
                 weights, routes, item // panels, item % panels * self._panel_rows, prepared, scratch
             )
@@ -81,21 +87,26 @@ class MatMul:
     def _has_experts(self, node: Tensor) -> Value:
         return node.has_operation("MUL_MAT_ID")
 
-    def _prepared_inputs(self, node: Tensor, arena: Arena) -> Matrix:
+    def _token_bytes(self, node: Tensor) -> Value:
         """A job's inputs start at the row of its first token. There they lie by panel, and then by token."""
-        size = (
+        return (
             ceil_div(Tensor(node.source(0)).shape[0], self._arithmetic.depth) * self._arithmetic.slice_bytes
         )
-        return Matrix(arena.take(_result_rows(node) * size), size)
+
+    def _prepared_bytes(self, node: Tensor) -> Value:
+        return round_up(_result_rows(node) * self._token_bytes(node), CACHE_LINE)
 
     def _own_scratch(self, node: Tensor, arena: Arena) -> tuple["_Routes", "_PanelScratch"]:
         return _Routes(node, arena), _PanelScratch(self._arithmetic, arena)
 
-    def _prepare(self, routes: "_Routes", job: Value, columns: Value, prepared: Matrix, team: Team) -> None:
+    def _prepare(
+        self, routes: "_Routes", job: Value, columns: Value, prepared: Matrix, team: Team, alone: Value
+    ) -> None:
         arithmetic, (_, first, tokens) = self._arithmetic, routes.job(job)
         slices = ceil_div(columns, arithmetic.depth)
         # Where jobs are many and small, as with experts, the shares rotate so that no thread gets every one.
-        for item in loop(*team.share(tokens * slices, (team.index + job) % team.size)):
+        start, end = team.share(tokens * slices, (team.index + job) % team.size)
+        for item in loop(select(alone, 0, start), select(alone, tokens * slices, end)):
             token = item // slices
             source = routes.sources.load(POINTER, first + token)
             prepare_slice(arithmetic, source, columns, item % slices, prepared[first], token, tokens)
