@@ -1,7 +1,7 @@
 """Random nodes, and running one on a kernel."""
 
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 
 import gguf
 import numpy as np
@@ -10,7 +10,7 @@ import pytest
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
 from moorage.plugins.llama.kernels.choice import runnable_instruction_sets
-from moorage.plugins.llama.kernels.nodes import Attending, Gelu, Graph, Norm, Product, Stored
+from moorage.plugins.llama.kernels.nodes import Attending, Cast, Gelu, Graph, Norm, Pad, Product, Stored
 from moorage.plugins.llama.kernels.proof import ENCODER_TOLERANCE, TOLERANCE, exact_inputs
 from moorage.plugins.llama.kernels.verdicts import Verdicts
 from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
@@ -56,7 +56,8 @@ def random_case(random, work):
     if work == ROW_WISE:
         shape = *random.integers(1, 5, 3), 16 * random.integers(1, 30)
         rows = random.normal(random.normal(), random.choice([0.01, 1, 1e4]), shape)
-        return random.choice([Gelu, Norm])(rows.astype(np.float32))
+        pad = partial(Pad, zeros=tuple(random.integers(0, 9, 3).tolist()))
+        return random.choice([Gelu, Norm, pad, Cast])(rows.clip(-6e4, 6e4).astype(np.float32))
     if work == ENCODER:
         width, rows = 128 * random.integers(1, 5), random.choice([16, 33, 64, 130])
         inputs = random.standard_normal((1, random.choice([1, 2, 7, 30, 400]), width), np.float32)

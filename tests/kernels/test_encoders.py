@@ -1,6 +1,7 @@
 """The kernels that only an embedder, a reranker or a projector uses."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 
 from moorage.plugins.llama.bindings import ggml
 from moorage.plugins.llama.bindings.quantize import quantize
-from moorage.plugins.llama.kernels.nodes import Gelu, Graph, Norm, Product, Stored
+from moorage.plugins.llama.kernels.nodes import Cast, Gelu, Graph, Norm, Pad, Product, Stored
 from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
 from tests.engine import tiny
 from tests.engine.loading import load, measure
@@ -26,7 +27,7 @@ def test_any_shape(instructions, work, random, threads):
     assert_close(run(linked(work, instructions), case, threads), case.answer(), work)
 
 
-@pytest.mark.parametrize("kind", [Gelu, Norm])
+@pytest.mark.parametrize("kind", [Gelu, Norm, partial(Pad, zeros=(1, 0, 2)), Cast])
 def test_numpy_means_by_each_what_the_engine_does(kind):
     case = kind(np.random.default_rng(0).normal(1, 3, (1, 2, 3, 64)).astype(np.float32))
     np.testing.assert_allclose(run(None, case), case.answer(), rtol=2e-3, atol=2e-4)

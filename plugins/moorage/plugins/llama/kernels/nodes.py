@@ -24,6 +24,8 @@ _attend = bind("ggml_flash_attn_ext_rows", _P, _P, _P, _P, _P, _P, _P, c_float, 
 _add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, _P, _P)
 _gelu = bind("ggml_gelu", _P, _P, _P)
 _norm = bind("ggml_norm", _P, _P, _P, c_float)
+_pad = bind("ggml_pad", _P, _P, _P, c_int, c_int, c_int, c_int)
+_cast = bind("ggml_cast", _P, _P, _P, c_int)
 _compute = bind("ggml_graph_compute_with_ctx", c_int, _P, _P, c_int)
 
 
@@ -77,10 +79,12 @@ class Graph:
         _compute(self.context, graph, threads)
 
     @staticmethod
-    def result(node: int) -> NDArray[np.float32]:
+    def result(node: int) -> Array:
         """A view of it, with all four axes."""
         tensor = Tensor.from_address(node)
-        return np.ctypeslib.as_array(ctypes.cast(tensor.data, POINTER(c_float)), tuple(tensor.ne[::-1]))
+        data = ctypes.cast(tensor.data, POINTER(ctypes.c_uint8))
+        rows = np.ctypeslib.as_array(data, (*tensor.ne[:0:-1], tensor.nb[1]))
+        return rows.view(f"f{tensor.nb[0]}")
 
 
 @dataclass(frozen=True)
@@ -190,7 +194,35 @@ class Norm:
         return np.asarray((x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.epsilon))
 
 
-Case: TypeAlias = Product | Attending | Gelu | Norm
+@dataclass(frozen=True)
+class Pad:
+    inputs: NDArray[np.float32]
+    """With all four axes."""
+    zeros: tuple[int, int, int]
+    """How many to add at the end of each axis but the last."""
+
+    def node(self, graph: Graph) -> int:
+        return int(_pad(graph.context, graph.tensor(self.inputs), 0, *self.zeros[::-1]))
+
+    def answer(self) -> Array:
+        return np.pad(self.inputs, [(0, count) for count in (*self.zeros, 0)])
+
+
+@dataclass(frozen=True)
+class Cast:
+    """To F16, with the two middle axes exchanged, as for attention's keys."""
+
+    inputs: NDArray[np.float32]
+
+    def node(self, graph: Graph) -> int:
+        view = ggml.permute(graph.context, graph.tensor(self.inputs), 0, 2, 1, 3)
+        return int(_cast(graph.context, view, ggml.type_named("f16")))
+
+    def answer(self) -> Array:
+        return self.inputs.swapaxes(1, 2).astype(np.float16).astype(np.float64)
+
+
+Case: TypeAlias = Product | Attending | Gelu | Norm | Pad | Cast
 
 
 def _alibi_slopes(most_bias: float, heads: int) -> Array:

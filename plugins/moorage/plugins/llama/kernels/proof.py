@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.llama.kernels import linking
-from moorage.plugins.llama.kernels.nodes import Attending, Case, Gelu, Graph, Norm, Product, Stored
+from moorage.plugins.llama.kernels.nodes import Attending, Case, Cast, Gelu, Graph, Norm, Pad, Product, Stored
 from moorage.plugins.llama.loading.cpu_kernels import ENCODER, ROW_WISE
 
 TOLERANCE = 1e-4
@@ -45,7 +45,13 @@ def find_fault(work: str, kernel: linking.LinkedKernel) -> str | None:
 def known_answers(work: str, random: np.random.Generator) -> Iterator[tuple[str, Case]]:
     if work == ROW_WISE:
         rows = np.asarray(random.normal(1, 4, (2, 3, 5, 96)), np.float32)
-        return iter([("a GELU", Gelu(rows)), ("a norm", Norm(rows, 0.1))])
+        cases: dict[str, Case] = {
+            "a GELU": Gelu(rows),
+            "a norm": Norm(rows, 0.1),
+            "a padding": Pad(rows, (1, 6, 2)),
+            "a cast": Cast(rows),
+        }
+        return iter(cases.items())
     kind, _, rest = work.partition(" ")
     return _attentions(kind, random) if rest == "attention" else _products(kind, random)
 

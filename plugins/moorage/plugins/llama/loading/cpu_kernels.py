@@ -17,7 +17,7 @@ _NOT_MULTIPLIED = re.compile(
 )
 _WIDTH_STEP = 16
 
-ENCODER, ROW_WISE = "F16 encoder", "GELU and norm"
+ENCODER, ROW_WISE = "F16 encoder", "row operations"
 """Work for an embedder, a reranker or a projector: products that always have many tokens, and what lies
 between them."""
 ENCODER_WIDTH_STEP = 128

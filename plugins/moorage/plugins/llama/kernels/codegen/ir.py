@@ -164,7 +164,7 @@ class Value:
         if element == self.element:
             return self
         if self.is_float:
-            cast = "fpext" if element == F32 else "fptosi"
+            cast = {F32: "fpext", F16: "fptrunc"}.get(element, "fptosi")
         elif element == F32:
             cast = "sitofp"
         else:
