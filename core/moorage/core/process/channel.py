@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from moorage.core.process.wire import LENGTH, frame
@@ -25,6 +26,8 @@ class Channel:
         os.dup2(2, 1)  # whatever a library prints joins the log, instead of corrupting a message
         self._sending = threading.Lock()
         self._received: SimpleQueue[bytes] = SimpleQueue()
+        self.deliver: Callable[[bytes], object] = self._received.put
+        """Is given each message, on the reading thread. Whoever sets it no longer calls `receive`."""
         threading.Thread(target=self._read, name="channel", daemon=True).start()
 
     def receive(self) -> bytes:
@@ -38,5 +41,5 @@ class Channel:
 
     def _read(self) -> None:
         while len(header := self._input.read(LENGTH.size)) == LENGTH.size:
-            self._received.put(self._input.read(*LENGTH.unpack(header)))
+            self.deliver(self._input.read(*LENGTH.unpack(header)))
         os._exit(0)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +20,7 @@ from moorage.core.runner.tasks import Action, Preparer
 from moorage.core.runner.watchdog import Watchdog
 
 _PREPARING_THREADS = 4
+_NUMBERED, _TASK = msgpack.Decoder(tuple[int, int, Raw]), msgpack.Decoder(Task | Cancel)
 
 
 def run_model(child: ChildContext, chosen: LoadPlan) -> None:
@@ -46,10 +46,9 @@ def run_model(child: ChildContext, chosen: LoadPlan) -> None:
         generates=bool(loaded.generator),
         background_slots=loaded.background_slots,
     )
+    child.channel.deliver = _Dispatcher(chores, wanted, decoder, outbox, watchdog).dispatch
     outbox.send(LOAD, measured)
     launch.settle()  # or each full collection would walk the vocabulary and every module, in mid-reply
-    dispatcher = _Dispatcher(chores, wanted, decoder, outbox, watchdog)
-    threading.Thread(target=dispatcher.listen, args=(child,), name="dispatch", daemon=True).start()
     try:
         decoder.run()
     finally:  # the engine's state is unknown: die, so that the server starts afresh
@@ -66,24 +65,21 @@ class _Dispatcher:
     ) -> None:
         self._chores, self._decoder, self._outbox, self._watchdog = chores, decoder, outbox, watchdog
         self._wanted = wanted
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
 
-    def listen(self, child: ChildContext) -> None:
-        threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
-        numbered = msgpack.Decoder(tuple[int, int, Raw])
-        tasks = msgpack.Decoder(Task | Cancel)
-        while True:
-            number, name, raw = numbered.decode(child.channel.receive())
-            try:
-                task = tasks.decode(raw)
-            except DecodeError as error:  # a constructor checks no ranges, so they are first met here
-                self._outbox.send(number, BadRequestError(f"A value is out of range: {error}.").event())
-                continue
-            if isinstance(task, Cancel):
-                self._wanted.discard(number)
-                self._decoder.post(partial(self._decoder.cancel, number))
-            else:
-                self._wanted.add(number)
-                threads.submit(self._prepare, number, name, task)
+    def dispatch(self, message: bytes) -> None:
+        number, name, raw = _NUMBERED.decode(message)
+        try:
+            task = _TASK.decode(raw)
+        except DecodeError as error:  # a constructor checks no ranges, so they are first met here
+            self._outbox.send(number, BadRequestError(f"A value is out of range: {error}.").event())
+            return
+        if isinstance(task, Cancel):
+            self._wanted.discard(number)
+            self._decoder.post(partial(self._decoder.cancel, number))
+        else:
+            self._wanted.add(number)
+            self._threads.submit(self._prepare, number, name, task)
 
     def _prepare(self, number: int, name: int, task: Task) -> None:
         if number not in self._wanted:

@@ -10,7 +10,7 @@ from moorage.core.types.models import Model
 
 def same_load(first: Model, second: Model) -> bool:
     """Whether one load serves both, if its engine can swap adapters."""
-    return _identity(first) == _identity(second)
+    return first == second or _identity(first) == _identity(second)
 
 
 def same_adapters(first: Model, second: Model) -> bool:

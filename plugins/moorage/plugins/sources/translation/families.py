@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -134,6 +135,7 @@ FAMILIES = (
 )
 
 
+@lru_cache
 def has_layouts(architecture: str) -> bool:
     """Whether Ollama has ever laid this architecture out in its own way."""
     return any(re.fullmatch(family.architectures, architecture) for family in FAMILIES)
