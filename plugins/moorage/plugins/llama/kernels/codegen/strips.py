@@ -13,7 +13,9 @@ from moorage.plugins.llama.kernels.codegen.ir import (
     constant,
     loop,
     maximum,
+    minimum,
     select,
+    touch,
     vector,
 )
 from moorage.plugins.llama.kernels.codegen.keys import BLOCK, KeyOrder
@@ -52,6 +54,11 @@ class Strips:
             self._cells.store(keys + cell * self._keys.strides[1], 2 * BLOCK + place)
 
     def of_keys(self, count: Value, first_head: Value, heads: Value) -> _Strips:
+        """Often nothing has prefetched the first strip. Its lines come sooner if they are read in order."""
+        for place in loop(0, minimum(count, self._length)):
+            start = self._cells.load(POINTER, place) + first_head * self._keys.strides[2]
+            for line in loop(0, self._lines(heads, self._keys.shape[0])):
+                touch(start + line * CACHE_LINE)
         return self._read(self._keys, self._cells, count, first_head, heads)
 
     def of_values(self, count: Value, first_head: Value, heads: Value) -> _Strips:
