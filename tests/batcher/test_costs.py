@@ -49,6 +49,24 @@ def test_each_size_gets_its_quicker_kernel_and_a_change_of_size_its_cost(monkeyp
     assert not timed(0.005, monkeypatch, kernels=False)[0].plain
 
 
+def test_other_kernels_costs_lie_on_straight_lines_between_the_timings():
+    curve = StepCosts(seconds={1: 10, 2: 10, 5: 16, 8: 25, 16: 33}).curve()
+    assert curve[:10] == pytest.approx([1, 1, 1.2, 1.4, 1.6, 1.9, 2.2, 2.5, 2.6, 2.7])
+    assert curve[19] == pytest.approx(3.7)
+
+
+def test_a_slow_start_leaves_no_mark_on_the_curve(monkeypatch):
+    processor, decode = Processor(0.005), Processor.decode
+
+    def slow_at_first(self, spans):
+        self.now += 0.004 * (len(self.steps) < 4)
+        return decode(self, spans)
+
+    monkeypatch.setattr(Processor, "decode", slow_at_first)
+    monkeypatch.setattr(costs.time, "perf_counter", lambda: processor.now)
+    assert costs.measure_costs(processor, None, kernels=False).curve()[3] == pytest.approx(3)
+
+
 def test_a_slow_model_is_timed_at_two_sizes_only(monkeypatch):
     measured, seconds = timed(1.0, monkeypatch)
     assert (set(measured.seconds), round(seconds)) == ({1, 4}, 9)

@@ -4,7 +4,6 @@ It is timed before the first request and then stays as it is, so a seeded reply 
 rounded, the same way.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +17,7 @@ _SIZES = (1, 4, 2, 8, 3, 5, 16)
 """The batch sizes to time, most informative first. All but the first two are skipped if time runs out."""
 _BUDGET_SECONDS = 3.0
 _TILE = 4
-"""Kernels take tokens four at a time, so a step's cost repeats its pattern from one four to the next."""
+"""The engine's CPU kernels take tokens four at a time, so a step's cost repeats from one four to the next."""
 _LONGEST = 48
 _PLAIN_LEAD = 0.92
 """The plain kernel also loses attention's fast paths, so it must take less than this share of the time."""
@@ -31,6 +30,8 @@ class StepCosts(Struct, frozen=True, kw_only=True):
     """The time of a step with logits for each token, by batch size, on the quicker kernel."""
     plain: frozenset[int] = frozenset()
     """The batch sizes for which the CPU's plain kernel is the quicker."""
+    tiled: bool = False
+    """Whether the engine's CPU kernels do the work."""
     reshape: float = 0.0
     """The extra seconds for a step whose size differs from that of the step before."""
     draft: float = 0.0
@@ -48,11 +49,12 @@ class StepCosts(Struct, frozen=True, kw_only=True):
 
     def _between(self, size: int, times: list[float]) -> float:
         known = self.seconds
-        whole = [1, *sorted(n for n in known if n % _TILE == 0)]
+        tile = _TILE if self.tiled else 1
+        whole = sorted({1, *(n for n in known if n % tile == 0)})
         high = next((n for n in whole if n > size), whole[-1])
         low = whole[max(whole.index(high) - 1, 0)]
         slope = max(known[high] - known[low], 0) / max(high - low, 1)
-        return times[size - 1] + slope if size <= _TILE + 1 else times[size - _TILE] + _TILE * slope
+        return times[size - 1] + slope if size <= tile + 1 else times[size - tile] + tile * slope
 
 
 def measure_costs(
@@ -75,10 +77,15 @@ def measure_costs(
                 seconds[size] = other
                 plain.add(size)
             decoder.uses_plain = None
+    # A machine's speed drifts, and is often lowest just after a load. Another round spreads that over all.
+    for size in seconds.keys() - plain:
+        if time.perf_counter() < deadline:
+            seconds[size] = min(seconds[size], *_times(partial(step, decoder, size), 2))
     return StepCosts(
         seconds=seconds,
+        tiled=decoder.has_plain_kernel,
         plain=frozenset(plain),
-        reshape=statistics.median(reshapes or [0.0]),
+        reshape=min(filter(None, reshapes), default=0.0),  # A disturbance only ever adds time.
         draft=_draft_seconds(decoder, draft_step) if draft_step else 0.0,
     )
 

@@ -16,7 +16,7 @@ from moorage.sdk.files import write_atomically
 
 _T = TypeVar("_T")
 
-_VERSION = 2
+_VERSION = 3
 _LASTS = 90 * 86400
 _LASTS_IF_DISTURBED = 600
 _UNDISTURBED = 0.7
