@@ -143,8 +143,7 @@ class Scheduler(Generic[_R, _M]):
 
     def waiting(self, model: str | None = None) -> list[_R]:
         """The queue, or one model's part of it, the oldest first."""
-        found = (request for key, lane in self._lanes.items() if model in (None, key[0]) for request in lane)
-        return sorted(found, key=lambda request: request.number)
+        return sorted(self._queued(model), key=lambda request: request.number)
 
     def submit(self, request: _R, max_queue: int) -> _R | None:
         """Queue a request. If that is one too many, return the last in line of whoever has most there."""
@@ -215,7 +214,7 @@ class Scheduler(Generic[_R, _M]):
     def schedule(self, now: float) -> list[Decision[_R]]:
         decisions = [decision for name in list(self.loads) for decision in self._preempt(name, now)]
         for model in self.models.values():
-            if model.unload_cause not in (None, EVICTED) and self._is_awaited(model):
+            if model.unload_cause not in (None, EVICTED) and self._is_awaited(model.name):
                 decisions += self._give_way(model)
             decisions += self._admit(model)
             if not model.running and not model.unloading and (model.unload_cause or model.expires <= now):
@@ -245,9 +244,9 @@ class Scheduler(Generic[_R, _M]):
     def _preempt(self, name: str, now: float) -> list[Decision[_R]]:
         """Where a load needs other models' memory, the preemptible requests on either side give way."""
         victims = self._busy_victims(self.loads[name])
-        if not victims or not (waiting := self.waiting(name)):
+        if not victims or not any(self._queued(name)):
             return []
-        if not all(request.preemptible for request in waiting):
+        if self._is_awaited(name):
             return [decision for victim in victims for decision in self._give_way(victim)]
         if any(self._is_in_use(victim, now) for victim in victims):
             return [CancelLoad(name), *map(Preempt, self.load_failed(name))]
@@ -256,16 +255,19 @@ class Scheduler(Generic[_R, _M]):
 
     def _give_way(self, model: _M) -> list[Decision[_R]]:
         """Nobody should wait for a retired model's preemptible requests."""
-        owed = (request for request in self.waiting(model.name) if request.number < model.admits_below)
+        owed = (request for request in self._queued(model.name) if request.number < model.admits_below)
         return [Preempt(request) for request in (*cast(set[_R], model.running), *owed) if request.preemptible]
 
-    def _is_awaited(self, model: _M) -> bool:
-        return any(not request.preemptible for request in self.waiting(model.name))
+    def _is_awaited(self, name: str) -> bool:
+        return any(not request.preemptible for request in self._queued(name))
 
     def _is_in_use(self, model: _M, now: float) -> bool:
         is_its_turn = now < model.loaded_at + _TURN_SECONDS
         is_busy = any(is_its_turn or not request.preemptible for request in model.running)
-        return is_busy or now < model.in_use_until or self._is_awaited(model)
+        return is_busy or now < model.in_use_until or self._is_awaited(model.name)
+
+    def _queued(self, model: str | None) -> Iterator[_R]:
+        return (request for key, lane in self._lanes.items() if model in (None, key[0]) for request in lane)
 
     def _heads(self) -> Iterator[_R]:
         return (next(iter(lane)) for lane in self._lanes.values())
