@@ -29,7 +29,7 @@ const fault = ({ message, remedy }) => element("p.bad", prose(`${message} ${reme
 const outcomeOf = ({ name }) => (outcomes.get(name) ?? []).map(([tone, text]) => Object.assign(element(`p.${tone}`, prose(text)), { role: "alert" }));
 
 function summary({ details }) {
-  const context = details.context_length && `context ${number(details.context_length)}`;
+  const context = details.context_length && `trained context ${number(details.context_length)}`;
   return [details.family, details.quantization, context, details.capabilities.join(", ")].filter(Boolean).join(" · ");
 }
 

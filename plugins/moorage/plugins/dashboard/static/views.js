@@ -31,10 +31,10 @@ function device(found, models, measured) {
   );
 }
 
-const problem = ({ code, message, remedy, severity }) =>
+const problem = ({ code, model, message, remedy, severity }) =>
   element(
     `li.card.${severity}`,
-    element("strong", severity === "fault" ? "Fault: " : "Notice: ", code),
+    element("strong", severity === "fault" ? "Fault: " : "Notice: ", code, model ? ` (${model})` : ""),
     element("p", prose(message)),
     element("p", element("strong", "Fix: "), prose(remedy)),
   );
