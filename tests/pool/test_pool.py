@@ -312,6 +312,21 @@ def test_the_command_shows_every_member(pool, front):
     assert ["right", pool.members[2].name] in [row[:2] for row in rows]
 
 
+def test_a_configured_model_that_only_another_member_has_is_described_on_every_api(pool, tmp_path):
+    config = f'{CONFIG}{pool.table}[models.right]\nsource = "absent.gguf"\naliases = ["starboard"]'
+    with ExitStack() as members:
+        (lacking := Member(config, tmp_path, {})).start()
+        members.push(lacking)
+        lacking.wait()
+        wait_until(lambda: "right" in lacking.http.get("/v1/models").text)
+        for name in ("right", "starboard"):
+            assert "completion" in lacking.http.post("/api/show", json={"model": name}).json()["capabilities"]
+            assert lacking.http.get(f"/v1/models/{name}").json()["id"] == "right"
+            assert said(chat(lacking, model=name)) == "hello"
+        assert lacking.http.get("/v1/models/right", headers=as_key("narrow")).status_code == 403
+        assert "model_missing" in lacking.problems()
+
+
 def test_a_member_that_dies_is_replaced_before_the_first_token_and_reported_after(pool, front):
     _, left, right = pool.members
     with restarted_afterwards(pool), ThreadPoolExecutor() as threads:

@@ -16,6 +16,7 @@ from moorage.core.devices.kernels import with_kernels
 from moorage.core.errors import (
     CancelledRequestError,
     MoorageError,
+    NotFoundError,
     Problem,
     UnavailableError,
     describe,
@@ -152,7 +153,13 @@ class CoreHost:
         return []
 
     async def resolve(self, reference: str, caller: Caller) -> Model:
-        return await self._catalog.resolve(reference, caller)
+        try:
+            return await self._catalog.resolve(reference, caller)
+        except NotFoundError:
+            model = await asyncio.to_thread(self._catalog.resolver.stand_in_for, reference)
+            if model is None or not caller.may_use(model.name):
+                raise
+            return model
 
     async def models(self, caller: Caller | None = None) -> Sequence[Model]:
         caller = caller or asking.get()

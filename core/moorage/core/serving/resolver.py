@@ -57,6 +57,15 @@ class Resolver:
                 listed[canonical_name(model.name)] = _with_settings(model, config.defaults)
         return list(listed.values()), problems
 
+    def stand_in_for(self, reference: str) -> Model | None:
+        """What a plugin lists in place of a configured model that is missing, such as another server's."""
+        if (name := self._configured(reference)) is None:
+            return None
+        listed = (
+            model for model in self.list_models()[0] if canonical_name(model.name) == canonical_name(name)
+        )
+        return next((model for model in listed if not model.files), None)
+
     def settings_for(self, reference: str) -> ModelSettings:
         name = self._configured(reference)
         return self._config.models[name] if name else self._config.defaults
