@@ -6,6 +6,7 @@ from functools import cache, partial
 import gguf
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from moorage.plugins.llama.kernels import linking
 from moorage.plugins.llama.kernels.catalog import INSTRUCTION_SETS, WORK
@@ -32,7 +33,8 @@ def _verdicts(instructions):
 
 def linked(work, instructions):
     """Compiled and proved in a probe, as a load has it done."""
-    verdict = _verdicts(instructions).get(WORK, timed=False)[work]
+    with FileLock(CACHE / f"{instructions}.lock"):  # or each worker would compile them all
+        verdict = _verdicts(instructions).get(WORK, timed=False)[work]
     assert not verdict.failure
     return linking.link(verdict.code)
 
