@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -40,6 +41,13 @@ class Channel:
             self._output.flush()
 
     def _read(self) -> None:
-        while len(header := self._input.read(LENGTH.size)) == LENGTH.size:
-            self.deliver(self._input.read(*LENGTH.unpack(header)))
-        os._exit(0)
+        """A message that the server's end has cut short is no message."""
+        try:
+            while len(header := self._input.read(LENGTH.size)) == LENGTH.size:
+                (size,) = LENGTH.unpack(header)
+                if len(message := self._input.read(size)) == size:
+                    self.deliver(message)
+            os._exit(0)
+        finally:  # with no reader, the process would outlive the server
+            traceback.print_exc()
+            os._exit(1)
