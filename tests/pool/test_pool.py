@@ -37,6 +37,7 @@ LIMITS = {
     "offline": "",
     "counted": "",
     "late": "",
+    "moved": "",
     "idle": "",
 }
 KEYS = ", ".join(f'{{ key = "{name}-key", name = "{name}"{more} }}' for name, more in LIMITS.items())
@@ -348,6 +349,32 @@ def test_a_member_that_dies_is_replaced_before_the_first_token_and_reported_afte
             survivor.kill()
             assert f"Member {survivor.name} of the pool stopped answering" in json.loads(next(lines))["error"]
         assert chat(front).status_code == 503
+
+
+@pytest.mark.slow
+def test_the_choices_of_a_member_that_dies_stay_together(pool, front, tmp_path):
+    third = Member(CONFIG + pool.table, tmp_path / "home", parrots(tmp_path, "both"))
+    body, holders = {"model": "both", "prompt": "hello", "n": 6}, [*pool.members[1:], third]
+
+    def running(member):
+        return sum(each["running"] for each in member.http.get("/moorage/requests").json()["requests"])
+
+    with restarted_afterwards(pool), ExitStack() as members, ThreadPoolExecutor() as threads:
+        third.start()
+        members.push(third)
+        third.wait()
+        wait_until(lambda: front.states().get(third.name) == "up")
+        with ExitStack() as holds:
+            for member in holders:
+                holds.enter_context(member.holding("start"))
+            reply = threads.submit(front.http.post, "/v1/completions", json=body, headers=as_key("moved"))
+            victim = wait_until(lambda: next(filter(running, holders), None))
+            victim.kill()
+            holders.remove(victim)
+            wait_until(lambda: any(map(running, holders)))
+        assert reply.result().json()["usage"]["prompt_tokens"] == 5
+        wait_until(lambda: pool.usage("moved")[0] == 6, 20)
+        assert pool.usage("moved") == (6, 5, 30)
 
 
 @pytest.mark.slow

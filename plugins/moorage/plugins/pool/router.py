@@ -73,7 +73,11 @@ class Router:
                 events = self._hand_on(member, request, caller, job)
             async with aclosing(_held_until_answered(events)) as answer:
                 async for event, is_untouched in answer:
-                    if is_untouched and _may_succeed_elsewhere(event) and (other := self._choose(job, tried)):
+                    if (
+                        is_untouched
+                        and _may_succeed_elsewhere(event)
+                        and (other := self._choose(job, tried, prompt))
+                    ):
                         break
                     yield event
                 else:
@@ -106,7 +110,7 @@ class Router:
             return None
         return f'"{model}" names different models on {", ".join(sorted(holders))}.'
 
-    def _choose(self, job: Job, tried: list[str], prompt: str = "") -> Report | None:
+    def _choose(self, job: Job, tried: list[str], prompt: str) -> Report | None:
         if len(tried) >= _TRIES:
             return None
         reports = [
