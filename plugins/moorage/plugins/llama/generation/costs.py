@@ -85,7 +85,7 @@ def measure_costs(
         seconds=seconds,
         tiled=decoder.has_plain_kernel,
         plain=frozenset(plain),
-        reshape=min(filter(None, reshapes), default=0.0),  # A disturbance only ever adds time.
+        reshape=min(reshapes, default=0.0),  # A disturbance only ever adds time.
         draft=_draft_seconds(decoder, draft_step) if draft_step else 0.0,
     )
 
