@@ -37,7 +37,7 @@ async def test_a_gguf_that_cannot_be_served_is_refused_by_its_header(
     assert cdn.sent < MIB and not machine.blobs()
 
 
-async def test_an_unknown_architecture_is_downloaded_only_for_a_table_that_names_it(
+async def test_an_unknown_architecture_is_downloaded_only_for_a_table_with_a_command(
     machine, hub, registry, cdn, tmp_path
 ):
     data = write_gguf(tmp_path / "m.gguf", architecture="next-year", kib=2048).read_bytes()
@@ -45,8 +45,12 @@ async def test_an_unknown_architecture_is_downloaded_only_for_a_table_that_names
         with pytest.raises(BadRequestError, match='"next-year", which the engine does not know'):
             await machine.pull(name)
     assert cdn.sent < MIB and not machine.blobs()
-    machine.configure(f'[models.other]\nsource = "{name}"')
-    await machine.pull(name)
+    machine.configure('[models.other]\nsource = "huggingface.co/a/m"')
+    with pytest.raises(BadRequestError, match="does not know"):
+        await machine.pull("hf.co/a/m")
+    for table in ('[models.other]\nsource = "huggingface.co/a/m"', '[models."hf.co/a/m"]'):
+        machine.configure(f'{table}\ncommand = "serve {{model}} {{port}}"')
+        await machine.pull("hf.co/a/m")
     assert machine.blobs()
 
 

@@ -57,7 +57,7 @@ async def check_loadable(host: Host, client: Client, store: StoreReader, name: N
     check_header(str(name), header)
     if is_foreign(header):
         return weights.size
-    check_architecture(host, str(name), header)
+    check_architecture(host, name, header)
     return 0
 
 

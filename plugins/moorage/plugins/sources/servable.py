@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moorage.sdk import BadRequestError, Host, canonical_name
+from moorage.sdk import BadRequestError, Host
 from moorage.sdk.gguf import Header
+from moorage.sdk.store import Name
 
 
 class _Kind(NamedTuple):
@@ -60,16 +61,17 @@ def check_header(name: str, header: Header) -> None:
         raise _refusal(name, "a reranker with no classifier head")
 
 
-def check_architecture(host: Host, name: str, header: Header) -> None:
+def check_architecture(host: Host, name: Name, header: Header) -> None:
     """Another engine may know it, and so may a program that the config runs on the file."""
+    tables = host.config.models.items()
     if (
         header.architecture not in ARCHITECTURES
         and set(host.plugins.implementers("moorage_load_backend")) <= {"llama", "kernels"}
-        and canonical_name(name) not in (canonical_name(t.source or "") for t in host.config.models.values())
+        and name not in (Name.parse(table.source or key) for key, table in tables if "command" in table.extra)
     ):
         raise BadRequestError(
             f'{name} has the architecture "{header.architecture:.60}", which the engine does not know.',
-            "Upgrade Moorage. To pull it for another program, make it the `source` of that program's table.",
+            "Upgrade Moorage. To pull it for another program, first give it a table with that `command`.",
         )
 
 
