@@ -323,6 +323,22 @@ def test_overlapping_conversations_that_branch_anywhere(tiny, seed):
     assert trial.error() < tiny.tolerance
 
 
+def test_replies_whose_drafts_differ_in_length_each_roll_back_to_their_own_state(tmp_path):
+    class Uneven(MtpDrafter):
+        def propose(self, sequence, tokens, limit, price):
+            return [9] * min(limit, (7, 2, 3)[sequence])
+
+    tiny = Tiny(write_tiny(tmp_path / "model.gguf", "mtp"), "mtp")
+    decoder = LlamaDecoder(tiny.loaded.session)
+    trial = Trial(tiny, decoder, Uneven(decoder.head, decoder.length, 0.01))
+    for seed in range(3):
+        trial.say(tiny.text(seed, 10), tiny.text(seed + 10, 30))
+    trial.drain()
+    assert trial.batcher.speculator.drafted > 100
+    assert trial.error() < tiny.tolerance
+    tiny.loaded.close()
+
+
 def test_these_checks_notice_a_window_that_is_rolled_back_too_far(tmp_path):
     tiny = Tiny(write_tiny(tmp_path / "model.gguf", "window"), "window")
     careless = LlamaDecoder(tiny.loaded.session)

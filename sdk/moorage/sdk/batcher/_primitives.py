@@ -45,7 +45,9 @@ class Traits(Struct, frozen=True, kw_only=True):
     reshape_cost: float = 0.0
     """The time to rebuild the graph, when a decode has another size than the one before it."""
     rollback: int = 0
-    """How many draft tokens `recurrent` memory can roll back, in a span that has one other token."""
+    """How many draft tokens `recurrent` memory can roll back, in a span that has one other token. A step with
+    drafts then has spans of one length: llama.cpp splits others into several passes, and a later pass may
+    move a finished sequence's state away from its snapshots."""
     streams_weights: bool = False
     """Whether each prefill step sends weights from RAM to a GPU, however few its tokens."""
     pays_for_idle: bool = False

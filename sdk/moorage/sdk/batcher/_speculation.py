@@ -43,6 +43,8 @@ class Speculator:
         self._fits: defaultdict[tuple[int, int], StepTimeFit] = defaultdict(StepTimeFit)
         self._steps = self._previous = 0
         self._extra = 0.0
+        self._shortest = 0
+        """The sequence to whose draft the others were last cut."""
 
     def admitted(self, sequence: SequenceState) -> None:
         self._previous = 0  # Otherwise a reply's batches would depend on the reply before it.
@@ -69,22 +71,22 @@ class Speculator:
         draft_cost = DraftCost(
             traits, sum(len(scheduled.tokens) for scheduled in batch), self._previous, scale
         )
-        spare = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
+        spare = longest = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
+        if traits.rollback:  # Drafts are cut to the shortest, so the likeliest to be that is made first.
+            batch = sorted(batch, key=lambda scheduled: scheduled.state.slot.seq_id != self._shortest)
         for index, scheduled in enumerate(batch):
-            limit = min(spare // (len(batch) - index), scheduled.state.request.tokens_left - 1)
+            limit = min(spare // (len(batch) - index), scheduled.state.request.tokens_left - 1, longest)
             # A recurrent model decodes rolled-back tokens again. It drafts only once it has caught up.
-            if limit <= 0 or (self._recurrent and len(scheduled.tokens) > 1):
-                continue
-            if draft_tokens := self._propose(
-                scheduled.state, limit, draft_cost, is_wide=len(batch) > _NARROW
-            ):
-                scheduled.draft_tokens = draft_tokens
-                spare -= len(draft_tokens)
-                draft_cost = DraftCost(traits, draft_cost.batch + len(draft_tokens), self._previous, scale)
-                if traits.needs_checkpoint(len(draft_tokens)):
-                    scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
-        cost = traits.cost(draft_cost.batch) + traits.reshape_cost * (draft_cost.batch != self._previous)
-        self._previous, self._extra = draft_cost.batch, cost / traits.cost(len(batch)) - 1
+            may_draft = limit > 0 and not (self._recurrent and len(scheduled.tokens) > 1)
+            if tokens := self._propose(scheduled.state, limit, draft_cost, len(batch)) if may_draft else []:
+                scheduled.draft_tokens = tokens
+                spare -= len(tokens)
+                draft_cost = DraftCost(traits, draft_cost.batch + len(tokens), self._previous, scale)
+            if traits.rollback and len(tokens) < longest:
+                longest, self._shortest = len(tokens), scheduled.state.slot.seq_id
+        size = self._prepare_rollback(batch, longest) if self._recurrent else draft_cost.batch
+        cost = traits.cost(size) + traits.reshape_cost * (size != self._previous)
+        self._previous, self._extra = size, cost / traits.cost(len(batch)) - 1
 
     def verify(self, scheduled: ScheduledSequence, draft_tokens: list[int], rows: Floats) -> bool:
         """Sample while the draft tokens match, and roll back the rest. Return False if that fails.
@@ -117,14 +119,20 @@ class Speculator:
         cached = sum(len(scheduled.state.slot.tokens) for scheduled in batch)
         return self._fits[len(batch), (cached // _SHALLOW).bit_length()]
 
-    def _propose(
-        self, sequence: SequenceState, limit: int, draft_cost: DraftCost, *, is_wide: bool
-    ) -> list[int]:
+    def _prepare_rollback(self, batch: Sequence[ScheduledSequence], longest: int) -> int:
+        """Cut each draft to `longest`, take any checkpoint that it needs, and return the batch's size."""
+        for scheduled in batch:
+            scheduled.draft_tokens = (scheduled.draft_tokens or [])[:longest]
+            if self._traits.needs_checkpoint(len(scheduled.draft_tokens)):
+                scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
+        return sum(len(scheduled.span().tokens) for scheduled in batch)
+
+    def _propose(self, sequence: SequenceState, limit: int, draft_cost: DraftCost, width: int) -> list[int]:
         request, seq_id, draft = sequence.request, sequence.slot.seq_id, self._draft
         if (proposer := request.proposer) is None:
             return []
-        request.notes_alternatives = not is_wide
-        searches = not is_wide or proposer.is_following or (self._steps + seq_id) % _WIDE_SEARCH_INTERVAL == 0
+        request.notes_alternatives = is_narrow = width <= _NARROW
+        searches = is_narrow or proposer.is_following or (self._steps + seq_id) % _WIDE_SEARCH_INTERVAL == 0
         tokens, rate = proposer.propose(limit, draft_cost) if searches else ([], 0.0)
         if draft is None or not request.may_use_draft_model:
             return tokens
