@@ -86,6 +86,9 @@ def _random_model(published):
             )
         elif tensor.is_floating_point():
             tensor.add_(torch.randn_like(tensor) * 0.1)
+        # Gemma 4's tower does not scale its scores, and would turn a rounding error into another answer.
+        if "vision_tower" in name and name.endswith("q_norm.weight"):
+            tensor.mul_(len(tensor) ** -0.5)
     return model.eval()
 
 
