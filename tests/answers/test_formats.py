@@ -51,12 +51,14 @@ def test_a_gbnf_grammar_is_obeyed(openai_api):
 
 
 def test_thinking_ends_at_its_budget_and_the_answer_keeps_its_format(anthropic_api):
+    """The model was not trained on `<think>`, so what it says after that tag turns on rounding."""
+    schema = schema_for("capital", "")
     thinking, answer = anthropic_api.messages.create(
         model="thinker",
         messages=[{"role": "user", "content": "Explain at length what the capital of France is."}],
         max_tokens=60,
         thinking={"type": "enabled", "budget_tokens": 8},
-        output_config={"format": {"type": "json_schema", "schema": schema_for("capital", "")}},
+        output_config={"format": {"type": "json_schema", "schema": schema}},
     ).content
     assert 1 <= len(thinking.thinking.split()) <= 8
-    assert json.loads(answer.text) == {"capital": "Paris"}
+    jsonschema.validate(json.loads(answer.text), schema)
