@@ -96,6 +96,8 @@ class PaperDecoder:
         """How far behind its last decode a window can be cut back."""
         self.cells = [[] for _ in range(self.traits.sequences)]
         self.min_lengths = [0] * self.traits.sequences
+        self.snapshots = {}
+        """How far each sequence of the last decode can roll back. Spans of unequal length leave none."""
         self.steps = []
         """The tokens of each decode, by sequence."""
 
@@ -118,6 +120,10 @@ class PaperDecoder:
         if self.used + sum(step.values()) > self.traits.context:
             return None
         self.steps.append(step)
+        is_even = len(set(step.values())) == 1
+        self.snapshots = {
+            sequence: is_even * min(self.traits.rollback, step[sequence] - 1) for sequence in step
+        }
         answers = []
         for span in spans:
             assert 0 <= min(span.tokens) <= max(span.tokens) < self.traits.vocabulary
@@ -154,7 +160,8 @@ class PaperDecoder:
             assert not checkpoint.whole and checkpoint.tokens == self.tokens(sequence)[:length]
             self.min_lengths[sequence] = length
         else:
-            assert length >= self.min_length(sequence), "this would corrupt a real model's reply"
+            least = self.min_length(sequence) - self.snapshots.pop(sequence, 0)
+            assert length >= least, "this would corrupt a real model's reply"
         del self.cells[sequence][length:]
         return True
 

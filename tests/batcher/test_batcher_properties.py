@@ -20,9 +20,10 @@ actions = st.one_of(
     st.tuples(st.just("cancel"), st.integers(0, 9)),
     st.tuples(st.just("step"), st.integers(1, 40)),
 )
+MEMORIES = [{"memory": memory} for memory in ("full", "window", "recurrent")]
+memories = st.sampled_from([*MEMORIES, {"memory": "recurrent", "rollback": 3}])
 traits = st.fixed_dictionaries(
     {
-        "memory": st.sampled_from(["full", "window", "recurrent"]),
         "sequences": st.integers(1, 4),
         "context": st.sampled_from([150, 260, 1000]),
         "batch": st.sampled_from([4, 33, 128]),
@@ -39,9 +40,16 @@ switches = st.fixed_dictionaries(
 )
 
 
-@given(traits, st.sampled_from([0, 3]), switches, st.booleans(), st.lists(actions, min_size=4, max_size=20))
-def test_every_job_gets_the_right_reply(traits, spare, switches, drafted, actions):
-    traits = traits | {"sequences": traits["sequences"] + spare, "spare_sequences": spare}
+@given(
+    memories,
+    traits,
+    st.sampled_from([0, 3]),
+    switches,
+    st.booleans(),
+    st.lists(actions, min_size=4, max_size=20),
+)
+def test_every_job_gets_the_right_reply(memory, traits, spare, switches, drafted, actions):
+    traits = traits | memory | {"sequences": traits["sequences"] + spare, "spare_sequences": spare}
     draft = PaperDecoder(copycat, step_cost=0.1, **traits) if drafted else None
     driver = PaperDriver(
         PaperDecoder(copycat, **traits), draft=draft, clock=partial(next, count()), **switches

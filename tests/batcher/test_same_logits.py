@@ -324,15 +324,25 @@ def test_overlapping_conversations_that_branch_anywhere(tiny, seed):
 
 
 def test_replies_whose_drafts_differ_in_length_each_roll_back_to_their_own_state(tmp_path):
+    chance = random.Random(0)
+
     class Uneven(MtpDrafter):
         def propose(self, sequence, tokens, limit, price):
-            return [9] * min(limit, (7, 2, 3)[sequence])
+            return [9] * min(limit, chance.choice([0, 1, 2, 3, 7]))
 
     tiny = Tiny(write_tiny(tmp_path / "model.gguf", "mtp"), "mtp")
     decoder = LlamaDecoder(tiny.loaded.session)
     trial = Trial(tiny, decoder, Uneven(decoder.head, decoder.length, 0.01))
+    decode = decoder.decode
+
+    def decode_evenly(spans):
+        """Uneven spans move a state only now and then, so the logits alone would often miss them."""
+        assert all(span.outputs <= 1 for span in spans) or len({len(span.tokens) for span in spans}) == 1
+        return decode(spans)
+
+    decoder.decode = decode_evenly
     for seed in range(3):
-        trial.say(tiny.text(seed, 10), tiny.text(seed + 10, 30))
+        trial.say(tiny.text(seed, 10), tiny.text(seed + 10, 100))
     trial.drain()
     assert trial.batcher.speculator.drafted > 100
     assert trial.error() < tiny.tolerance

@@ -142,6 +142,32 @@ def test_a_draft_that_barely_pays_loses_no_time(second_token, wrong_in_ten):
     assert time(target) + 0.15 * time(draft) < 800 * 1.015
 
 
+def in_lockstep(wrong_in_ten, **costs):
+    """The time of a hybrid model's four replies and their drafts, as a share of plain decoding's."""
+
+    def nearly(history):
+        return babble(history) + (checksum(history) % 10 < wrong_in_ten)
+
+    draft = PaperDecoder(nearly, step_cost=0.05, context=4096)
+    target = PaperDecoder(memory="recurrent", rollback=3, context=4096, **costs)
+    driver = PaperDriver(target, draft=draft)
+    calls = [driver.start(words(seed, 10), 400) for seed in range(4)]
+    driver.drain()
+    assert all(map(driver.is_right, calls))
+    time = sum(target.traits.cost(sum(step.values())) for step in target.steps[1:])
+    return (time + 0.05 * len(draft.steps)) / (400 * target.traits.cost(4))
+
+
+@pytest.mark.parametrize("costs", [{"token_cost": 0.1}, {"token_cost": 0.3, "measured_costs": (1,) * 8}])
+def test_good_drafts_pay_for_replies_that_must_verify_equally_many(costs):
+    assert in_lockstep(wrong_in_ten=1, **costs) < 0.8
+
+
+@pytest.mark.parametrize("wrong_in_ten", [4, 6, 9])
+def test_poor_drafts_lose_such_replies_little_time(wrong_in_ten):
+    assert in_lockstep(wrong_in_ten, token_cost=0.1) < 1.05
+
+
 def test_a_draft_model_is_never_given_a_token_that_it_lacks():
     draft = PaperDecoder(vocabulary=200, step_cost=0.1)
     driver = PaperDriver(draft=draft)

@@ -38,6 +38,8 @@ class DraftCost(Struct, frozen=True, gc=False):
     """The tokens of the step before, if known."""
     scale: float = 1.0
     """Multiplies what the curve says that draft tokens cost."""
+    lockstep: int = 1
+    """How many replies verify equally many tokens. Each is priced at its share of the step."""
 
     def best(self, acceptances: Iterable[float], drafting: float = 0.0, made: int = 0) -> tuple[int, float]:
         """The draft length that gives the most tokens for the time, and that rate.
@@ -45,8 +47,8 @@ class DraftCost(Struct, frozen=True, gc=False):
         `acceptances` has each token's probability of acceptance, given that those before it are accepted.
         `drafting` is the time to draft one token, and has already been spent on the first `made`.
         """
-        traits = self.traits
-        tokens, all_accepted = float(self.batch), 1.0
+        traits, plain = self.traits, self.batch / self.lockstep
+        tokens, all_accepted = plain, 1.0
         best, best_rate = 0, tokens / (self._time(0) + drafting * made)
         for length, acceptance in enumerate(acceptances, 1):
             all_accepted *= acceptance
@@ -56,7 +58,7 @@ class DraftCost(Struct, frozen=True, gc=False):
             time = self._time(length) + drafting * max(length, made)
             if traits.needs_checkpoint(length):
                 # One rejection rolls back the whole step, and the accepted tokens are decoded again.
-                again = tokens - self.batch + 1 - all_accepted * (length + 1)
+                again = tokens - plain + 1 - all_accepted * (length + 1)
                 time += _CHECKPOINT_COST + traits.token_cost * again
             if tokens / time > best_rate:
                 best, best_rate = length, tokens / time
@@ -64,14 +66,14 @@ class DraftCost(Struct, frozen=True, gc=False):
 
     def saving(self, accepted: float, length: int) -> float:
         """The time saved over plain decoding, if `accepted` of `length` draft tokens are accepted."""
-        return (self.batch + accepted) * self.traits.cost(self.batch) / self.batch - self._time(length)
+        tokens = self.batch / self.lockstep + accepted
+        return tokens * self.traits.cost(self.batch) / self.batch - self._time(length)
 
     def _time(self, draft_tokens: int) -> float:
-        size = self.batch + draft_tokens
+        size = self.batch + draft_tokens * self.lockstep
         plain = self.traits.cost(self.batch)
-        return plain + self.scale * (
-            self.traits.cost(size) - plain + self.traits.reshape_cost * (size != self.previous)
-        )
+        extra = self.traits.cost(size) - plain + self.traits.reshape_cost * (size != self.previous)
+        return (plain + self.scale * extra) / self.lockstep
 
 
 @dataclass(slots=True)

@@ -109,10 +109,9 @@ class Drafter(ABC):
         draft.record_outcome(tokens)
         if stats.paused:
             stats.wait(self.prefill_cost(sequence, tokens))
-        # The last draft token, if accepted, has yet to be decoded.
-        catch_up = cost * (draft_cost.traits.cost(2) - 1)
         # Sampled replies share their rate, so it is known. Beside others, a wasted draft delays them all.
         hoped = stats.rate if draft.draw and draft_cost.batch > 1 else _OPTIMISTIC_RATE
+        catch_up = self._catch_up_cost(draft_cost)
         if stats.paused or not draft_cost.best(repeat(hoped, limit), cost + catch_up)[0]:
             return []
         acceptances: list[float] = []
@@ -126,12 +125,22 @@ class Drafter(ABC):
                 if draft_cost.best(ahead, cost, len(acceptances))[0] <= len(acceptances):
                     break
         length, _ = draft_cost.best(acceptances, cost, len(acceptances))
-        draft.savings = [
-            draft_cost.saving(accepted, length) - cost * len(acceptances) for accepted in range(length + 1)
-        ]
-        if length == len(acceptances) > 0:
-            draft.savings[-1] -= catch_up
+        return self.resize(sequence, tokens, length, draft_cost)
+
+    def resize(self, sequence: int, tokens: list[int], length: int, draft_cost: DraftCost) -> list[int]:
+        """Charge the draft that was just made after `tokens` for `length` rows, and return what fits them."""
+        draft = self._drafts[sequence]
+        if draft.start != len(tokens) or not (made := len(draft.tokens)):
+            return []
+        spent = self._step_cost * made
+        draft.savings = [draft_cost.saving(accepted, length) - spent for accepted in range(length + 1)]
+        if length >= made:
+            draft.savings[made] -= self._catch_up_cost(draft_cost)
         return draft.tokens[:length]
+
+    def _catch_up_cost(self, draft_cost: DraftCost) -> float:
+        """The last draft token, if accepted, has yet to be decoded."""
+        return self._step_cost * (draft_cost.traits.cost(2) - 1)
 
 
 def _choose(logits: Floats, draw: GumbelDraw | None, ahead: int) -> tuple[int, float]:

@@ -3,6 +3,9 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median_low
+
+from msgspec import structs
 
 from moorage.sdk import Floats
 from moorage.sdk.batcher._batch import ScheduledSequence
@@ -43,8 +46,6 @@ class Speculator:
         self._fits: defaultdict[tuple[int, int], StepTimeFit] = defaultdict(StepTimeFit)
         self._steps = self._previous = 0
         self._extra = 0.0
-        self._shortest = 0
-        """The sequence to whose draft the others were last cut."""
 
     def admitted(self, sequence: SequenceState) -> None:
         self._previous = 0  # Otherwise a reply's batches would depend on the reply before it.
@@ -71,20 +72,17 @@ class Speculator:
         draft_cost = DraftCost(
             traits, sum(len(scheduled.tokens) for scheduled in batch), self._previous, scale
         )
-        spare = longest = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
-        if traits.rollback:  # Drafts are cut to the shortest, so the likeliest to be that is made first.
-            batch = sorted(batch, key=lambda scheduled: scheduled.state.slot.seq_id != self._shortest)
-        for index, scheduled in enumerate(batch):
-            limit = min(spare // (len(batch) - index), scheduled.state.request.tokens_left - 1, longest)
-            # A recurrent model decodes rolled-back tokens again. It drafts only once it has caught up.
-            may_draft = limit > 0 and not (self._recurrent and len(scheduled.tokens) > 1)
-            if tokens := self._propose(scheduled.state, limit, draft_cost, len(batch)) if may_draft else []:
-                scheduled.draft_tokens = tokens
-                spare -= len(tokens)
-                draft_cost = DraftCost(traits, draft_cost.batch + len(tokens), self._previous, scale)
-            if traits.rollback and len(tokens) < longest:
-                longest, self._shortest = len(tokens), scheduled.state.slot.seq_id
-        size = self._prepare_rollback(batch, longest) if self._recurrent else draft_cost.batch
+        spare = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
+        if traits.rollback:
+            self._draft_in_lockstep(batch, spare, structs.replace(draft_cost, lockstep=len(batch)))
+        else:
+            self._draft_in_turn(batch, spare, draft_cost)
+        size = 0
+        for scheduled in batch:
+            drafted = len(scheduled.draft_tokens or ())
+            size += len(scheduled.tokens) + drafted
+            if traits.needs_checkpoint(drafted):
+                scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
         cost = traits.cost(size) + traits.reshape_cost * (size != self._previous)
         self._previous, self._extra = size, cost / traits.cost(len(batch)) - 1
 
@@ -119,13 +117,36 @@ class Speculator:
         cached = sum(len(scheduled.state.slot.tokens) for scheduled in batch)
         return self._fits[len(batch), (cached // _SHALLOW).bit_length()]
 
-    def _prepare_rollback(self, batch: Sequence[ScheduledSequence], longest: int) -> int:
-        """Cut each draft to `longest`, take any checkpoint that it needs, and return the batch's size."""
-        for scheduled in batch:
-            scheduled.draft_tokens = (scheduled.draft_tokens or [])[:longest]
-            if self._traits.needs_checkpoint(len(scheduled.draft_tokens)):
-                scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
-        return sum(len(scheduled.span().tokens) for scheduled in batch)
+    def _draft_in_turn(self, batch: Sequence[ScheduledSequence], spare: int, draft_cost: DraftCost) -> None:
+        """Price each draft beside those before it."""
+        for index, scheduled in enumerate(batch):
+            limit = min(spare // (len(batch) - index), self._room(scheduled))
+            if limit > 0 and (tokens := self._propose(scheduled.state, limit, draft_cost, len(batch))):
+                scheduled.draft_tokens = tokens
+                spare -= len(tokens)
+                draft_cost = structs.replace(draft_cost, batch=draft_cost.batch + len(tokens))
+
+    def _draft_in_lockstep(
+        self, batch: Sequence[ScheduledSequence], spare: int, draft_cost: DraftCost
+    ) -> None:
+        """Give every draft the median length. A shorter one is padded by repeating its last input token."""
+        limit = min(spare // len(batch), *map(self._room, batch))
+        if limit <= 0:
+            return
+        drafts = [self._propose(scheduled.state, limit, draft_cost, len(batch)) for scheduled in batch]
+        length = median_low(map(len, drafts))
+        for scheduled, tokens in zip(batch, drafts, strict=True):
+            seq_id, request = scheduled.state.slot.seq_id, scheduled.state.request
+            if self._draft and len(tokens) != length:
+                tokens = self._draft.resize(seq_id, request.tokens, length, draft_cost) or tokens
+            scheduled.draft_tokens = (tokens + scheduled.tokens[-1:] * length)[:length]
+
+    def _room(self, scheduled: ScheduledSequence) -> int:
+        """The most draft tokens that this sequence may have."""
+        request = scheduled.state.request
+        # A recurrent model decodes rolled-back tokens again. It drafts only once it has caught up.
+        is_behind = self._recurrent and len(scheduled.tokens) > 1
+        return 0 if is_behind or request.proposer is None else request.tokens_left - 1
 
     def _propose(self, sequence: SequenceState, limit: int, draft_cost: DraftCost, width: int) -> list[int]:
         request, seq_id, draft = sequence.request, sequence.slot.seq_id, self._draft
