@@ -47,8 +47,8 @@ class DraftCost(Struct, frozen=True, gc=False):
         `acceptances` has each token's probability of acceptance, given that those before it are accepted.
         `drafting` is the time to draft one token, and has already been spent on the first `made`.
         """
-        traits, plain = self.traits, self.batch / self.lockstep
-        tokens, all_accepted = plain, 1.0
+        traits, undrafted = self.traits, self.batch / self.lockstep
+        tokens, all_accepted = undrafted, 1.0
         best, best_rate = 0, tokens / (self._time(0) + drafting * made)
         for length, acceptance in enumerate(acceptances, 1):
             all_accepted *= acceptance
@@ -58,7 +58,7 @@ class DraftCost(Struct, frozen=True, gc=False):
             time = self._time(length) + drafting * max(length, made)
             if traits.needs_checkpoint(length):
                 # One rejection rolls back the whole step, and the accepted tokens are decoded again.
-                again = tokens - plain + 1 - all_accepted * (length + 1)
+                again = tokens - undrafted + 1 - all_accepted * (length + 1)
                 time += _CHECKPOINT_COST + traits.token_cost * again
             if tokens / time > best_rate:
                 best, best_rate = length, tokens / time

@@ -74,15 +74,11 @@ class Speculator:
         )
         spare = min(traits.outputs - len(batch), traits.batch - draft_cost.batch)
         if traits.rollback:
-            self._draft_in_lockstep(batch, spare, structs.replace(draft_cost, lockstep=len(batch)))
+            size = self._draft_in_lockstep(batch, spare, structs.replace(draft_cost, lockstep=len(batch)))
         else:
-            self._draft_in_turn(batch, spare, draft_cost)
-        size = 0
-        for scheduled in batch:
-            drafted = len(scheduled.draft_tokens or ())
-            size += len(scheduled.tokens) + drafted
-            if traits.needs_checkpoint(drafted):
-                scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
+            size = self._draft_in_turn(batch, spare, draft_cost)
+        if self._recurrent:
+            self._take_checkpoints(batch)
         cost = traits.cost(size) + traits.reshape_cost * (size != self._previous)
         self._previous, self._extra = size, cost / traits.cost(len(batch)) - 1
 
@@ -117,22 +113,26 @@ class Speculator:
         cached = sum(len(scheduled.state.slot.tokens) for scheduled in batch)
         return self._fits[len(batch), (cached // _SHALLOW).bit_length()]
 
-    def _draft_in_turn(self, batch: Sequence[ScheduledSequence], spare: int, draft_cost: DraftCost) -> None:
-        """Price each draft beside those before it."""
+    def _draft_in_turn(self, batch: Sequence[ScheduledSequence], spare: int, draft_cost: DraftCost) -> int:
+        """Price each draft beside those before it, and return the batch's size."""
         for index, scheduled in enumerate(batch):
             limit = min(spare // (len(batch) - index), self._room(scheduled))
             if limit > 0 and (tokens := self._propose(scheduled.state, limit, draft_cost, len(batch))):
                 scheduled.draft_tokens = tokens
                 spare -= len(tokens)
                 draft_cost = structs.replace(draft_cost, batch=draft_cost.batch + len(tokens))
+        return draft_cost.batch
 
     def _draft_in_lockstep(
         self, batch: Sequence[ScheduledSequence], spare: int, draft_cost: DraftCost
-    ) -> None:
-        """Give every draft the median length. A shorter one is padded by repeating its last input token."""
+    ) -> int:
+        """Give every draft the median length, and return the batch's size.
+
+        A shorter draft is padded by repeating its sequence's last input token.
+        """
         limit = min(spare // len(batch), *map(self._room, batch))
         if limit <= 0:
-            return
+            return draft_cost.batch
         drafts = [self._propose(scheduled.state, limit, draft_cost, len(batch)) for scheduled in batch]
         length = median_low(map(len, drafts))
         for scheduled, tokens in zip(batch, drafts, strict=True):
@@ -140,6 +140,12 @@ class Speculator:
             if self._draft and len(tokens) != length:
                 tokens = self._draft.resize(seq_id, request.tokens, length, draft_cost) or tokens
             scheduled.draft_tokens = (tokens + scheduled.tokens[-1:] * length)[:length]
+        return draft_cost.batch + length * len(batch)
+
+    def _take_checkpoints(self, batch: Sequence[ScheduledSequence]) -> None:
+        for scheduled in batch:
+            if self._traits.needs_checkpoint(len(scheduled.draft_tokens or ())):
+                scheduled.checkpoint = self._decoder.checkpoint(scheduled.state.slot.seq_id, sys.maxsize)
 
     def _room(self, scheduled: ScheduledSequence) -> int:
         """The most draft tokens that this sequence may have."""
