@@ -22,6 +22,7 @@ from moorage.sdk import (
 from moorage.sdk.batcher import Batcher, Traits, check_invariants
 
 END, MARKER, SIZE = 256, 257, 258
+MEMORIES = ["full", "window", "recurrent"]
 
 
 class ByteTokenizer:

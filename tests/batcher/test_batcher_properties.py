@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from moorage.sdk.batcher._detokenizer import Detokenizer
 from moorage.sdk.batcher._tokens import common_prefix
-from tests.batcher.paper import PaperDecoder, PaperDriver, Picture, copycat, words
+from tests.batcher.paper import MEMORIES, PaperDecoder, PaperDriver, Picture, copycat, words
 
 PARTS = [words(1, 40), words(2, 45), words(3, 3), [7] * 20, [Picture(b"a", 12)], [Picture(b"b", 30)]]
 prompts = st.lists(st.sampled_from(PARTS), max_size=3).map(lambda parts: [*sum(parts, []), 5])  # noqa: RUF017
@@ -20,8 +20,9 @@ actions = st.one_of(
     st.tuples(st.just("cancel"), st.integers(0, 9)),
     st.tuples(st.just("step"), st.integers(1, 40)),
 )
-MEMORIES = [{"memory": memory} for memory in ("full", "window", "recurrent")]
-memories = st.sampled_from([*MEMORIES, {"memory": "recurrent", "rollback": 3}])
+memories = st.sampled_from(
+    [*({"memory": memory} for memory in MEMORIES), {"memory": "recurrent", "rollback": 3}]
+)
 traits = st.fixed_dictionaries(
     {
         "sequences": st.integers(1, 4),

@@ -9,6 +9,7 @@ from moorage.sdk.batcher import check_invariants
 from tests.batcher.paper import (
     END,
     MARKER,
+    MEMORIES,
     ByteTokenizer,
     Greedy,
     PaperDecoder,
@@ -17,8 +18,6 @@ from tests.batcher.paper import (
     reciting,
     words,
 )
-
-MEMORIES = ["full", "window", "recurrent"]
 
 
 def recite(tokens, count=None, **job):

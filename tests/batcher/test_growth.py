@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.batcher.paper import PaperDecoder, PaperDriver, words
-
-MEMORIES = ["full", "window", "recurrent"]
+from tests.batcher.paper import MEMORIES, PaperDecoder, PaperDriver, words
 
 
 class Growing(PaperDriver):

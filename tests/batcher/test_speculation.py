@@ -6,6 +6,7 @@ import pytest
 
 from tests.batcher.paper import (
     END,
+    MEMORIES,
     Greedy,
     PaperDecoder,
     PaperDriver,
@@ -16,7 +17,6 @@ from tests.batcher.paper import (
     words,
 )
 
-MEMORIES = ["full", "window", "recurrent"]
 PASSAGE = words(1, 300)
 
 
@@ -123,20 +123,22 @@ def test_a_bad_draft_model_is_soon_left_alone():
     assert 0 < driver.batcher.speculator.drafted < 30
 
 
+def erring(wrong_in_ten):
+    return lambda history: babble(history) + (checksum(history) % 10 < wrong_in_ten)
+
+
+def time(decoder):
+    """What the steps after the prefill cost, in steps of one token."""
+    sizes = [sum(step.values()) for step in decoder.steps[1:]]
+    changes = sum(size != before for before, size in pairwise(sizes))
+    return sum(map(decoder.traits.cost, sizes)) + decoder.traits.reshape_cost * changes
+
+
 @pytest.mark.parametrize("second_token", [0.3, 0.5, 0.6])
 @pytest.mark.parametrize("wrong_in_ten", [2, 3, 4])
 def test_a_draft_that_barely_pays_loses_no_time(second_token, wrong_in_ten):
     """As on a CPU that waits for arithmetic, where each further token of a step costs nearly a step."""
-
-    def nearly(history):
-        return babble(history) + (checksum(history) % 10 < wrong_in_ten)
-
-    def time(decoder):
-        sizes = [step[0] for step in decoder.steps[1:]]
-        changes = sum(size != before for before, size in pairwise(sizes))
-        return sum(map(decoder.traits.cost, sizes)) + decoder.traits.reshape_cost * changes
-
-    draft = PaperDecoder(nearly, step_cost=0.15, token_cost=second_token)
+    draft = PaperDecoder(erring(wrong_in_ten), step_cost=0.15, token_cost=second_token)
     target = PaperDecoder(token_cost=second_token, reshape_cost=0.09)
     PaperDriver(target, draft=draft).run(words(1, 10), 800)
     assert time(target) + 0.15 * time(draft) < 800 * 1.015
@@ -144,18 +146,13 @@ def test_a_draft_that_barely_pays_loses_no_time(second_token, wrong_in_ten):
 
 def in_lockstep(wrong_in_ten, **costs):
     """The time of a hybrid model's four replies and their drafts, as a share of plain decoding's."""
-
-    def nearly(history):
-        return babble(history) + (checksum(history) % 10 < wrong_in_ten)
-
-    draft = PaperDecoder(nearly, step_cost=0.05, context=4096)
+    draft = PaperDecoder(erring(wrong_in_ten), step_cost=0.05, context=4096)
     target = PaperDecoder(memory="recurrent", rollback=3, context=4096, **costs)
     driver = PaperDriver(target, draft=draft)
     calls = [driver.start(words(seed, 10), 400) for seed in range(4)]
     driver.drain()
     assert all(map(driver.is_right, calls))
-    time = sum(target.traits.cost(sum(step.values())) for step in target.steps[1:])
-    return (time + 0.05 * len(draft.steps)) / (400 * target.traits.cost(4))
+    return (time(target) + 0.05 * len(draft.steps)) / (400 * target.traits.cost(4))
 
 
 @pytest.mark.parametrize("costs", [{"token_cost": 0.1}, {"token_cost": 0.3, "measured_costs": (1,) * 8}])
